@@ -1,0 +1,49 @@
+"""Ship PyTorch models with their custom gradients inside."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
+
+from ._findings.errors import GradwrightError, Mismatch, Unsupported
+from ._findings.finding import Finding
+from ._version import __version__ as __version__
+
+if TYPE_CHECKING:
+    from ._files import load, save
+    from ._op import Op, compile
+    from ._ship import script, ship
+    from ._shipment import Shipment
+
+__all__ = [
+    "Finding",
+    "GradwrightError",
+    "Mismatch",
+    "Op",
+    "Shipment",
+    "Unsupported",
+    "compile",
+    "load",
+    "save",
+    "script",
+    "ship",
+]
+
+# Imported on first use, so that `gradwright --help` doesn't wait for torch.
+_LAZY = {
+    "Op": "._op",
+    "Shipment": "._shipment",
+    "compile": "._op",
+    "load": "._files",
+    "save": "._files",
+    "script": "._ship",
+    "ship": "._ship",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(_import_module(_LAZY[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

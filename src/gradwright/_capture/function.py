@@ -1,0 +1,219 @@
+"""Captures a Function: one program for each way that it treats `requires_grad`, each checked against eager."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from .._compare import difference
+from .._findings import codes
+from .._findings.errors import Unsupported, summary
+from .._findings.finding import Finding, defined_at
+from .._ir import interpret
+from .._ir.graph import Depends, Kind
+from .._ir.program import Program
+from .._ir.text import program_text
+from .._passes.dead_code import prune_program
+from .._state import MISSING, preserved, random_state_preserved
+from .attempts import settled
+from .function_recording import FunctionRecording, Request
+from .policy import Policy
+from .recorder import Refused
+from .signature import can_require_grad, example_copy, fill, holes
+from .world import Read
+
+MAX_PROGRAMS = 64
+
+
+@dataclass(eq=False)
+class Captured:
+    """A program's inputs are the values for the holes of `template`, followed by `lifted`."""
+
+    function: Any
+    template: tuple[Any, ...]
+    # The first whose `needs` hold applies.
+    programs: tuple[Program, ...] = ()
+    lifted: list[torch.Tensor] = field(default_factory=list)
+    output_template: Any = MISSING
+    reads: list[Read] = field(default_factory=list)
+    ran_unseen: bool = False
+
+    @property
+    def specific_to(self) -> Depends:
+        """What another call must share with the example for every guard to hold."""
+        conditions = [guard.args[0] for program in self.programs for guard in program.guards]
+        return max((getattr(condition, "depends", Depends.TYPES) for condition in conditions), default=Depends.TYPES)
+
+
+class FunctionRefused(Unsupported):
+    """`output` is what forward returned on the example, or MISSING: a model can go on with it to find more."""
+
+    output: Any = MISSING
+
+
+@contextlib.contextmanager
+def neutral_context() -> Iterator[None]:
+    """Sets aside the caller's modes, such as the hooks of a checkpoint that counts the tensors saved under it."""
+    with (
+        random_state_preserved(),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.autocast("cuda", enabled=False) if torch.cuda.is_available() else contextlib.nullcontext(),
+        torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor),
+    ):
+        yield
+
+
+def capture_function(request: Request) -> Captured:
+    """Raises `FunctionRefused`, with every construct that stands in the way."""
+    with neutral_context():
+        try:
+            return _Capture(request, Policy()).run()
+        except _Diverged as first:
+            try:
+                return _Capture(request, Policy(concrete=True)).run()
+            except _Diverged:
+                raise FunctionRefused(first.finding) from None
+
+
+class _Diverged(Exception):
+    """The recording failed or differs from eager, perhaps only because of its symbolic values."""
+
+    def __init__(self, finding: Finding) -> None:
+        self.finding = finding
+
+
+class _Capture:
+    def __init__(self, request: Request, policy: Policy) -> None:
+        self.request, self.policy = request, policy
+        self.captured = Captured(request.function, request.template)
+        self.free = [index for index in request.tracked if can_require_grad(request.examples[index])]
+        self.recording: FunctionRecording
+
+    def run(self) -> Captured:
+        while True:
+            count = len(self.captured.lifted)
+            programs, complete = self._explore()
+            # Every program takes the same inputs, so one that finds a new tensor outdates those before it.
+            if len(programs) == 1 or len(self.captured.lifted) == count:
+                break
+        general = programs[0]
+        if complete and len(programs) > 1:
+            programs = [p for p in programs[1:] if not self._covers(general, p)] + [replace(general, needs=())]
+        self.captured.programs = tuple(programs)
+        return self.captured
+
+    def _explore(self) -> tuple[list[Program], bool]:
+        """Walk the tree of the Function's decisions on `requires_grad`, starting where every input needs a gradient."""
+        request, programs = self.request, []
+        pending: list[dict[int, bool]] = [{}]
+        while pending and len(programs) < MAX_PROGRAMS:
+            fixed = pending.pop(0)
+            programs.append(self._program({index: fixed.get(index, index in self.free) for index in request.tracked}))
+            decisions = list(programs[-1].needs)
+            for position, (index, flag) in enumerate(decisions):
+                if flag and index not in fixed:
+                    pending.append({**fixed, **dict(decisions[:position]), index: False})
+        if pending:
+            programs.append(self._program({index: request.examples[index].requires_grad for index in request.tracked}))
+            programs[0] = replace(programs[0], notes=("only some requires_grad flags are served", *programs[0].notes))
+        fixed_by_dtype = any(index not in self.free for program in programs for index, _ in program.needs)
+        return programs, not pending and not fixed_by_dtype
+
+    def _covers(self, general: Program, special: Program) -> bool:
+        """Whether `special` is `general` without the gradients that it isn't asked for."""
+        unneeded = {index for index, flag in special.needs if not flag}
+
+        def text(program: Program) -> str:
+            results = [None if index in unneeded else grad for index, grad in enumerate(program.backward.results)]
+            backward = replace(program.backward, results=results)
+            if unneeded >= program.tracked:
+                backward.nodes = []
+            trimmed = replace(program, backward=backward, needs=())
+            return program_text(prune_program(trimmed, keep_saved=not unneeded >= program.tracked))
+
+        return text(general) == text(special)
+
+    def _record(self, flags: dict[int, bool]) -> Program:
+        self.recording = FunctionRecording(self.request, self.policy, flags, self.captured.lifted)
+        return self.recording.record()
+
+    def _program(self, flags: dict[int, bool]) -> Program:
+        program, failure = None, None
+        try:
+            with random_state_preserved():
+                program = settled(self.policy, lambda: self._record(flags))
+        except Refused:
+            pass
+        except Exception as error:
+            failure = error
+        recording, captured = self.recording, self.captured
+        if recording.recorder.findings:
+            refusal = FunctionRefused(*recording.recorder.findings)
+            if recording.output_template is not MISSING:
+                refusal.output = fill(recording.output_template, recording.output_examples)
+            raise refusal
+        if captured.output_template not in (MISSING, recording.output_template) and program is not None:
+            failure = TypeError("what forward returns depends on requires_grad")
+        captured.output_template = recording.output_template
+        captured.reads += recording.world.reads.values()
+        captured.ran_unseen |= recording.world.ran_unseen
+        return self._checked(program, flags, failure or recording.backward_error)
+
+    def _checked(self, program: Program | None, flags: dict[int, bool], failure: Exception | None) -> Program:
+        request, captured = self.request, self.captured
+        name, where = request.function.__name__, defined_at(request.function.forward)
+        try:
+            expected = self._observe(lambda values: request.function.apply(*fill(request.template, values)), flags)
+        except Exception as error:
+            at = getattr(failure, "raised_at", where)
+            raise FunctionRefused(codes.EAGER_FAILS(f"{name} fails in eager: {summary(error)}", at)) from error
+        if failure is not None and (program is None or expected["gradients"] != "raises"):
+            at = getattr(failure, "raised_at", where)
+            raise _Diverged(codes.CONSTRUCT(f"this can't be recorded ({summary(failure)})", at))
+        assert program is not None
+
+        def recorded(values: list[Any]) -> Any:
+            return fill(captured.output_template, interpret.apply(program, [*values, *captured.lifted]))
+
+        try:
+            problem = difference(self._observe(recorded, flags), expected)
+        except Exception as error:
+            problem = summary(error)
+        if problem:
+            raise _Diverged(codes.MISMATCH(f"the recording of {name} differs from eager in {problem}", where))
+        return program
+
+    def _observe(self, run: Callable[[list[Any]], Any], flags: dict[int, bool]) -> dict[str, Any]:
+        request, values, sources = self.request, list(self.request.examples), []
+        for hole in holes(request.template):
+            if hole.kind is Kind.TENSOR:
+                leaf = example_copy(values[hole.index], flags.get(hole.index, False))
+                values[hole.index] = leaf.clone() if leaf.requires_grad else leaf
+                sources += [leaf] * leaf.requires_grad
+            elif hole.kind is Kind.INTS:
+                values[hole.index] = torch.Size(values[hole.index])
+        with preserved(self.captured.lifted):
+            output = run(values)
+            outputs = output if isinstance(output, tuple) else (output,)
+            seen = {"outputs": _copies(outputs), "arguments": _copies([*values, *self.captured.lifted])}
+            return {**seen, "gradients": _gradients([o for o in outputs if getattr(o, "requires_grad", False)], sources)}
+
+
+def _copies(values: Sequence[Any]) -> list[Any]:
+    return [value.detach().clone() if isinstance(value, torch.Tensor) else value for value in values]
+
+
+def _gradients(outputs: list[torch.Tensor], sources: list[torch.Tensor]) -> Any:
+    if not outputs:
+        return None
+    generator = torch.Generator().manual_seed(0)
+    # Passing the weights to autograd as `grad_outputs` would import SymPy, which takes longer than all of capture.
+    terms = [(output * torch.randn(output.shape, generator=generator).to(output)).sum().real for output in outputs]
+    try:
+        return torch.autograd.grad(terms, sources, allow_unused=True)
+    except Exception:
+        return "raises"

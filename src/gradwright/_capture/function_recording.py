@@ -1,0 +1,327 @@
+"""One run of a Function's forward and backward under the interpreter."""
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .. import _torch_private as private
+from .._findings import codes
+from .._findings.finding import Location, defined_at
+from .._ir.graph import Block, Depends, Kind, Value, walk
+from .._ir.program import Program
+from .._ir.text import block_text
+from .._passes.dead_code import prune, prune_program
+from .._state import MISSING, Snapshot
+from .._trees import leaves
+from .context import Context, Needs
+from .policy import Policy
+from .python.attributes import present
+from .python.interpreter import Interpreter
+from .recorder import Recorder, Scope
+from .signature import (
+    Hole,
+    can_require_grad,
+    example_copy,
+    fill,
+    holes,
+    is_ordinary,
+    is_plain,
+    positional_arguments,
+)
+from .symbols import Maybe, concrete, negate, usable
+from .world import World
+
+
+@dataclass(frozen=True)
+class Request:
+    """A Function and its arguments. `examples` go into the holes of `template`."""
+
+    function: Any
+    template: tuple[Any, ...]
+    examples: Sequence[Any]
+    # The attributes, by `id(module)` and name, that the calling model keeps in its own recording.
+    model_state: frozenset[tuple[int, str]] = frozenset()
+
+    @property
+    def tracked(self) -> list[int]:
+        return [arg.index for arg in self.template if type(arg) is Hole and arg.kind is Kind.TENSOR]
+
+
+def backward_of(function: Any) -> Any:
+    inherited = function.backward is torch.autograd.Function.backward
+    return function.vjp if inherited else function.backward
+
+
+def _several(value: Any) -> tuple[Any, ...]:
+    return tuple(map(usable, value)) if isinstance(value, tuple) else (value,)
+
+
+class _FunctionRecorder(Recorder):
+    def __init__(self, policy: Policy, world: World, flags: dict[int, bool], lifted: list[torch.Tensor]) -> None:
+        super().__init__(policy)
+        self.world, self.flags, self.lifted = world, flags, lifted
+        self.forward = self.scopes[0]
+        self.flags_read: dict[int, bool] = {}
+        # Each residual's value in forward, its parameter in backward, and whether it was saved.
+        self.residuals: list[tuple[Value, Value, bool]] = []
+        self.imported: dict[Value, Value] = {}
+
+    @property
+    def in_backward(self) -> bool:
+        return self.scopes[0] is not self.forward
+
+    def add_lifted(self, tensor: torch.Tensor) -> Value:
+        value = Value(Kind.TENSOR)
+        self.parameter(value, example_copy(tensor), self.forward)
+        self.bind(tensor, value)
+        return value
+
+    def lift(self, tensor: torch.Tensor) -> Value | None:
+        if tensor not in self.world or not is_ordinary(tensor):
+            return None
+        self.lifted.append(tensor)
+        return self.add_lifted(tensor)
+
+    def residual(self, value: Value, *, saved: bool) -> Any:
+        param = Value(value.kind, value.depends, value.name)
+        self.residuals.append((value, param, saved))
+        return self.define(param, self.examples[value], scope=self.scopes[0])
+
+    def import_value(self, value: Value) -> Value | None:
+        if self.home(value) is not self.forward:
+            raise self.stop(codes.SIDE_EFFECT, "backward reads what an earlier backward left on ctx")
+        if value not in self.imported:
+            self.residual(value, saved=False)
+            self.imported[value] = self.residuals[-1][1]
+        return self.imported[value]
+
+    def read_flag(self, index: int) -> bool:
+        return self.flags_read.setdefault(index, self.flags[index])
+
+    def requires_grad(self, tensor: torch.Tensor) -> Any:
+        value = self.arg(tensor)
+        value = next((source for source, param, _ in self.residuals if param is value), value)
+        inputs = self.forward.block.params
+        if value in inputs and inputs.index(value) in self.flags:
+            return self.read_flag(inputs.index(value))
+        return super().requires_grad(tensor)
+
+    def grad_enabled(self) -> Any:
+        return super().grad_enabled() if self.in_backward else False
+
+    def use_autograd(self, what: str, create_graph: bool = False) -> None:
+        raise self.stop(
+            codes.CONSTRUCT,
+            f"{what} uses autograd inside a Function, which can't be recorded",
+            "Write the derivative out with torch operations.",
+        )
+
+
+class FunctionRecording(Interpreter):
+    """Records `request` with these `requires_grad` flags. Tensors read from outside are appended to `lifted`."""
+
+    recorder: _FunctionRecorder
+
+    def __init__(self, request: Request, policy: Policy, flags: dict[int, bool], lifted: list[torch.Tensor]) -> None:
+        world = World()
+        super().__init__(_FunctionRecorder(policy, world, flags, lifted), world)
+        self.request = request
+        self.suspect = defined_at(request.function.forward)
+        self.nested_call: Location | None = None
+        self.backward_error: Exception | None = None
+        # What `apply` returns, with a hole for each tensor, and the example's tensors.
+        self.output_template: Any = MISSING
+        self.output_examples: list[torch.Tensor] = []
+
+    def read_state(self, module: torch.nn.Module, name: str) -> Any:
+        if (id(module), name) in self.request.model_state:
+            self.recorder.refuse(
+                codes.SIDE_EFFECT, f"a Function reads `{name}`, which the model changes", "Pass it as an argument."
+            )
+        return MISSING
+
+    def apply_function(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Inside a Function, another Function is only its forward."""
+        recorder, mode = self.recorder, self.recorder.grad_mode
+        if recorder.in_backward and mode is None:
+            self.nested_call = self.nested_call or self.location()
+        args = positional_arguments(function, args, kwargs)
+        context = Context(Needs(len(args), lambda i: torch.is_tensor(args[i]) and bool(recorder.requires_grad(args[i]))))
+        recorder.grad_mode = False
+        try:
+            return self._forward(function, context, args)
+        finally:
+            recorder.grad_mode = mode
+
+    def _forward(self, function: Any, context: Context, args: Sequence[Any]) -> Any:
+        if not private.defines_setup_context(function):
+            return self.call(self.load_attribute(function, "forward"), [context, *args], {})
+        output = self.call(self.load_attribute(function, "forward"), args, {})
+        self.call(self.load_attribute(function, "setup_context"), [context, tuple(args), output], {})
+        return output
+
+    def _arguments(self) -> tuple[Any, ...]:
+        request, recorder = self.request, self.recorder
+        skip = 0 if private.defines_setup_context(request.function) else 1
+        parameters = list(inspect.signature(request.function.forward).parameters.values())[skip:]
+        names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        holders = []
+        for position, arg in enumerate(request.template):
+            for hole in holes(arg):
+                example, name = request.examples[hole.index], names[position] if position < len(names) else "argument"
+                depends = {Kind.TENSOR: Depends.SIZES, Kind.DEVICE: Depends.TYPES}.get(hole.kind, Depends.SCALARS)
+                if hole.kind is Kind.TENSOR:
+                    if not is_ordinary(example):
+                        raise recorder.stop(codes.SIGNATURE, f"`{name}` is not a plain dense tensor")
+                    example = example_copy(example, recorder.flags.get(hole.index, False))
+                elif hole.kind is Kind.DEVICE:
+                    example = torch.device(str(example))
+                holders.append(recorder.parameter(Value(hole.kind, depends, name), example))
+        for tensor in recorder.lifted:
+            recorder.add_lifted(tensor)
+        args: tuple[Any, ...] = fill(request.template, concrete(holders) if recorder.policy.concrete else holders)
+        self.world.add([arg for arg, given in zip(args, request.template, strict=True) if type(given) is not Hole])
+        return args
+
+    def _outputs(self, returned: Any) -> list[torch.Tensor]:
+        tensors: list[torch.Tensor] = []
+        template = []
+        for output in map(present, _several(returned)):
+            if isinstance(output, torch.Tensor):
+                template.append(Hole(len(tensors), Kind.TENSOR))
+                tensors.append(output)
+            elif all(map(is_plain, leaves(concrete(output)))):
+                template.append(concrete(output))
+            else:
+                raise self.recorder.stop(
+                    codes.SIGNATURE,
+                    f"{self.request.function.__name__}.forward returns a {output.__class__.__name__}",
+                    "Return a tensor, or a flat tuple of tensors.",
+                )
+        self.output_template = tuple(template) if isinstance(returned, tuple) else template[0]
+        self.output_examples = [self.recorder.example(tensor) for tensor in tensors]
+        return tensors
+
+    def record(self) -> Program:
+        request, recorder = self.request, self.recorder
+        with self.running(), torch.no_grad():
+            args = self._arguments()
+
+            def needs(position: int) -> bool:
+                arg = request.template[position]
+                return type(arg) is Hole and arg.index in recorder.flags and recorder.read_flag(arg.index)
+
+            context = Context(Needs(len(args), needs))
+            self.roots.append(context)
+            outputs = self._outputs(self._forward(request.function, context, args))
+            marked = [recorder.arg(present(tensor)) for tensor in usable(context.non_differentiable)]
+            differentiable = tuple(can_require_grad(o) and recorder.arg(o) not in marked for o in outputs)
+            self._guard_integer_outputs([o for o in outputs if recorder.arg(o) not in marked])
+            dirty = [recorder.arg(present(tensor)) for tensor in usable(context.dirty_tensors)]
+            materialize = bool(context.materialize_grads)
+            forward = recorder.forward.block
+            forward.results = list(recorder.arg(outputs))
+            # An absent tensor goes into backward as it is, beside the flag that says so.
+            to_save = [(item, recorder.arg(item.tensor if type(item) is Maybe else item)) for item in context.to_save]
+            backward = self._backward_twice(context, to_save, differentiable, materialize)
+
+        for node in walk(forward):
+            node.grad_mode = None
+        forward.results += [source for source, _, _ in recorder.residuals]
+        backward.results += [None] * (len(forward.params) - len(backward.results))
+        program = Program(
+            request.function.__name__,
+            defined_at(request.function.forward),
+            forward,
+            backward,
+            differentiable,
+            saved=tuple(saved for _, _, saved in recorder.residuals),
+            tracked=frozenset(request.tracked),
+            dirty=frozenset(i for i, value in enumerate(forward.params) if value in dirty),
+            needs=tuple(recorder.flags_read.items()),
+            materialize_grads=materialize,
+            once_differentiable=private.is_once_differentiable(backward_of(request.function)),
+            nested_call=self.nested_call,
+            notes=tuple(dict.fromkeys(recorder.notes)),
+        )
+        return prune_program(program)
+
+    def _guard_integer_outputs(self, outputs: list[torch.Tensor]) -> None:
+        """An output that is an integer only because an input is would need a gradient for other inputs."""
+        dtypes = {e.dtype for e in self.request.examples if isinstance(e, torch.Tensor) and not can_require_grad(e)}
+        for output in outputs:
+            if output.dtype in dtypes:
+                floating = self.recorder.fact("is_floating_point", output)
+                self.recorder.guard(negate(floating), f"the output {self.recorder.name_of(output)} is not floating-point")
+
+    def _backward_twice(self, context: Context, *details: Any) -> Block:
+        """Record backward. If it changed `ctx`, a second backward over a retained graph must still do the same."""
+        recorder = self.recorder
+        self.suspect = defined_at(backward_of(self.request.function))
+        before = Snapshot(exclude=self.world.snapshot).add(context)
+        block = self._backward(context, *details)
+        if self.backward_error is None and before.changes() and not recorder.findings:
+            first = recorder.residuals
+            again = self._backward(context, *details)
+            if self.backward_error is None and block_text(prune(again)) != block_text(prune(block)):
+                recorder.refuse(codes.SIDE_EFFECT, "backward changes ctx, so that a second backward would differ")
+            recorder.residuals, self.backward_error = first, None
+        return block
+
+    def _backward(
+        self, context: Context, to_save: list[tuple[Any, Any]], differentiable: tuple[bool, ...], materialize: bool
+    ) -> Block:
+        recorder = self.recorder
+        recorder.scopes, recorder.residuals, recorder.imported = [Scope(Block())], [], {}
+        block, unpacked = recorder.scopes[0].block, []
+
+        def unpack() -> tuple[Any, ...]:
+            for item, value in to_save[len(unpacked) :]:
+                tensor = value and recorder.residual(value, saved=True)
+                unpacked.append(Maybe(tensor, item.present) if type(item) is Maybe else tensor)
+            return tuple(unpacked)
+
+        context.unpack_saved = unpack
+        generator, grads = torch.Generator().manual_seed(0), []
+        for example, flows in zip(self.output_examples, differentiable, strict=True):
+            seed = torch.randn(example.shape, generator=generator).to(example) if flows else torch.zeros_like(example)
+            grad = recorder.parameter(Value(Kind.TENSOR), seed)
+            if not materialize and (not flows or sum(differentiable) > 1):
+                grad = Maybe(grad, recorder.fact("is_present", grad)) if flows else None
+            grads.append(grad)
+        try:
+            if any(differentiable):
+                block.results = self._gradients(context, grads)
+        except Exception as error:
+            # If eager's backward raises too, that is part of the Function. The cross-check decides.
+            self.backward_error = error
+            block.nodes, recorder.residuals = [], []
+            recorder.guard(False, f"backward raises {type(error).__name__}", mirrors_raise=True)
+        block.params = [param for _, param, _ in recorder.residuals] + block.params
+        return block
+
+    def _gradients(self, context: Context, grads: list[Any]) -> list[Any]:
+        request, recorder = self.request, self.recorder
+        backward = backward_of(request.function)
+        per_output = [grads[o.index] if type(o) is Hole else None for o in _several(self.output_template)]
+        if private.is_once_differentiable(backward):
+            owner = [backward.__self__] if inspect.ismethod(backward) else []
+            returned = self.call(backward.__wrapped__, [*owner, context, *per_output], {})
+        else:
+            returned = self.call(backward, [context, *per_output], {})
+        given = _several(returned)
+        count = len(request.template)
+        if len(given) < count or any(present(extra) is not None for extra in given[count:]):
+            raise RuntimeError(f"backward returned {len(given)} gradients for {count} inputs")
+        results: list[Any] = [None] * len(request.examples)
+        for arg, grad in zip(request.template, given, strict=False):
+            if type(arg) is Hole and arg.kind is Kind.TENSOR:
+                if not (grad is None or type(grad) is Maybe or isinstance(grad, torch.Tensor)):
+                    raise TypeError(f"backward returned a {grad.__class__.__name__} as a gradient")
+                results[arg.index] = recorder.arg(grad.tensor if type(grad) is Maybe else grad)
+            elif present(grad) is not None:
+                raise RuntimeError("backward returned a gradient for an argument that is not a tensor")
+        return results

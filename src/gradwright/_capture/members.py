@@ -1,0 +1,57 @@
+"""The modules and tensors of a model, by where they are in it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from .. import _torch_private as private
+from .._findings import codes
+from .._findings.finding import NOWHERE, Finding, defined_at
+
+Path = tuple[str, ...]
+
+
+def modules_of(model: Any, path: Path = (), seen: set[int] | None = None) -> Iterator[tuple[Path, torch.nn.Module]]:
+    """Like `named_modules`, but also for a plain function, and for a module whose `__init__` never ran."""
+    seen = set() if seen is None else seen
+    if isinstance(model, torch.nn.Module) and id(model) not in seen:
+        seen.add(id(model))
+        yield path, model
+        for name, child in private.module_parts(model).children.items():
+            yield from modules_of(child, (*path, name), seen)
+
+
+def tensors_of(model: Any) -> dict[Path, torch.Tensor]:
+    """Parameters, buffers and plain tensor attributes. A tensor in two places is listed at the first."""
+    found: dict[int, tuple[Path, torch.Tensor]] = {}
+    for registered in (True, False):
+        for path, module in modules_of(model):
+            parts = private.module_parts(module)
+            for name, value in ({**parts.parameters, **parts.buffers} if registered else vars(module)).items():
+                if isinstance(value, torch.Tensor):
+                    found.setdefault(id(value), ((*path, name), value))
+    return dict(found.values())
+
+
+def registered_hooks(model: Any) -> list[Finding]:
+    """Gradient hooks that are in place before the model runs. A run wouldn't show them: a hook can be idle."""
+    hooks = [(path, hook) for path, module in modules_of(model) for hook in private.module_parts(module).backward_hooks]
+    hooks += [(path, hook) for path, tensor in tensors_of(model).items() for hook in private.tensor_hooks(tensor)]
+    findings = []
+    for path, hook in hooks:
+        where = defined_at(hook)
+        message = f"the gradient hook on `{'.'.join(path) or 'the model'}` is Python code, which a file can't carry"
+        findings.append(codes.HOOK(message, defined_at(model.forward) if where == NOWHERE else where))
+    return findings
+
+
+def set_mode(model: Any, training: bool) -> None:
+    """`model.train(training)`, where that works."""
+    modules = [module for _, module in modules_of(model)]
+    if modules and all("training" in vars(module) for module in modules):
+        model.train(training)
+        return
+    for module in modules:
+        if "training" in vars(module):
+            module.training = training

@@ -1,0 +1,336 @@
+"""One run of a model's method under the interpreter."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from .. import _torch_private as private
+from .._findings import codes
+from .._findings.finding import Finding, defined_at
+from .._ir.graph import NUMBERS, Block, Call, Depends, Kind, Value
+from .._passes.dead_code import prune
+from .._state import MISSING
+from .._trees import is_sequence, leaves, rebuild
+from .function import Captured, FunctionRefused, capture_function
+from .function_recording import Request
+from .members import Path, modules_of, tensors_of
+from .policy import Policy
+from .python.attributes import present
+from .python.interpreter import Interpreter
+from .recorder import Recorder, Refused
+from .signature import Hole, example_copy, fill, holes, is_ordinary, is_plain, positional_arguments, punch, template_key
+from .symbols import Maybe, Sym, SymList, SymSeq, concrete, convert, number_kind, usable
+from .world import World
+
+
+@dataclass(frozen=True)
+class Example:
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    method: str = "forward"
+
+    def callee(self, model: Any) -> Any:
+        return model if self.method == "forward" else getattr(model, self.method)
+
+
+@dataclass(frozen=True)
+class State:
+    """An attribute that the model assigns to. If `optional`, it holds either a tensor or the constant `empty`."""
+
+    kind: Kind
+    optional: bool = False
+    empty: Any = None
+
+
+@dataclass(eq=False)
+class Use:
+    """A call of a Function, with the shapes and numbers of its example."""
+
+    captured: Captured
+    examples: list[Any]
+
+
+@dataclass
+class Knowledge:
+    """What all the recordings of one model share."""
+
+    states: dict[Path, State] = field(default_factory=dict)
+    functions: dict[Any, list[Use]] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class Trace:
+    """`block` takes the holes of `inputs` followed by `members`, and gives the holes of `outputs` and of `writes`."""
+
+    example: Example
+    inputs: Any = None
+    input_examples: list[Any] = field(default_factory=list)
+    block: Block = field(default_factory=Block)
+    # An attribute of the model by its path, or a tensor from elsewhere.
+    members: list[Path | torch.Tensor] = field(default_factory=list)
+    outputs: Any = None
+    writes: dict[Path, Any] = field(default_factory=dict)
+    # It holds for these `training` flags, and for these optional attributes being set or not.
+    training: dict[Path, bool] = field(default_factory=dict)
+    filled: dict[Path, bool] = field(default_factory=dict)
+    # The tensors in the optional attributes afterwards.
+    next_seeds: dict[Path, torch.Tensor] = field(default_factory=dict)
+    uses: dict[Call, Use] = field(default_factory=dict)
+    differentiates: bool = False
+    # Whether it ended in an exception, as it does on an example that is meant for another method.
+    raised: bool = False
+    notes: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    # Those of `findings` that lie in a Function, and so hold however the model itself is converted.
+    function_findings: list[Finding] = field(default_factory=list)
+
+
+def outline(value: Any) -> Any:
+    """An example without its data."""
+    return torch.empty(value.shape, dtype=value.dtype, device="meta") if isinstance(value, torch.Tensor) else value
+
+
+def specifics(examples: Sequence[Any], level: Depends) -> tuple[Any, ...]:
+    """What guards of this level can see of some arguments."""
+
+    def of(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return value.dtype, value.shape if level >= Depends.SIZES else value.dim()
+        return repr(value) if level >= Depends.SCALARS else len(value) if isinstance(value, list) else None
+
+    return tuple(map(of, examples))
+
+
+class _ModelRecorder(Recorder):
+    def __init__(self, policy: Policy, world: World, model: Any, trace: Trace) -> None:
+        super().__init__(policy)
+        self.world, self.trace = world, trace
+        self.paths = {id(tensor): path for path, tensor in tensors_of(model).items()}
+
+    def member(self, source: Path | torch.Tensor, kind: Kind, example: Any) -> Any:
+        if kind is Kind.TENSOR and not is_ordinary(example):
+            raise self.stop(codes.SIGNATURE, "a tensor used here is not a plain dense one, or is not yet initialised")
+        self.trace.members.append(source)
+        name = source[-1] if isinstance(source, tuple) else ""
+        depends = Depends.SIZES if kind is Kind.TENSOR else Depends.DATA
+        return self.parameter(Value(kind, depends, name), example_copy(example) if kind is Kind.TENSOR else example)
+
+    def lift(self, tensor: torch.Tensor) -> Value | None:
+        if tensor not in self.world:
+            return None
+        value = self.known_value(self.member(self.paths.get(id(tensor), tensor), Kind.TENSOR, tensor))
+        assert value is not None
+        self.bind(tensor, value)
+        return value
+
+    def use_autograd(self, what: str, create_graph: bool = False) -> None:
+        self.trace.differentiates |= create_graph
+
+
+class ModelRecording(Interpreter):
+    """Fills in `trace`. `seeds` are the tensors that the optional attributes hold at the start."""
+
+    recorder: _ModelRecorder
+
+    def __init__(
+        self, model: Any, trace: Trace, knowledge: Knowledge, policy: Policy, seeds: dict[Path, torch.Tensor]
+    ) -> None:
+        world = World()
+        super().__init__(_ModelRecorder(policy, world, model, trace), world)
+        self.model, self.trace, self.knowledge, self.seeds = world.add(model), trace, knowledge, seeds
+        self.modules = dict(modules_of(model))
+        self.paths = {id(module): path for path, module in self.modules.items()}
+        self.suspect = defined_at(getattr(model, trace.example.method, model))
+        trace.findings, trace.notes = self.recorder.findings, self.recorder.notes
+        # Assigned attributes live here, so the model itself is never written to.
+        self.overlay: dict[Path, Any] = {}
+        self.at_entry: dict[Path, Any] = {}
+        # Those that no longer depend on their value at entry: staged code may or may not have assigned the others.
+        self._assigned: set[Path] = set()
+        self.roots.append(self.overlay)
+
+    def _real(self, path: Path) -> Any:
+        return getattr(self.modules[path[:-1]], path[-1], MISSING)
+
+    def read_state(self, module: torch.nn.Module, name: str) -> Any:
+        if id(module) not in self.paths:
+            return MISSING
+        path = (*self.paths[id(module)], name)
+        if name == "training" and name in vars(module):
+            self.trace.training[path[:-1]] = module.training
+        state = self.knowledge.states.get(path)
+        if state and state.optional and path in self.at_entry and path not in self._assigned:
+            self.trace.filled[path] = path in self.seeds
+        value = self.overlay.get(path, MISSING)
+        if value is _UNSET:
+            raise AttributeError(f"{type(module).__name__!r} object has no attribute {name!r}")
+        return value
+
+    def write_state(self, module: torch.nn.Module, name: str, value: Any) -> bool:
+        if id(module) not in self.paths:
+            return False
+        path, value = (*self.paths[id(module)], name), present(value)
+        real = self._real(path)
+        if path not in self.overlay and (value is real or (is_plain(value) and template_key(value) == template_key(real))):
+            return True
+        parts = private.module_parts(module)
+        state = _widened(self.knowledge.states.get(path), real, value)
+        is_buffer = parts.buffers.get(name) is not None and name not in parts.non_persistent
+        if state is None or name == "training" or name in parts.parameters or (state.optional and is_buffer):
+            return False
+        self.knowledge.states[path] = state
+        if len(self.recorder.scopes) == 1:
+            self._assigned.add(path)
+        self.overlay[path] = convert(value, state.kind) if state.kind is not Kind.TENSOR else value
+        return True
+
+    def apply_function(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        recorder, holders = self.recorder, []  # type: ignore[var-annotated]
+        template = tuple(
+            punch(arg, lambda leaf, top=arg: self._kind_of(leaf, leaf is top), holders)  # type: ignore[misc]
+            for arg in _settled(positional_arguments(function, args, kwargs))
+        )
+        examples = [recorder.example(holder) for holder in holders]
+        try:
+            use = self._capture(function, template, examples)
+        except FunctionRefused as refusal:
+            self.trace.function_findings += refusal.findings
+            recorder.findings += refusal.findings
+            if refusal.output is MISSING:
+                raise Refused from None
+            return refusal.output
+        captured = use.captured
+        self.world.ran_unseen |= captured.ran_unseen or any(read.name == "training" for read in captured.reads)
+        for tensor in captured.lifted:
+            if recorder.known_value(tensor) is None:
+                self.world.add(tensor)
+        node = Call(recorder.arg([*holders, *captured.lifted]), [], self.location(), captured.programs)
+        outputs = recorder.run(node)
+        self.trace.uses[node] = Use(captured, [outline(example) for example in examples])
+        node.results = [Value(Kind.TENSOR, output.depends) for output in captured.programs[0].outputs]
+        results = [recorder.define(value, output) for value, output in zip(node.results, outputs, strict=True)]
+        return fill(captured.output_template, results)
+
+    def _kind_of(self, leaf: Any, top_level: bool) -> Kind | None:
+        if type(leaf) is Sym or type(leaf) is SymSeq:
+            return leaf.value.kind
+        if type(leaf) is torch.device and self.recorder.known_value(leaf) is not None:
+            return Kind.DEVICE
+        return Kind.TENSOR if isinstance(leaf, torch.Tensor) else Kind.FLOAT if top_level and type(leaf) is float else None
+
+    def _capture(self, function: Any, template: tuple[Any, ...], examples: list[Any]) -> Use:
+        state = frozenset((id(self.modules[path[:-1]]), path[-1]) for path in self.knowledge.states)
+        known = self.knowledge.functions.setdefault((function, template_key(template), len(state)), [])
+        for use in known:
+            level = use.captured.specific_to
+            if level < Depends.DATA and specifics(use.examples, level) == specifics(examples, level):
+                return use
+        use = Use(capture_function(Request(function, template, examples, state)), list(map(outline, examples)))
+        # An object that the model has just made may be changed before the next call, and so may what it holds.
+        lasting = all(is_plain(leaf) or leaf in self.world.snapshot for leaf in leaves(template))
+        if lasting and not use.captured.lifted:
+            known.append(use)
+        return use
+
+    def _output(self, value: Any, results: list[Any]) -> Any:
+        value = usable(value)
+        if type(value) is Maybe:
+            return Optional(self._output(value.tensor, results), self._output(value.present, results))
+        if is_sequence(value):
+            return rebuild(value, [self._output(item, results) for item in value])
+        if isinstance(value, dict):
+            return {concrete(key): self._output(item, results) for key, item in value.items()}
+        if isinstance(value, torch.Tensor) or type(value) in (Sym, SymSeq, SymList):
+            results.append(self.recorder.arg(value))
+            return Hole(len(results) - 1, results[-1].kind)
+        if not isinstance(value, int | float | str | None):
+            raise self.recorder.stop(codes.SIGNATURE, f"the model returns a {type(value).__name__}")
+        return value
+
+    def _start(self) -> tuple[Any, Any]:
+        recorder, trace = self.recorder, self.trace
+        example, values, holders = trace.example, trace.input_examples, []
+
+        def kind_of(leaf: Any) -> Kind | None:
+            return Kind.TENSOR if isinstance(leaf, torch.Tensor) else NUMBERS.get(type(leaf))
+
+        trace.inputs = punch((example.args, example.kwargs), kind_of, values)
+        for hole, value in zip(holes(trace.inputs), values, strict=True):
+            if hole.kind is Kind.TENSOR:
+                value = example_copy(value) if value.is_leaf else example_copy(value).clone()
+            depends = Depends.SIZES if hole.kind is Kind.TENSOR else Depends.SCALARS
+            holders.append(recorder.parameter(Value(hole.kind, depends), value))
+        for path, state in self.knowledge.states.items():
+            if state.optional and path not in self.seeds:
+                self.overlay[path] = _UNSET if state.empty is MISSING else state.empty
+            else:
+                start = self.seeds[path] if state.optional else self._real(path)
+                start = start if state.kind is Kind.TENSOR else convert(start, state.kind)
+                self.overlay[path] = recorder.member(path, state.kind, start)
+        self.at_entry = dict(self.overlay)
+        args, kwargs = fill(trace.inputs, concrete(holders) if recorder.policy.concrete else holders)
+        # The caller would see a change to a list or dict that it passed.
+        self.world.add([arg for arg in (*args, *kwargs.values()) if type(arg) in (list, dict)])
+        return args, kwargs
+
+    def record(self) -> None:
+        recorder, trace = self.recorder, self.trace
+        block = recorder.scopes[0].block
+        with self.running():
+            args, kwargs = self._start()
+            trace.outputs = self._output(self.call(trace.example.callee(self.model), args, kwargs), block.results)
+            for path, held in self.overlay.items():
+                value = present(usable(held))
+                state = self.knowledge.states[path]
+                if state.optional and isinstance(value, torch.Tensor):
+                    trace.next_seeds[path] = recorder.example(value).detach()
+                if value is not self.at_entry.get(path, MISSING):
+                    emptied = state.optional and not isinstance(value, torch.Tensor)
+                    trace.writes[path] = None if emptied else self._output(value, block.results)
+                    if state.optional and path not in self._assigned:
+                        trace.filled[path] = path in self.seeds
+        if self.world.ran_unseen:
+            trace.training = {path: m.training for path, m in self.modules.items() if "training" in vars(m)}
+        trace.block = prune(block)
+
+
+@dataclass(frozen=True)
+class Optional:
+    """In a template of outputs: a tensor if the flag is set, and None otherwise."""
+
+    tensor: Hole
+    present: Hole
+
+
+_UNSET = object()
+
+
+def _settled(args: Any) -> Any:
+    """Arguments for a Function, with each optional tensor and each list of tensors fixed as in the example."""
+    if type(args) in (Maybe, SymList) or (type(args) is SymSeq and args.value.kind is Kind.TENSORS):
+        return list(args) if type(args) is SymList else args.concrete()
+    if type(args) in (list, tuple):
+        return type(args)(map(_settled, args))
+    return args.item() if type(args).__module__ == "numpy" and args.shape == () else usable(args)
+
+
+def _widened(state: State | None, real: Any, value: Any) -> State | None:
+    """The state that can hold both what an attribute has held and `value`. None if there is none."""
+    if state is None:
+        if isinstance(real, torch.Tensor) or number_kind(real):
+            state = State(number_kind(real) or Kind.TENSOR, empty=real if number_kind(real) else None)
+        elif real is None or real is MISSING:
+            state = State(Kind.TENSOR, True, real)
+        else:
+            return None
+    if isinstance(value, torch.Tensor):
+        return state if state.kind is Kind.TENSOR else State(Kind.TENSOR, True, state.empty)
+    kind = number_kind(value)
+    if state.kind is not Kind.TENSOR:
+        widens = {kind, state.kind} == {Kind.INT, Kind.FLOAT}
+        return State(Kind.FLOAT, empty=state.empty) if widens else state if kind is state.kind else None
+    if not (value is None or type(value) in NUMBERS):
+        return None
+    return State(Kind.TENSOR, True, value) if not state.optional else state if value == state.empty else None

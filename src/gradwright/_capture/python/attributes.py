@@ -1,0 +1,176 @@
+"""Reading and writing attributes, items and variables, and Python's operators."""
+
+import builtins
+import inspect
+import operator
+import types
+from typing import Any
+
+import torch
+
+from ..._findings import codes
+from ..._ir.graph import Kind
+from ..._state import MISSING, Slot
+from ..symbols import Maybe, Sym, Symbolic, SymList, SymSeq, concrete, convert, negate, usable
+from ..tensors import functions
+from .machine import OURS, Frame, Machine
+
+_MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
+
+
+def python_method(value: Any, name: str) -> types.FunctionType | None:
+    """The special method `name` of `value`, if it is the user's Python."""
+    method = getattr(type(value), name, None)
+    is_python = isinstance(method, types.FunctionType) and not method.__code__.co_filename.startswith(OURS)
+    return method if is_python else None
+
+
+def present(value: Any) -> Any:
+    return value.concrete() if type(value) is Maybe else value
+
+
+class Attributes(Machine):
+    def tensor_method(self, name: str, *args: Any) -> Any:
+        return functions.call_function(self.recorder, name, args, {}, method=True)
+
+    def outside_write(self, what: str) -> None:
+        self.recorder.refuse(codes.SIDE_EFFECT, f"{what} is Python state that outlives the call, and is changed here")
+
+    # Variables.
+
+    def load_name(self, frame: Frame, name: str) -> Any:
+        cell = frame.cells.get(name)
+        if cell is not None:
+            value = Slot(cell).read()
+            if value is MISSING:
+                raise UnboundLocalError(f"cannot access variable {name!r} where it is not associated with a value")
+            return self.world.read(cell, "", value) if cell in self.world else usable(value)
+        scope = frame.function.__globals__
+        if name in scope:
+            return self.world.read(scope, name, scope[name], is_global=True)
+        if not hasattr(builtins, name):
+            raise NameError(f"name {name!r} is not defined")
+        return getattr(builtins, name)
+
+    def store_name(self, frame: Frame, name: str, value: Any) -> None:
+        if name in frame.declared_global or frame.cells.setdefault(name, types.CellType()) in self.world:
+            self.outside_write(f"`{name}`")
+        else:
+            self.name_value(value, name)
+            Slot(frame.cells[name]).write(value)
+
+    # Attributes.
+
+    def load_attribute(self, owner: Any, name: str) -> Any:
+        owner = present(owner)
+        member = getattr(type(owner), name, None)
+        if isinstance(owner, torch.Tensor):
+            if not inspect.isdatadescriptor(member) or name == "__dict__":
+                return getattr(owner, name)
+            value = functions.get_attribute(self.recorder, owner, name)
+            return concrete(value) if self.recorder.policy.concrete else value
+        if type(owner) is torch.device and self.recorder.known_value(owner) is not None:
+            bool(functions.on_device(self.recorder, owner, owner.type))
+        if isinstance(owner, torch.nn.Module) and (state := self.read_state(owner, name)) is not MISSING:
+            return usable(state)
+        if isinstance(member, property) and not isinstance(owner, Symbolic):
+            return self.call(member.fget, [owner], {})
+        if owner not in self.world:
+            return usable(self.natively(getattr, owner, name))
+        value = self.natively(getattr, owner, name, MISSING)
+        self.world.read(owner, name, value)
+        return getattr(owner, name) if value is MISSING else value
+
+    def store_attribute(self, owner: Any, name: str, value: Any) -> None:
+        owner = present(owner)
+        member = getattr(type(owner), name, None)
+        if isinstance(owner, torch.Tensor):
+            functions.set_attribute(self.recorder, owner, name, value)
+        elif isinstance(member, property) and member.fset and value is not MISSING:
+            self.call(member.fset, [owner, value], {})
+        elif owner not in self.world:
+            if not hasattr(owner, "__dict__"):
+                self.unstage()
+            self.name_value(value, name)
+            self.natively(delattr, owner, name) if value is MISSING else self.natively(setattr, owner, name, value)
+        elif not (isinstance(owner, torch.nn.Module) and self.write_state(owner, name, value)):
+            holder = getattr(owner, "__name__", type(owner).__name__)
+            self.outside_write(f"`{holder}.{name}`")
+
+    # Items.
+
+    def load_item(self, owner: Any, index: Any) -> Any:
+        owner = present(owner)
+        if isinstance(owner, torch.Tensor):
+            return self.tensor_method("__getitem__", owner, index)
+        if method := python_method(owner, "__getitem__"):
+            return self.call(method, [owner, index], {})
+        if isinstance(index, torch.Tensor) and isinstance(owner, tuple | list):
+            index = self.tensor_method("__index__", index)
+        return usable(self.natively(operator.getitem, owner, index))
+
+    def store_item(self, owner: Any, index: Any, value: Any) -> None:
+        owner = present(owner)
+        if isinstance(owner, torch.Tensor):
+            self.tensor_method("__setitem__", owner, index, value)
+        elif owner in self.world:
+            self.outside_write(f"this {type(owner).__name__}")
+        elif value is MISSING:
+            self.natively(operator.delitem, owner, index)
+        else:
+            self.natively(operator.setitem, owner, index, value)
+
+    # Operators.
+
+    def truth(self, value: Any) -> Any:
+        """`bool(value)`, which may be symbolic."""
+        value = present(usable(value))
+        if isinstance(value, torch.Tensor):
+            return self.tensor_method("__bool__", value)
+        if type(value) is Sym:
+            return value.value.kind is Kind.DTYPE or convert(value, Kind.BOOL)
+        if type(value) is SymList or type(value) is SymSeq:
+            return (value.items if type(value) is SymList else value).length() != 0
+        return self.natively(bool, value)
+
+    def identical(self, left: Any, right: Any) -> Any:
+        """`left is right`, which may be symbolic."""
+        for one, other in ((left, right), (right, left)):
+            if type(one) is Maybe and other is None:
+                return negate(one.present)
+            if type(one) is Sym and isinstance(one, bool | torch.dtype) and isinstance(other, one.__class__):
+                return one == other
+        return present(left) is present(right)
+
+    def unary(self, name: str, operand: Any) -> Any:
+        operand = present(operand)
+        if isinstance(operand, torch.Tensor):
+            return self.tensor_method(f"__{name}__", operand)
+        return self.natively(getattr(operator, name), operand)
+
+    def binary(self, name: str, left: Any, right: Any, *, in_place: bool = False) -> Any:
+        """`name` is as in the special method: "add" for `+`."""
+        left, right = present(left), present(right)
+        own = f"__i{name}__" if in_place and hasattr(type(left), f"__i{name}__") else f"__{name}__"
+        reflected = f"__{_MIRRORED.get(name, 'r' + name)}__"
+        if isinstance(left, torch.Tensor) and _is_operand(right):
+            return self.tensor_method(own, left, right)
+        if isinstance(right, torch.Tensor) and _is_operand(left):
+            return self.tensor_method(reflected, right, left)
+        if own != f"__{name}__" and left in self.world:
+            self.outside_write(f"this {type(left).__name__}")
+            return left
+        devices = [side for side in (left, right) if type(side) is torch.device]
+        tracked = [device for device in devices if self.recorder.known_value(device) is not None]
+        if len(devices) == 2 and len(tracked) == 1:
+            bool(functions.on_device(self.recorder, tracked[0], tracked[0].type))
+        method = None if isinstance(left, torch.Tensor) else python_method(left, own)
+        if method and (result := self.call(method, [left, right], {})) is not NotImplemented:
+            return result
+        if type(left) is torch.Size and type(right) is SymSeq:
+            left = tuple(left)
+        return self.natively(getattr(operator, f"__i{name}__" if in_place else f"__{name}__"), left, right)
+
+
+def _is_operand(value: Any) -> bool:
+    return isinstance(value, torch.Tensor | int | float | complex) or type(value).__module__ == "numpy"

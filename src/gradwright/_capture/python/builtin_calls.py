@@ -1,0 +1,301 @@
+"""The built-in and library functions that must see symbolic values as they are, or that capture answers itself.
+
+Each takes the machine first. One that returns `NotImplemented` leaves the call to the real function.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+
+from ... import _torch_private as private
+from ..._findings import codes
+from ..._ir.graph import Kind
+from ..._ir.primitives import MATH
+from ..._state import MISSING
+from ..symbols import (
+    Sym,
+    Symbolic,
+    SymIter,
+    SymList,
+    SymSeq,
+    both,
+    common_kind,
+    compute,
+    convert,
+    negate,
+    number_kind,
+)
+from ..tensors import autograd, creation, functions
+from .attributes import Attributes, present, python_method
+
+Handler = Callable[..., Any]
+# Calls whose only effect is on the terminal. They are left out, and their arguments aren't evaluated.
+OUTPUT = (print, warnings.warn)
+
+
+@dataclass(frozen=True)
+class Mode:
+    """What `torch.no_grad()` and its kin give to a `with` statement. None leaves the grad mode as it is."""
+
+    grad: bool | None = None
+
+
+def staged_iterable(m: Attributes, value: Any) -> SymIter | None:
+    """`value` as a length and a way to get each item, if it has those."""
+    if type(value) is SymIter:
+        return value
+    if isinstance(value, torch.Tensor):
+        return functions.rows(m.recorder, value)
+    if type(value) is SymList:
+        value = value.items
+    if type(value) is SymSeq and value.value.kind is Kind.TENSORS:
+        return SymIter(value.length(), value.__getitem__)
+    if type(value) is range:
+        return SymIter(len(value), lambda index: _affine(value.start, index, value.step))
+    return None
+
+
+def _affine(start: Any, index: Any, step: int) -> Any:
+    offset = index if step == 1 else index * step
+    return offset if type(start) is int and start == 0 else start + offset
+
+
+def _number(m: Attributes, value: Any, method: str = "item") -> Any:
+    value = present(value)
+    return m.tensor_method(method, value) if isinstance(value, torch.Tensor) else value
+
+
+def _extreme(name: str, *numbers: Any) -> Any:
+    if not any(type(number) is Sym for number in numbers):
+        return (min if name == "min" else max)(numbers)
+    kind = common_kind(*numbers)
+    return functools.reduce(functools.partial(compute, name), [convert(number, kind) for number in numbers])
+
+
+def _min_max(name: str, m: Attributes, *args: Any, **options: Any) -> Any:
+    items = list(args) if len(args) > 1 else list(args[0]) if isinstance(args[0], tuple | list) else []
+    if options or not items or None in map(number_kind, items):
+        return NotImplemented
+    return _extreme(name, *items)
+
+
+def _range(m: Attributes, *bounds: Any) -> Any:
+    numbers = [_number(m, bound, "__index__") for bound in bounds]
+    if not any(type(number) is Sym for number in numbers) or Kind.FLOAT in map(number_kind, numbers):
+        return range(*numbers)
+    start, stop, step = (0, numbers[0], 1) if len(numbers) == 1 else (*numbers, 1)[:3]
+    step = operator.index(step)
+    if len(numbers) == 1:
+        return SymIter(stop, lambda index: index, clamped=False)
+    return SymIter(_extreme("max", -((start - stop) // step), 0), lambda index: _affine(start, index, step))
+
+
+def _enumerate(m: Attributes, iterable: Any, start: Any = 0) -> Any:
+    inner = staged_iterable(m, iterable)
+    if inner is None or type(inner.length) is not Sym:
+        return NotImplemented
+    return SymIter(inner.count(), lambda index: (_affine(start, index, 1), inner.item(index)), once=True)
+
+
+def _zip(m: Attributes, *iterables: Any, strict: bool = False) -> Any:
+    parts = [part for iterable in iterables if (part := staged_iterable(m, iterable)) is not None]
+    if strict or len(parts) < len(iterables) or not any(type(part.length) is Sym for part in parts):
+        return NotImplemented
+    length = _extreme("min", *(part.count() for part in parts))
+    return SymIter(length, lambda index: tuple(part.item(index) for part in parts), once=True)
+
+
+def _reversed(m: Attributes, iterable: Any) -> Any:
+    inner = None if type(iterable) is range else staged_iterable(m, iterable)
+    if inner is None:
+        return NotImplemented
+    return SymIter(inner.count(), lambda index: inner.item(inner.length - 1 - index), once=True)
+
+
+def _len(m: Attributes, value: Any) -> Any:
+    value = present(value)
+    if type(value) is SymSeq and value.value.kind is Kind.INTS:
+        return len(value)
+    if (inner := staged_iterable(m, value)) is not None:
+        return inner.count()
+    method = python_method(value, "__len__")
+    return m.call(method, [value], {}) if method else NotImplemented
+
+
+def _cast(kind: Kind, m: Attributes, *args: Any, **options: Any) -> Any:
+    if len(args) != 1 or options:
+        return NotImplemented
+    value = _number(m, args[0], f"__{kind.value}__")
+    return convert(value, kind) if number_kind(value) else NotImplemented
+
+
+def _math(name: str, m: Attributes, *args: Any) -> Any:
+    numbers = [_number(m, arg) for arg in args]
+    if not any(type(number) is Sym for number in numbers):
+        return NotImplemented
+    x, *more = (convert(number, Kind.FLOAT) for number in numbers)
+    if name == "log" and more:
+        return compute("log", x) / compute("log", *more)
+    derived: dict[str, Callable[[], Any]] = {
+        "isnan": lambda: x != x,
+        "isinf": lambda: abs(x) == math.inf,
+        "isfinite": lambda: abs(x) < math.inf,
+        "fabs": lambda: abs(x),
+    }
+    return derived[name]() if name in derived else compute(name, x, *more)
+
+
+def _fold(name: str, start: Any, m: Attributes, iterable: Any, *args: Any, **options: Any) -> Any:
+    items = m.natively(list, iterable)
+    if not any(isinstance(item, torch.Tensor | Symbolic) for item in items):
+        return (sum if name == "add" else math.prod)(items, *args, **options)
+    return functools.reduce(functools.partial(m.binary, name), items, args[0] if args else options.get("start", start))
+
+
+def _all(m: Attributes, iterable: Any, wanted: bool = True) -> Any:
+    result: Any = True
+    for item in m.natively(list, iterable):
+        flag = m.truth(item)
+        result = both(result, flag if wanted else negate(flag))
+    return result
+
+
+def _getattr(m: Attributes, owner: Any, name: str, default: Any = MISSING) -> Any:
+    try:
+        return m.load_attribute(owner, name)
+    except AttributeError:
+        if default is MISSING:
+            raise
+        return default
+
+
+def _type(m: Attributes, *args: Any) -> Any:
+    value = present(args[0])
+    return NotImplemented if len(args) > 1 else value.__class__ if isinstance(value, Symbolic) else type(value)
+
+
+def _iter(m: Attributes, *args: Any) -> Any:
+    return iter(args[0]) if len(args) == 1 and isinstance(args[0], Symbolic) else NotImplemented
+
+
+def _next(m: Attributes, iterator: Any, *default: Any) -> Any:
+    if iterator in m.world:
+        m.outside_write("this iterator")
+        return default[0] if default else 0
+    m.unstage()
+    return NotImplemented
+
+
+def _super(m: Attributes, *args: Any) -> Any:
+    frame = m.frames[-1]
+    if not args:
+        args = m.load_name(frame, "__class__"), m.load_name(frame, frame.function.__code__.co_varnames[0])
+    return super(*args)
+
+
+def _size(m: Attributes, sizes: Any = ()) -> Any:
+    if type(sizes) is SymSeq:
+        return sizes
+    sizes = tuple(sizes)
+    return m.recorder.prim("ints", sizes, text="a shape") if Sym in map(type, sizes) else torch.Size(sizes)
+
+
+def _no_autocast(m: Attributes, *args: Any) -> bool:
+    m.recorder.guard(negate(m.recorder.prim("autocast_enabled", text="autocast")), "autocast is off")
+    return False
+
+
+def _autocast(m: Attributes, *args: Any, **options: Any) -> Mode:
+    if options.get("enabled", args[2] if len(args) > 2 else True):
+        m.recorder.refuse(codes.CONSTRUCT, "autocast can't be recorded", "Cast the tensors with .to(dtype).")
+    _no_autocast(m)
+    return Mode()
+
+
+def _grad_mode(enabled: bool | None, m: Attributes, *args: Any, **options: Any) -> Any:
+    if enabled is None:
+        enabled = bool(args[0] if args else options["mode"])
+    elif args:
+        return NotImplemented
+    if enabled:
+        m.recorder.use_autograd("enable_grad()")
+    return Mode(enabled)
+
+
+def _variable(m: Attributes, tensor: torch.Tensor, requires_grad: bool = False) -> Any:
+    return creation.with_grad(m.recorder, m.tensor_method("detach", tensor), requires_grad)
+
+
+def _checkpoint(m: Attributes, function: Any, *args: Any, **options: Any) -> Any:
+    if options.pop("use_reentrant", True) is not False:
+        m.recorder.refuse(codes.CONSTRUCT, "a reentrant checkpoint can't be recorded", "Pass use_reentrant=False.")
+    m.recorder.note("checkpointed code keeps its activations")
+    own = ("preserve_rng_state", "determinism_check", "debug", "early_stop")
+    return m.call(function, args, {key: value for key, value in options.items() if key not in own})
+
+
+def _legacy_tensor(dtype: torch.dtype | None, m: Attributes, *args: Any) -> Any:
+    return creation.legacy_new(m.recorder, dtype or torch.get_default_dtype(), None, *args)
+
+
+def _on_recorder(function: Handler) -> Handler:
+    return lambda m, *args, **options: function(m.recorder, *args, **options)
+
+
+_LEGACY = {"Float": torch.float32, "Double": torch.float64, "Half": torch.float16, "Long": torch.int64}
+_LEGACY |= {"Int": torch.int32, "Byte": torch.uint8, "Bool": torch.bool}
+_TABLE: list[tuple[Any, Handler]] = [
+    (range, _range),
+    (enumerate, _enumerate),
+    (zip, _zip),
+    (reversed, _reversed),
+    (len, _len),
+    (iter, _iter),
+    (next, _next),
+    (type, _type),
+    (super, _super),
+    (getattr, _getattr),
+    (hasattr, lambda m, owner, name: _getattr(m, owner, name, _TABLE) is not _TABLE),
+    (setattr, lambda m, owner, name, value: m.store_attribute(owner, name, value)),
+    (delattr, lambda m, owner, name: m.store_attribute(owner, name, MISSING)),
+    (isinstance, lambda m, value, kinds: isinstance(present(value), kinds)),
+    (bool, lambda m, value=False: m.truth(value)),
+    (int, functools.partial(_cast, Kind.INT)),
+    (float, functools.partial(_cast, Kind.FLOAT)),
+    (min, functools.partial(_min_max, "min")),
+    (max, functools.partial(_min_max, "max")),
+    (sum, functools.partial(_fold, "add", 0)),
+    (math.prod, functools.partial(_fold, "mul", 1)),
+    (all, _all),
+    (any, lambda m, iterable: negate(_all(m, iterable, wanted=False))),
+    *((getattr(math, name), functools.partial(_math, name)) for name in MATH),
+    *((getattr(math, name), functools.partial(_math, name)) for name in ("pow", "isnan", "isinf", "isfinite", "fabs")),
+    *((getattr(math, name), lambda m, x, f=getattr(math, name): f(_number(m, x))) for name in ("floor", "ceil")),
+    *((query, lambda m, *args: False) for query in private.CONTEXT_QUERIES),
+    (torch.Size, _size),
+    (torch.is_tensor, lambda m, value: isinstance(present(value), torch.Tensor)),
+    (torch.is_grad_enabled, lambda m: m.recorder.grad_enabled()),
+    (torch.is_autocast_enabled, _no_autocast),
+    (torch.autocast, _autocast),
+    (torch.no_grad, functools.partial(_grad_mode, False)),
+    (torch.enable_grad, functools.partial(_grad_mode, True)),
+    (torch.set_grad_enabled, functools.partial(_grad_mode, None)),
+    (torch.autograd.profiler.record_function, lambda m, *args: Mode()),
+    (torch.autograd.forward_ad.unpack_dual, lambda m, t: torch.autograd.forward_ad.UnpackedDualTensor(t, None)),
+    (torch.autograd.grad, _on_recorder(autograd.grad)),
+    (torch.autograd.backward, _on_recorder(autograd.backward)),
+    (torch.autograd.Variable, _variable),
+    (torch.utils.checkpoint.checkpoint, _checkpoint),
+    (torch.Tensor, functools.partial(_legacy_tensor, None)),
+    *((getattr(torch, f"{name}Tensor"), functools.partial(_legacy_tensor, dtype)) for name, dtype in _LEGACY.items()),
+]
+HANDLERS = {id(function): handler for function, handler in _TABLE}

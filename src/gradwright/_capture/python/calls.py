@@ -1,0 +1,212 @@
+"""Decides what a call is: a tensor operation to record, Python to interpret, or code to run as it is."""
+
+import collections
+import functools
+import inspect
+import types
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ... import _torch_private as private
+from ..._findings import codes
+from ..._findings.finding import NOWHERE, defined_at
+from ..._state import python_random_state
+from ..._trees import leaves, tree_map
+from ..symbols import Sym, Symbolic, concrete
+from ..tensors import binding, functions
+from ..world import home_of, in_torch, is_impure
+from .attributes import Attributes, present, python_method
+from .builtin_calls import HANDLERS
+from .machine import OURS
+from .source import Source, source_of
+
+# C code that only moves objects about, or reaches tensors through their Python methods, where we see it.
+_TRANSPARENT = frozenset(("builtins", "operator", "_operator", "itertools", "functools", "_functools", "collections"))
+_TRANSPARENT |= {"_collections", "math", "_weakref", "weakref", "_abc", "types", "typing", "_typing"}
+_MUTATORS = frozenset(("append", "appendleft", "extend", "insert", "pop", "popleft", "popitem", "remove", "clear"))
+_MUTATORS |= {"sort", "reverse", "update", "setdefault", "add", "discard", "__setitem__", "__delitem__"}
+_TORCH_QUERIES = ("get_", "_get_", "is_", "_is_", "_has_", "_cuda_get", "_log_api")
+_TORCH_VALUES = (torch.device, torch.finfo, torch.iinfo, torch.promote_types, torch.can_cast)
+_APPLY = vars(torch.autograd.Function)["apply"].__func__
+
+
+def applied_function(callee: Any) -> Any:
+    """The Function that `callee` applies, if it is a Function's `apply`, or an `Op`, or an `Op`'s `apply`."""
+    if type(callee) is types.MethodType:
+        if callee.__func__ is _APPLY:
+            return callee.__self__
+        callee = callee.__self__ if callee.__func__ is getattr(type(callee.__self__), "apply", None) else None
+    return callee.function if getattr(type(callee), "_stands_for_function", False) else None
+
+
+class Calls(Attributes):
+    def interpret(self, function: types.FunctionType, source: Source, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if (handler := HANDLERS.get(id(function))) is not None:
+            result = handler(self, *args, **kwargs)
+            return self._call_c(function, args, kwargs) if result is NotImplemented else result
+        if (applied := applied_function(function)) is not None:
+            return self.apply_function(applied, args, kwargs)
+        kind = type(function)
+        if kind is types.MethodType:
+            return self.call(function.__func__, [function.__self__, *args], kwargs)
+        if kind is functools.partial:
+            return self.call(function.func, [*function.args, *args], {**function.keywords, **kwargs})
+        if kind is types.FunctionType:
+            return self._call_python(function, args, kwargs)
+        if isinstance(getattr(function, "__self__", None), torch.Tensor):
+            return self._call_tensor(function.__name__, [function.__self__, *args], kwargs, method=True)
+        if private.is_tensor_method(function) or private.is_torch_builtin(function):
+            return self._call_tensor(function.__name__, args, kwargs, method=private.is_tensor_method(function))
+        if isinstance(function, private.Overload | private.Packet):
+            return self._call_operator(function, args, kwargs)
+        if isinstance(function, torch.jit.ScriptFunction) and private.python_original(function):
+            return self.call(private.python_original(function), args, kwargs)
+        if isinstance(function, type):
+            return self._construct(function, args, kwargs)
+        if hasattr(function, "cache_info") and hasattr(function, "__wrapped__"):
+            return self._call_cached(function, args, kwargs)
+        if method := python_method(function, "__call__"):
+            return self.call(method, [function, *args], kwargs)
+        return self._call_c(function, args, kwargs)
+
+    def _call_tensor(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], *, method: bool) -> Any:
+        result = functions.call_function(self.recorder, name, args, kwargs, method=method)
+        return concrete(result) if self.recorder.policy.concrete else result
+
+    def _call_operator(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        namespace, _, name = private.operator_name(op).partition("::")
+        if namespace != "aten":
+            return self._opaque(op, args, kwargs, f"{namespace}::{name} is not one of PyTorch's own operators")
+        candidates = [op] if isinstance(op, private.Overload) else private.overloads(name)
+        results = binding.try_call(self.recorder, candidates, args, kwargs)
+        if results is None:
+            raise binding.no_overload(self.recorder, name, args, kwargs)
+        return results[0]
+
+    def _call_python(self, function: types.FunctionType, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        name = function.__name__
+        if function.__code__.co_filename.startswith(OURS):
+            return function(*args, **kwargs)
+        if function is torch.nn.Module.__call__:
+            return self._call_module(args[0], args[1:], kwargs)
+        if function is vars(torch.Tensor).get("__pow__") or function is vars(torch.Tensor).get("__ipow__"):
+            return self._call_tensor(name, args, kwargs, method=True)
+        if functions.is_handled(name) and getattr(torch.Tensor, name, None) is function:
+            return self._call_tensor(name, args, kwargs, method=True)
+        if is_impure(function):
+            self._impure(function)
+            return function(*concrete(args), **concrete(kwargs))
+        if name.startswith("register_") and "backward" in name and in_torch(function.__code__):
+            self.recorder.refuse(codes.HOOK, "a gradient hook is Python code, which a shipped file can't carry")
+            return None
+        source = None if home_of(function).partition(".")[0] in ("numpy", "copy", "inspect") else source_of(function)
+        if source is not None:
+            return self.interpret(function, source, args, kwargs)
+        if not in_torch(function.__code__):
+            self.suspect = self.location() if self.frames else defined_at(function)
+        if function not in self.made and (impure := self.world.scan(function, list(args[:1]))) is not None:
+            self._impure(impure)
+        if home_of(function).startswith("numpy"):
+            args, kwargs = concrete(args), concrete(kwargs)
+        before = python_random_state()
+        result = self.natively(function, *args, **kwargs)
+        if python_random_state() != before:
+            self._impure(function)
+        return result
+
+    def _impure(self, function: Any) -> None:
+        name = getattr(function, "__name__", "this")
+        self.recorder.refuse(codes.IMPURE, f"{name}() gives another result each time, or acts outside PyTorch")
+
+    def _call_module(self, module: torch.nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        parts = private.module_parts(module)
+        if isinstance(module, torch.jit.ScriptModule):
+            return self._opaque(module, args, kwargs, "a script module has no Python source to record")
+        for hook in parts.backward_hooks:
+            where = defined_at(hook)
+            message = f"a backward hook on {type(module).__name__} is Python code, which a shipped file can't carry"
+            self.recorder.findings.append(codes.HOOK(message, self.location() if where == NOWHERE else where))
+        args = tuple(args)
+        for hook, with_kwargs in parts.pre_hooks:
+            result = self.call(self.world.add(hook), [module, args, *[kwargs] * with_kwargs], {})
+            if result is not None:
+                args, kwargs = result if with_kwargs else (result if isinstance(result, tuple) else (result,), kwargs)
+        output = self.call(self.load_attribute(module, "forward"), args, kwargs)
+        for hook, with_kwargs in parts.post_hooks:
+            result = self.call(self.world.add(hook), [module, args, *[kwargs] * with_kwargs, output], {})
+            output = output if result is None else result
+        return output
+
+    def _construct(self, cls: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        plain = type(cls).__call__ is type.__call__ and cls.__new__ is object.__new__
+        if not plain or not isinstance(cls.__init__, types.FunctionType) or is_impure(cls):
+            if hasattr(cls, "_fields") or issubclass(cls, dict | BaseException):
+                return self.natively(cls, *args, **kwargs)
+            return self._call_c(cls, args, kwargs)
+        instance = object.__new__(cls)
+        self.call(cls.__init__, [instance, *args], kwargs)
+        return instance
+
+    def _call_cached(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """A memoised function returns the same object each time, so that object belongs to the world."""
+        if any(isinstance(leaf, torch.Tensor) for leaf in leaves([args, kwargs])):
+            return self.call(function.__wrapped__, args, kwargs)
+        for leaf in leaves([args, kwargs]):
+            if type(leaf) is torch.device and self.recorder.known_value(leaf) is not None:
+                bool(functions.on_device(self.recorder, leaf, leaf.type))
+        return self.world.add(function(*concrete(args), **concrete(kwargs)))
+
+    def _call_c(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        home, name = home_of(function), getattr(function, "__name__", type(function).__name__)
+        owner = getattr(function, "__self__", None)
+        args = [present(arg) for arg in args]
+        if not callable(function):
+            raise TypeError(f"{function.__class__.__name__!r} object is not callable")
+        if is_impure(function) or function in (eval, exec, globals, locals) or (function is vars and not args):
+            self._impure(function)
+            return function(*concrete(args), **concrete(kwargs))
+        if name in _MUTATORS and isinstance(owner, list | dict | set | collections.deque) and owner in self.world:
+            self.outside_write(f"this {type(owner).__name__}")
+            return self.natively(getattr(owner.copy(), name), *args, **kwargs)
+        if home in _TRANSPARENT or isinstance(owner, tuple | list | dict):
+            takes_text = function in (str, repr, format) or isinstance(owner, str)
+            for arg in args:
+                if type(arg) is types.FunctionType and arg not in self.made and self.world.scan(arg, []) is not None:
+                    self._impure(arg)
+                if takes_text and type(arg) is torch.device and self.recorder.known_value(arg) is not None:
+                    bool(functions.on_device(self.recorder, arg, arg.type))
+            return self.natively(function, *(concrete(args) if takes_text else args), **kwargs)
+        if any(isinstance(leaf, torch.Tensor) for leaf in leaves([args, kwargs])):
+            return self._opaque(function, args, kwargs, f"{name}() takes a tensor's data out of PyTorch")
+        if home.partition(".")[0] == "torch" and not (function in _TORCH_VALUES or name.startswith(_TORCH_QUERIES)):
+            raise self.recorder.stop(codes.CONSTRUCT, f"{name}() acts on PyTorch's global state, and can't be recorded")
+        return self.natively(function, *concrete(args), **concrete(kwargs))
+
+    def _opaque(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], why: str) -> Any:
+        """Refuse the call, but make it on copies, so that we can go on and find what else is wrong."""
+        self.recorder.refuse(codes.ESCAPE, why)
+
+        def example(leaf: Any) -> Any:
+            if isinstance(leaf, torch.Tensor):
+                return self.recorder.example(leaf).detach().clone()
+            return leaf.example if type(leaf) is Sym else leaf.concrete() if isinstance(leaf, Symbolic) else leaf
+
+        return function(*tree_map(example, list(args)), **tree_map(example, kwargs))
+
+
+def bind_arguments(function: types.FunctionType, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The function's parameters by name. Unlike `inspect.signature(function)`, this ignores `__wrapped__`."""
+    code = function.__code__
+    variadic = code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
+    if not kwargs and len(args) == code.co_argcount and not code.co_kwonlyargcount and not variadic:
+        return dict(zip(code.co_varnames, args, strict=False))
+    bare = types.FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)
+    bare.__kwdefaults__ = function.__kwdefaults__
+    bound = inspect.signature(bare).bind(*args, **kwargs)
+    bound.apply_defaults()
+    return dict(bound.arguments)

@@ -1,0 +1,268 @@
+"""Evaluates expressions."""
+
+import ast
+import functools
+import logging
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ... import _torch_private as private
+from ..._ir.graph import Kind
+from ..._state import Slot
+from ..policy import Site, Staging
+from ..symbols import Sym, SymList, both, concrete, negate, number_kind, usable
+from .attributes import present
+from .builtin_calls import OUTPUT
+from .calls import Calls
+from .machine import Frame
+from .source import Definition, nested_code
+
+OPERATORS: dict[type, str] = {
+    ast.Add: "add",
+    ast.Sub: "sub",
+    ast.Mult: "mul",
+    ast.Div: "truediv",
+    ast.FloorDiv: "floordiv",
+    ast.Mod: "mod",
+    ast.Pow: "pow",
+    ast.MatMult: "matmul",
+    ast.BitAnd: "and",
+    ast.BitOr: "or",
+    ast.BitXor: "xor",
+    ast.LShift: "lshift",
+    ast.RShift: "rshift",
+    ast.Eq: "eq",
+    ast.NotEq: "ne",
+    ast.Lt: "lt",
+    ast.LtE: "le",
+    ast.Gt: "gt",
+    ast.GtE: "ge",
+    ast.USub: "neg",
+    ast.UAdd: "pos",
+    ast.Invert: "invert",
+}
+_Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
+_COLLECTED = "<collected>"
+_MAX_RECURSION = 3
+
+
+@functools.lru_cache(maxsize=4096)
+def _as_loop(node: _Comprehension) -> tuple[ast.stmt, list[str]]:
+    """A comprehension as a loop that appends to a list, and the variables that it binds."""
+    item = ast.Tuple([node.key, node.value], ast.Load()) if isinstance(node, ast.DictComp) else node.elt
+    body: ast.stmt = ast.Expr(ast.Call(ast.Attribute(ast.Name(_COLLECTED), "append"), [item], []))
+    names = [_COLLECTED]
+    for clause in reversed(node.generators):
+        for test in reversed(clause.ifs):
+            body = ast.If(test, [body], [])
+        source = ast.Name("<source>") if clause is node.generators[0] else clause.iter
+        body = ast.For(clause.target, source, [body], [])
+        names += [name.id for name in ast.walk(clause.target) if isinstance(name, ast.Name)]
+    return ast.fix_missing_locations(ast.copy_location(body, node)), names
+
+
+class Expressions(Calls):
+    def execute(self, statements: list[ast.stmt]) -> Any:
+        raise NotImplementedError
+
+    @property
+    def frame(self) -> Frame:
+        return self.frames[-1]
+
+    def evaluate(self, node: ast.expr) -> Any:
+        return getattr(self, f"_{type(node).__name__}")(node)
+
+    def is_staged(self, site: Site, condition: Any) -> bool:
+        depth = sum(scope.site == site for scope in self.recorder.scopes)
+        return type(condition) is Sym and self.recorder.policy.level(site) is Staging.STAGED and depth < _MAX_RECURSION
+
+    def choose(self, node: ast.AST, condition: Any, then: Callable[[], Any], orelse: Callable[[], Any]) -> Any:
+        if self.is_staged(Site(node), condition):
+            return self.stager.branch(Site(node), condition, then, orelse)
+        return then() if condition else orelse()
+
+    def condition(self, node: ast.expr) -> Any:
+        """The truth of an expression, which may be symbolic."""
+        if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
+            return negate(self.condition(node.operand))
+        if isinstance(node, ast.BoolOp):
+            return self._short_circuit(node, node.values, self.condition)
+        return self.truth(self.evaluate(node))
+
+    def _short_circuit(self, node: ast.BoolOp, operands: list[ast.expr], evaluate: Callable[[ast.expr], Any]) -> Any:
+        first = evaluate(operands[0])
+        if len(operands) == 1:
+            return first
+        flag, is_and = self.truth(first), isinstance(node.op, ast.And)
+        stop = (not is_and) if number_kind(first) is Kind.BOOL else first
+        sides = [lambda: self._short_circuit(node, operands[1:], evaluate), lambda: stop]
+        return self.choose(operands[0], flag, *(sides if is_and else sides[::-1]))
+
+    def require(self, test: ast.expr, fail: Callable[[], Any]) -> None:
+        """`assert test`."""
+        line, holds = self.frame.line, self.condition(test)
+        self.frame.line = line
+        if not (holds.example if type(holds) is Sym else holds):
+            # Under a guard, this is not the only way out of the enclosing branch.
+            concrete(holds)
+            fail()
+        self.recorder.guard(holds, "an assertion failed", mirrors_raise=True)
+
+    def new_list(self, node: ast.AST, items: list[Any]) -> Any:
+        if self.recorder.policy.growing_lists.get(node):
+            growing = SymList(self.recorder, node)
+            for item in items:
+                growing.append(item)
+            return growing
+        self.stager.list_origins[id(items)] = items, node
+        return items
+
+    def items(self, nodes: list[ast.expr]) -> list[Any]:
+        found = []
+        for node in nodes:
+            starred = isinstance(node, ast.Starred)
+            found += self.unpack(self.evaluate(node.value)) if starred else [self.evaluate(node)]  # type: ignore[attr-defined]
+        return found
+
+    def unpack(self, value: Any) -> list[Any]:
+        value = present(value)
+        items = self.tensor_method("__iter__", value) if isinstance(value, torch.Tensor) else value
+        return [usable(item) for item in self.natively(list, items)]
+
+    def make_function(self, node: Definition) -> types.FunctionType:
+        frame = self.frame
+        visible = tuple(name for name in frame.cells if name.isidentifier())
+        code = nested_code(node, frame.function.__code__.co_filename, visible)
+        defaults = tuple(self.items(node.args.defaults)) or None
+        cells = tuple(frame.cells[name] for name in code.co_freevars)
+        function = types.FunctionType(code, frame.function.__globals__, None, defaults, cells)
+        pairs = zip(node.args.kwonlyargs, node.args.kw_defaults, strict=True)
+        function.__kwdefaults__ = {arg.arg: self.evaluate(value) for arg, value in pairs if value} or None
+        self.made.add(function)
+        return function
+
+    def _Lambda(self, node: ast.Lambda) -> Any:
+        return self.make_function(node)
+
+    def _Constant(self, node: ast.Constant) -> Any:
+        return node.value
+
+    def _Name(self, node: ast.Name) -> Any:
+        return self.load_name(self.frame, node.id)
+
+    def _NamedExpr(self, node: ast.NamedExpr) -> Any:
+        value = self.evaluate(node.value)
+        self.store_name(self.frame, node.target.id, value)
+        return value
+
+    def _Attribute(self, node: ast.Attribute) -> Any:
+        return self.load_attribute(self.evaluate(node.value), node.attr)
+
+    def _Subscript(self, node: ast.Subscript) -> Any:
+        return self.load_item(self.evaluate(node.value), self.evaluate(node.slice))
+
+    def _Slice(self, node: ast.Slice) -> Any:
+        return slice(*(part and self.evaluate(part) for part in (node.lower, node.upper, node.step)))
+
+    def _Tuple(self, node: ast.Tuple) -> Any:
+        return tuple(self.items(node.elts))
+
+    def _List(self, node: ast.List) -> Any:
+        return self.new_list(node, self.items(node.elts))
+
+    def _Set(self, node: ast.Set) -> Any:
+        return self.natively(set, self.items(node.elts))
+
+    def _Dict(self, node: ast.Dict) -> Any:
+        found: dict[Any, Any] = {}
+        for key, value in zip(node.keys, node.values, strict=True):
+            self.natively(found.update, [(self.evaluate(key), self.evaluate(value))] if key else self.evaluate(value))
+        return found
+
+    def _UnaryOp(self, node: ast.UnaryOp) -> Any:
+        if isinstance(node.op, ast.Not):
+            return self.condition(node)
+        return self.unary(OPERATORS[type(node.op)], self.evaluate(node.operand))
+
+    def _BinOp(self, node: ast.BinOp) -> Any:
+        return self.binary(OPERATORS[type(node.op)], self.evaluate(node.left), self.evaluate(node.right))
+
+    def _BoolOp(self, node: ast.BoolOp) -> Any:
+        return self._short_circuit(node, node.values, self.evaluate)
+
+    def _IfExp(self, node: ast.IfExp) -> Any:
+        test = self.condition(node.test)
+        return self.choose(node, test, lambda: self.evaluate(node.body), lambda: self.evaluate(node.orelse))
+
+    def _Compare(self, node: ast.Compare) -> Any:
+        def link(index: int, left: Any) -> Any:
+            right = self.evaluate(node.comparators[index])
+            result = self._compare(node.ops[index], left, right)
+            if index + 1 == len(node.ops):
+                return result
+            stop = False if number_kind(result) is Kind.BOOL else result
+            return self.choose(node.comparators[index], self.truth(result), lambda: link(index + 1, right), lambda: stop)
+
+        return link(0, self.evaluate(node.left))
+
+    def _compare(self, op: ast.cmpop, left: Any, right: Any) -> Any:
+        if isinstance(op, ast.Is | ast.IsNot):
+            result = self.identical(left, right)
+        elif not isinstance(op, ast.In | ast.NotIn):
+            return self.binary(OPERATORS[type(op)], left, right)
+        elif type(left) is Sym and type(right) in (tuple, list, set, frozenset):
+            result = negate(functools.reduce(both, [negate(self.truth(left == item)) for item in right], True))
+        else:
+            result = self.natively(lambda: present(left) in present(right))
+        return negate(result) if isinstance(op, ast.IsNot | ast.NotIn) else result
+
+    def _JoinedStr(self, node: ast.JoinedStr) -> Any:
+        return "".join(self.items(node.values))
+
+    def _FormattedValue(self, node: ast.FormattedValue) -> Any:
+        value = self.evaluate(node.value)
+        if node.conversion != -1:
+            value = self.call({"s": str, "r": repr, "a": ascii}[chr(node.conversion)], [value], {})
+        return self.call(format, [value, self.evaluate(node.format_spec) if node.format_spec else ""], {})
+
+    def _Yield(self, node: ast.Yield) -> None:
+        self.frame.yielded.append(node.value and self.evaluate(node.value))
+
+    def _Call(self, node: ast.Call) -> Any:
+        function = self.evaluate(node.func)
+        if any(function is f for f in OUTPUT) or isinstance(getattr(function, "__self__", None), logging.Logger):
+            return self.recorder.note("a message is not printed")
+        if any(function is f for f in private.ASSERTIONS) and node.args:
+            return self.require(node.args[0], lambda: function(False, "a condition does not hold"))
+        args, kwargs = self.items(node.args), {}
+        for keyword in node.keywords:
+            value = self.evaluate(keyword.value)
+            kwargs.update({keyword.arg: value} if keyword.arg else value)
+        self.frame.line = node.func.end_lineno or node.lineno
+        return self.call(function, args, kwargs)
+
+    def _collect(self, node: _Comprehension) -> Any:
+        loop, names = _as_loop(node)
+        frame, source = self.frame, self.evaluate(node.generators[0].iter)
+        outer = frame.cells
+        frame.cells = {**outer, **{name: types.CellType() for name in names}, "<source>": types.CellType(source)}
+        try:
+            Slot(frame.cells[_COLLECTED]).write(self.new_list(node, []))
+            self.execute([loop])
+            return self.load_name(frame, _COLLECTED)
+        finally:
+            frame.cells = outer
+
+    _ListComp = _collect
+
+    def _GeneratorExp(self, node: ast.GeneratorExp) -> Any:
+        return iter(self._collect(node))
+
+    def _SetComp(self, node: ast.SetComp) -> Any:
+        return self.natively(set, self._collect(node))
+
+    def _DictComp(self, node: ast.DictComp) -> Any:
+        return self.natively(dict, self._collect(node))

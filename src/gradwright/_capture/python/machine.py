@@ -1,0 +1,168 @@
+"""The interpreter's state, and the boundary between interpreted code and code that runs as it is."""
+
+import contextlib
+import os
+import sys
+import types
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from ... import _torch_private as private
+from ..._findings import codes
+from ..._findings.finding import NOWHERE, Location
+from ..._state import MISSING, Snapshot
+from ..policy import Site
+from ..recorder import Recorder
+from ..staging import Stager
+from ..symbols import ACTIVE, Sym, concrete
+from ..tensors import functions
+from ..world import World, in_torch
+
+OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+# These need the actual value when C code asks for them.
+_WANTED_PLAIN = frozenset(("__bool__", "__int__", "__float__", "__index__", "__len__", "size", "shape", "numel"))
+_WANTED_PLAIN |= {"dtype", "requires_grad", "is_cuda", "is_cpu", "is_floating_point", "is_complex", "is_contiguous"}
+
+
+@dataclass(eq=False)
+class Frame:
+    function: types.FunctionType
+    # Every variable is a cell, so that nested functions can be real closures.
+    cells: dict[str, types.CellType]
+    declared_global: frozenset[str]
+    line: int
+    yielded: list[Any] = field(default_factory=list)
+    # The enclosing loops, each with whether it could still be staged instead of unrolled.
+    loops: list[tuple[Site, bool]] = field(default_factory=list)
+    handling: list[BaseException] = field(default_factory=list)
+
+    @property
+    def location(self) -> Location:
+        return Location(self.function.__code__.co_filename, self.line)
+
+
+class _Watcher(TorchFunctionMode):
+    """Sees the tensor operations of code that runs as it is."""
+
+    def __init__(self, machine: "Machine") -> None:
+        super().__init__()
+        self.machine = machine
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        machine = self.machine
+        if not machine.watching:
+            return func(*args, **(kwargs or {}))
+        name = getattr(func, "__name__", "")
+        machine.unseen_at = _running_line()
+        try:
+            with self, machine.watch(False):
+                if name == "__get__":
+                    name = getattr(func.__self__, "__name__", "")
+                    result = functions.get_attribute(machine.recorder, args[0], name)
+                elif name == "__set__":
+                    return functions.set_attribute(machine.recorder, args[0], func.__self__.__name__, args[1])
+                else:
+                    result = machine.call(func, args, kwargs or {})
+                return concrete(result) if name in _WANTED_PLAIN else result
+        finally:
+            machine.unseen_at = None
+
+
+def _running_line() -> Location | None:
+    """The innermost line of the user's that Python itself is running on our behalf."""
+    frame = sys._getframe(2)
+    while frame.f_back is not None and not frame.f_code.co_filename.startswith(OURS):
+        if not in_torch(frame.f_code):
+            return Location(frame.f_code.co_filename, frame.f_lineno)
+        frame = frame.f_back
+    return None
+
+
+class Machine:
+    def __init__(self, recorder: Recorder, world: World) -> None:
+        self.recorder, self.world = recorder, world
+        self.frames: list[Frame] = []
+        # Beside the variables: what else staged code may assign to.
+        self.roots: list[Any] = []
+        self.stager = Stager(recorder, self._snapshot)
+        # The functions that interpreted code has defined. Unlike all others, they aren't part of the world.
+        self.made: set[types.FunctionType] = set()
+        self.watching = False
+        self.unseen_at: Location | None = None
+        # Where a change to the world is blamed, if we didn't see it happen.
+        self.suspect = NOWHERE
+        recorder.locate = self.location
+
+    def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def apply_function(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """`function.apply(*args, **kwargs)`."""
+        raise NotImplementedError
+
+    def read_state(self, module: torch.nn.Module, name: str) -> Any:
+        """What captured code is to see as `module.name`, or MISSING for the real attribute."""
+        return MISSING
+
+    def write_state(self, module: torch.nn.Module, name: str, value: Any) -> bool:
+        """Take `module.name = value` into the recording, if that is possible."""
+        return False
+
+    def location(self) -> Location:
+        """The innermost line outside torch, or failing that the innermost."""
+        own = [frame for frame in self.frames if not in_torch(frame.function.__code__)] or self.frames
+        return self.unseen_at or (own[-1].location if own else self.suspect)
+
+    def _snapshot(self) -> Snapshot:
+        cells = [cell for frame in self.frames for cell in (*frame.cells.values(), frame.yielded)]
+        return Snapshot(exclude=self.world.snapshot).add(*cells, *self.roots)
+
+    def unstage(self) -> None:
+        """Called before a change that staging could not roll back."""
+        for scope in reversed(self.recorder.scopes):
+            if scope.site is not None:
+                raise self.recorder.policy.give_up(scope.site, entirely=True)
+
+    @contextlib.contextmanager
+    def watch(self, on: bool) -> Iterator[None]:
+        before, self.watching = self.watching, on
+        try:
+            yield
+        finally:
+            self.watching = before
+
+    def natively(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Let Python run `function`, and record the tensor operations in it."""
+        with self.watch(True):
+            return function(*args, **kwargs)
+
+    def _on_apply(self, real: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if not self.watching:
+            return real(*args, **kwargs)
+        with self.watch(False):
+            return self.apply_function(function, args, kwargs)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Start recording. On exit, the world is as it was, and a change to it is a finding."""
+        token = ACTIVE.set(self.recorder)
+        try:
+            with _Watcher(self), private.intercept_apply(self._on_apply):
+                yield
+        finally:
+            ACTIVE.reset(token)
+            changes = [slot for slot, _ in self.world.snapshot.changes() if slot.key != "__warningregistry__"]
+            self.world.snapshot.restore()
+            if changes:
+                what = f"`{changes[0].key}`" if type(changes[0].key) is str else "a Python object"
+                self.recorder.findings.append(codes.SIDE_EFFECT(f"this code changes {what}", self.suspect))
+
+    def name_value(self, holder: Any, name: str) -> None:
+        """Let generated code and messages use the user's name for a value."""
+        value = holder.value if type(holder) is Sym else self.recorder.known_value(holder)
+        if value is not None and not value.name:
+            value.name = name

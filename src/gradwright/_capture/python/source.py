@@ -1,0 +1,140 @@
+"""Finds the syntax tree of a function, and makes sure that it is the code which would really run."""
+
+import __future__
+
+import ast
+import functools
+import linecache
+import types
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ..world import in_torch
+
+Definition = ast.FunctionDef | ast.Lambda
+_NOT_INTERPRETED = ("ClassDef", "AsyncFunctionDef", "Match", "TryStar", "TypeAlias", "Await", "YieldFrom")
+
+
+@dataclass(frozen=True)
+class Source:
+    node: Definition
+    body: list[ast.stmt]
+    globals: frozenset[str]
+    is_generator: bool
+
+
+def own_nodes(node: ast.AST) -> Iterator[ast.AST]:
+    """The nodes under `node`, without the insides of nested functions."""
+    for child in ast.iter_child_nodes(node):
+        yield child
+        if not isinstance(child, ast.FunctionDef | ast.Lambda):
+            yield from own_nodes(child)
+
+
+def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _codes(constant)
+
+
+def _fingerprint(code: types.CodeType) -> tuple[object, ...]:
+    constants = [_fingerprint(c) if isinstance(c, types.CodeType) else _constant(c) for c in code.co_consts]
+    return code.co_name, code.co_code, code.co_names, code.co_varnames, code.co_freevars, tuple(constants)
+
+
+def _constant(value: object) -> object:
+    return value if isinstance(value, frozenset) else repr(value)
+
+
+@functools.lru_cache(maxsize=256)
+def _definitions(text: str) -> dict[int, list[Definition]]:
+    """By the first line, as a code object counts it."""
+    found: dict[int, list[Definition]] = {}
+    for node in ast.walk(ast.parse(text)):
+        if isinstance(node, ast.FunctionDef | ast.Lambda):
+            first = min([node.lineno, *(decorator.lineno for decorator in getattr(node, "decorator_list", ()))])
+            found.setdefault(first, []).append(node)
+    return found
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(text: str, flags: int) -> list[types.CodeType]:
+    """The code objects of a file, both as a module gets them and as a notebook does, statement by statement."""
+    units = [ast.parse(text)]
+    if "import" in text:
+        units += [ast.Module([statement], []) for statement in units[0].body]
+    return [code for unit in units for code in _codes(compile(unit, "", "exec", flags, dont_inherit=True))]
+
+
+def _locate(code: types.CodeType, text: str) -> Definition | None:
+    nodes = _definitions(text).get(code.co_firstlineno, [])
+    nodes = [node for node in nodes if getattr(node, "name", "<lambda>") == code.co_name]
+    if len(nodes) == 1 and in_torch(code):
+        return nodes[0]
+    # The file may have been edited since it was imported, or an import hook may have rewritten the code.
+    twins = _compiled(text, code.co_flags & __future__.annotations.compiler_flag)
+    wanted = _fingerprint(code)
+    if not any(twin.co_firstlineno == code.co_firstlineno and _fingerprint(twin) == wanted for twin in twins):
+        return None
+    if len(nodes) > 1 and hasattr(code, "co_positions"):
+        spots = [(line, column) for line, _, column, end in code.co_positions() if line and end]
+        nodes = [node for node in nodes if spots and all(_within(spot, node) for spot in spots)]
+    return nodes[0] if len(nodes) == 1 else None
+
+
+def _within(spot: tuple[int, int | None], node: ast.AST) -> bool:
+    assert isinstance(node, ast.Lambda | ast.FunctionDef)
+    return (node.lineno, node.col_offset) <= spot <= (node.end_lineno, node.end_col_offset)
+
+
+def describe(node: Definition) -> Source | None:
+    """None if the function uses syntax that the interpreter leaves to Python."""
+    inner = list(own_nodes(node))
+    for child in inner:
+        name = getattr(child, "attr", None) or getattr(child, "id", "")
+        if type(child).__name__ in _NOT_INTERPRETED or (name.startswith("__") and not name.endswith("__")):
+            return None
+    yields = sum(isinstance(child, ast.Yield) for child in inner)
+    # A generator is run to its end at once. That is safe only if it is a plain, finite producer.
+    plain = sum(isinstance(child, ast.Expr) and isinstance(child.value, ast.Yield) for child in inner)
+    loops = any(isinstance(child, ast.For) for child in inner)
+    if yields and (plain < yields or not loops or any(isinstance(c, ast.While | ast.Try | ast.With) for c in inner)):
+        return None
+    body = node.body if isinstance(node, ast.FunctionDef) else [ast.copy_location(ast.Return(node.body), node.body)]
+    declared = frozenset(name for child in inner if isinstance(child, ast.Global) for name in child.names)
+    return Source(node, list(body), declared, bool(yields))
+
+
+# The code object is kept so that its identity stays its own: equal code can stand in two files.
+_known: dict[int, tuple[types.CodeType, Source | None]] = {}
+
+
+def source_of(function: types.FunctionType) -> Source | None:
+    code = function.__code__
+    if id(code) not in _known:
+        linecache.checkcache(code.co_filename)
+        text = "".join(linecache.getlines(code.co_filename, function.__globals__))
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                node = _locate(code, text)
+        except (SyntaxError, ValueError):
+            node = None
+        source = node and describe(node)
+        _known[id(code)] = code, None if source and source.is_generator and in_torch(code) else source
+    return _known[id(code)][1]
+
+
+@functools.lru_cache(maxsize=1024)
+def nested_code(node: Definition, file: str, visible: tuple[str, ...]) -> types.CodeType:
+    """The code of a function defined inside interpreted code, where the names in `visible` are variables."""
+    outer = ast.parse(f"def outer({', '.join(visible)}): pass")
+    assert isinstance(outer.body[0], ast.FunctionDef)
+    outer.body[0].body = [node if isinstance(node, ast.FunctionDef) else ast.copy_location(ast.Expr(node), node)]
+    wrapper = next(c for c in compile(outer, file, "exec").co_consts if isinstance(c, types.CodeType))
+    # Decorators and defaults come first, and may hold lambdas of their own.
+    code = [c for c in wrapper.co_consts if isinstance(c, types.CodeType)][-1]
+    _known[id(code)] = code, describe(node)
+    return code

@@ -1,0 +1,271 @@
+"""Executes statements, other than loops."""
+
+import ast
+import enum
+import importlib
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from ..._findings import codes
+from ..._state import MISSING
+from ..policy import Restart, Site
+from ..symbols import Sym
+from .builtin_calls import Mode
+from .expressions import OPERATORS, Expressions
+from .source import own_nodes
+
+
+class Jump(enum.Enum):
+    RETURN = "return"
+    # Leaves a loop's body. The value is 0 to go on, 1 for `break`, and more for an exit that the loop has numbered.
+    LEAVE = "leave"
+
+
+@dataclass(frozen=True)
+class Signal:
+    jump: Jump
+    value: Any
+
+
+# What reaching the end of a list of statements means.
+END_OF_FUNCTION = Signal(Jump.RETURN, None)
+END_OF_ITERATION = Signal(Jump.LEAVE, 0)
+
+
+class Exit(ast.Break):
+    """A `break` that says which of a loop's exits it is."""
+
+    code: int
+
+
+def has_jump(node: ast.AST) -> bool:
+    return any(isinstance(child, ast.Return | ast.Break | ast.Continue) for child in own_nodes(node))
+
+
+class Statements(Expressions):
+    def execute(self, statements: list[ast.stmt], end: Signal | None = None) -> Signal | None:
+        """Run `statements`. The result is the jump that left them, or `end`."""
+        pending = statements[::-1]
+        while pending:
+            node = pending.pop()
+            self.frame.line = node.lineno
+            if not isinstance(node, ast.If):
+                outcome = getattr(self, f"_{type(node).__name__}")(node)
+            else:
+                test = self.condition(node.test)
+                self.frame.line = node.lineno
+                if self.is_staged(Site(node), test):
+                    # A jump on one side skips the statements that follow, so those move into both sides.
+                    if has_jump(node):
+                        return self._stage_if(node, test, pending[::-1], end)
+                    outcome = self._stage_if(node, test, [], None)
+                else:
+                    outcome = node.body if test else node.orelse
+            if isinstance(outcome, Signal):
+                return outcome
+            pending += reversed(outcome or [])
+        return end
+
+    def _stage_if(self, node: ast.If, test: Sym, rest: list[ast.stmt], end: Signal | None) -> Signal | None:
+        frame, jumps = self.frame, set()
+
+        def side(statements: list[ast.stmt]) -> Any:
+            try:
+                signal = self.execute(statements + rest, end)
+            finally:
+                frame.line = node.lineno
+            jumps.add(signal and signal.jump)
+            if len(jumps) > 1:
+                raise self.ends_loop_early(Site(node))
+            return signal and signal.value
+
+        value = self.stager.branch(Site(node), test, lambda: side(node.body), lambda: side(node.orelse))
+        (jump,) = jumps
+        if jump is Jump.LEAVE and type(value) is Sym and not self._in_staged_loop():
+            raise self.ends_loop_early(Site(node))
+        return jump and Signal(jump, value)
+
+    def _in_staged_loop(self) -> bool:
+        return any(scope.site == self.frame.loops[-1][0] for scope in self.recorder.scopes)
+
+    def ends_loop_early(self, branch: Site) -> Restart:
+        """A staged branch decides whether an unrolled loop goes on. Stage the loop, or else freeze the branch."""
+        if self.frame.loops and self.frame.loops[-1][1]:
+            self.recorder.policy.forced.add(self.frame.loops[-1][0])
+            return Restart()
+        return self.recorder.policy.give_up(branch)
+
+    def assign(self, target: ast.expr, value: Any) -> None:
+        """`target = value`, or with MISSING, `del target`."""
+        if isinstance(target, ast.Name):
+            self.store_name(self.frame, target.id, value)
+        elif isinstance(target, ast.Attribute):
+            self.store_attribute(self.evaluate(target.value), target.attr, value)
+        elif isinstance(target, ast.Subscript):
+            self.store_item(self.evaluate(target.value), self.evaluate(target.slice), value)
+        elif isinstance(target, ast.Starred):
+            self.assign(target.value, value)
+        else:
+            assert isinstance(target, ast.Tuple | ast.List)
+            wanted = len(target.elts)
+            items = [MISSING] * wanted if value is MISSING else self.unpack(value)
+            star = next((i for i, part in enumerate(target.elts) if isinstance(part, ast.Starred)), None)
+            if star is not None and len(items) >= wanted - 1:
+                stop = len(items) - (wanted - 1 - star)
+                items[star:stop] = [items[star:stop]]
+            if len(items) != wanted:
+                raise ValueError(f"expected {wanted} values to unpack, got {len(items)}")
+            for part, item in zip(target.elts, items, strict=True):
+                self.assign(part, item)
+
+    def _Expr(self, node: ast.Expr) -> None:
+        if type(self.evaluate(node.value)) is Mode:
+            self.recorder.refuse(codes.CONSTRUCT, "this changes the grad mode for good", "Use it in a `with` statement.")
+
+    def _Assign(self, node: ast.Assign) -> None:
+        value = self.evaluate(node.value)
+        for target in node.targets:
+            self.assign(target, value)
+
+    def _AnnAssign(self, node: ast.AnnAssign) -> None:
+        if node.value is not None:
+            self.assign(node.target, self.evaluate(node.value))
+
+    def _AugAssign(self, node: ast.AugAssign) -> None:
+        target: ast.expr = node.target
+        # The parts of the target are evaluated once.
+        if isinstance(target, ast.Attribute):
+            target = ast.Attribute(ast.Constant(self.evaluate(target.value)), target.attr)
+        elif isinstance(target, ast.Subscript):
+            target = ast.Subscript(*(ast.Constant(self.evaluate(part)) for part in (target.value, target.slice)))  # type: ignore[arg-type]
+        old = self.evaluate(target)
+        self.assign(target, self.binary(OPERATORS[type(node.op)], old, self.evaluate(node.value), in_place=True))
+
+    def _Delete(self, node: ast.Delete) -> None:
+        for target in node.targets:
+            self.assign(target, MISSING)
+
+    def _Pass(self, node: ast.stmt) -> None:
+        pass
+
+    _Global = _Nonlocal = _Pass
+
+    def _Return(self, node: ast.Return) -> Signal:
+        return Signal(Jump.RETURN, node.value and self.evaluate(node.value))
+
+    def _Continue(self, node: ast.Continue) -> Signal:
+        return END_OF_ITERATION
+
+    def _Break(self, node: ast.Break) -> Signal:
+        return Signal(Jump.LEAVE, 1)
+
+    def _Exit(self, node: Exit) -> Signal:
+        return Signal(Jump.LEAVE, node.code)
+
+    def _FunctionDef(self, node: ast.FunctionDef) -> None:
+        decorators = self.items(node.decorator_list)
+        function = self.make_function(node)
+        for decorator in reversed(decorators):
+            function = self.call(decorator, [function], {})
+        self.store_name(self.frame, node.name, function)
+
+    def _Import(self, node: ast.Import) -> None:
+        for alias in node.names:
+            module, top = importlib.import_module(alias.name), alias.name.partition(".")[0]
+            self.store_name(self.frame, alias.asname or top, module if alias.asname else sys.modules[top])
+
+    def _ImportFrom(self, node: ast.ImportFrom) -> None:
+        names = [alias.name for alias in node.names]
+        module = __import__(node.module or "", self.frame.function.__globals__, None, names, node.level)
+        for alias in node.names:
+            self.store_name(self.frame, alias.asname or alias.name, self.load_attribute(module, alias.name))
+
+    def _raise(self, error: BaseException) -> None:
+        vars(error)["raised_by_statement"] = f"the code raises {type(error).__name__}"
+        vars(error).setdefault("raised_at", self.location())
+        raise error
+
+    def _Assert(self, node: ast.Assert) -> None:
+        self.require(node.test, lambda: self._raise(AssertionError(ast.unparse(node.test))))
+
+    def _Raise(self, node: ast.Raise) -> None:
+        if node.exc is None:
+            raise self.frame.handling[-1]
+        kind = self.evaluate(node.exc.func if isinstance(node.exc, ast.Call) else node.exc)
+        is_class = isinstance(kind, type) and issubclass(kind, Exception)
+        if is_class and self.recorder.speculating:
+            # The message would only read sizes and values, which is not worth a guard.
+            self._raise(kind.__new__(kind))
+        error = self.evaluate(node.exc)
+        self._raise(error() if isinstance(error, type) else error)
+
+    def _With(self, node: ast.With, position: int = 0) -> Signal | None:
+        if position == len(node.items):
+            return self.execute(node.body)
+        item, recorder = node.items[position], self.recorder
+        manager = self.evaluate(item.context_expr)
+        if type(manager) is Mode:
+            before = recorder.grad_mode
+            recorder.grad_mode = before if manager.grad is None else manager.grad
+            try:
+                return self._With(node, position + 1)
+            finally:
+                recorder.grad_mode = before
+        entered = self.call(type(manager).__enter__, [manager], {})
+        if item.optional_vars is not None:
+            self.assign(item.optional_vars, entered)
+        try:
+            signal = self._With(node, position + 1)
+        except Exception as error:
+            if not self.call(type(manager).__exit__, [manager, type(error), error, error.__traceback__], {}):
+                raise
+            self._recovered(error)
+            return None
+        self.call(type(manager).__exit__, [manager, None, None, None], {})
+        return signal
+
+    def _recovered(self, error: Exception) -> None:
+        if getattr(error, "depends_on_data", False):
+            self.recorder.refuse(
+                codes.CONSTRUCT,
+                "this recovers from an error of a tensor operation, which other inputs may not cause",
+                "Test for the condition with `if` instead.",
+            )
+
+    def _Try(self, node: ast.Try) -> Signal | None:
+        try:
+            signal = self._try_except(node)
+        except Exception:
+            if (final := self.execute(node.finalbody)) is not None:
+                return final
+            raise
+        return self.execute(node.finalbody) or signal
+
+    def _try_except(self, node: ast.Try) -> Signal | None:
+        nodes = self.recorder.scopes[-1].block.nodes
+        count = len(nodes)
+        try:
+            signal = self.execute(node.body)
+        except Exception as error:
+            for handler in node.handlers:
+                if handler.type is None or isinstance(error, self.evaluate(handler.type)):
+                    return self._handle(handler, error)
+            raise
+        if node.handlers and len(nodes) > count:
+            self.frame.line = node.lineno
+            self.recorder.note("an error inside `try` is raised, not handled")
+        return signal or self.execute(node.orelse)
+
+    def _handle(self, handler: ast.ExceptHandler, error: Exception) -> Signal | None:
+        self.frame.line = handler.lineno
+        if handler.name:
+            self.store_name(self.frame, handler.name, error)
+        self.frame.handling.append(error)
+        try:
+            signal = self.execute(handler.body)
+        finally:
+            self.frame.handling.pop()
+        self.frame.line = handler.lineno
+        self._recovered(error)
+        return signal

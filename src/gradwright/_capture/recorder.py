@@ -1,0 +1,285 @@
+"""Appends nodes to the IR, and runs each on the example as it goes."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from .._findings import codes
+from .._findings.finding import NOWHERE, Finding, Location
+from .._ir.graph import Aten, Block, Depends, Guard, Kind, Node, Prim, Value, values_in
+from .._ir.interpret import Evaluator
+from .._ir.primitives import PRIMITIVES
+from .._state import TensorBackup
+from .._torch_private import Overload, schema
+from .._trees import is_sequence
+from .policy import Policy, Site
+from .symbols import Maybe, Sym, Symbolic, SymList, SymSeq, plain_number
+
+MAX_NODES = 50_000
+_RETURN_KINDS = {
+    "Tensor": Kind.TENSOR,
+    "List[Tensor]": Kind.TENSORS,
+    "bool": Kind.BOOL,
+    "int": Kind.INT,
+    "float": Kind.FLOAT,
+    "ScalarType": Kind.DTYPE,
+}
+
+
+class Refused(BaseException):
+    """Capture can't go on. The reason is among the recorder's findings."""
+
+
+@dataclass(eq=False)
+class Scope:
+    """A block that is being recorded."""
+
+    block: Block
+    site: Site | None = None
+    known: dict[Any, Any] = field(default_factory=dict)
+    guarded: set[Value] = field(default_factory=set)
+    # Set while the block runs on values that would not have led into it: what to restore afterwards.
+    undo: list[TensorBackup] | None = None
+
+
+class Recorder:
+    """Tensors are recognised by identity. Operators run on each value's example, never on a tensor of the user's."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self.scopes = [Scope(Block())]
+        self.findings: list[Finding] = []
+        self.notes: list[str] = []
+        self.grad_mode: bool | None = None
+        self.examples: dict[Value, Any] = {}
+        self.locate: Callable[[], Location] = lambda: NOWHERE
+        self._values: dict[int, tuple[Any, Value]] = {}
+        self._homes: dict[Value, Scope] = {}
+        self._count = 0
+        self._epoch = 0
+
+    # What a Function's capture and a model's do differently.
+
+    def lift(self, tensor: torch.Tensor) -> Value | None:
+        """The value for a tensor that existed before the call, or None if this one did not."""
+        raise NotImplementedError
+
+    def import_value(self, value: Value) -> Value | None:
+        """A stand-in for a value of a block that has been closed, if there can be one."""
+        return None
+
+    def requires_grad(self, tensor: torch.Tensor) -> Any:
+        return self.fact("requires_grad", tensor)
+
+    def grad_enabled(self) -> Any:
+        return self.prim("grad_enabled", text="torch.is_grad_enabled()") if self.grad_mode is None else self.grad_mode
+
+    def use_autograd(self, what: str, create_graph: bool = False) -> None:
+        """Called before `what` records or runs autograd."""
+        raise NotImplementedError
+
+    # Findings.
+
+    def refuse(self, code: codes.Code, message: str, help: str = "") -> None:
+        self.findings.append(code(message, self.locate(), help=help))
+
+    def stop(self, code: codes.Code, message: str, help: str = "") -> Refused:
+        self.refuse(code, message, help)
+        return Refused()
+
+    def note(self, text: str) -> None:
+        self.notes.append(f"{text} ({self.locate().brief})")
+
+    # Values.
+
+    def define(self, value: Value, example: Any, text: str = "", scope: Scope | None = None) -> Any:
+        """Give `value` its example, and return what the user's code is to hold in its place."""
+        self._homes[value] = scope or self.scopes[-1]
+        if value.kind is Kind.TENSOR:
+            if example is None:
+                example = torch.empty(0)
+            if id(example) in self._values:
+                # Such as `x.contiguous()`: the same tensor now, but perhaps not in another call.
+                example = torch.ops.aten.alias(example)
+            value.dtype, value.shape = example.dtype, tuple(example.shape)
+        self.examples[value] = example
+        if value.kind in (Kind.TENSOR, Kind.DEVICE):
+            self.bind(example, value)
+            return example
+        if value.kind in (Kind.INTS, Kind.TENSORS):
+            return SymSeq(self, value, list(example), text or value.name or "a sequence")
+        return Sym(self, value, example, text or value.name or "a number")
+
+    def bind(self, holder: Any, value: Value) -> None:
+        self._values[id(holder)] = holder, value
+
+    def parameter(self, value: Value, example: Any, scope: Scope | None = None) -> Any:
+        scope = scope or self.scopes[0]
+        scope.block.params.append(value)
+        return self.define(value, example, scope=scope)
+
+    def known_value(self, holder: Any) -> Value | None:
+        return self._values.get(id(holder), (None, None))[1]
+
+    def arg(self, holder: Any) -> Any:
+        """What the user's code holds, as an argument of a node."""
+        kind = type(holder)
+        if kind is SymList:
+            return self.arg(holder.items)
+        if kind is Sym or kind is SymSeq:
+            return self.in_scope(holder.value) if holder.recorder is self else self.arg(holder.concrete())
+        if issubclass(kind, Symbolic):
+            return self.arg(holder.concrete())
+        if is_sequence(holder):
+            return tuple(map(self.arg, holder))
+        value = self.known_value(holder)
+        if value is None and isinstance(holder, torch.Tensor):
+            value = self.lift(holder) or self._stray(holder)
+        return plain_number(holder) if value is None else self.in_scope(value)
+
+    def _stray(self, tensor: torch.Tensor) -> Value:
+        if not self.findings:
+            self.refuse(codes.ESCAPE, "this tensor was made by code that can't be recorded")
+        value = Value(Kind.TENSOR)
+        self.define(value, tensor, scope=self.scopes[0])
+        return value
+
+    def home(self, value: Value) -> Scope:
+        return self._homes[value]
+
+    def in_scope(self, value: Value) -> Value:
+        home = self._homes[value]
+        if home in self.scopes:
+            return value
+        if home.site is not None:
+            raise self.policy.give_up(home.site)
+        imported = self.import_value(value)
+        assert imported is not None
+        return imported
+
+    def example(self, holder: Any) -> Any:
+        return Evaluator(self.examples).read(self.arg(holder))
+
+    def name_of(self, tensor: torch.Tensor) -> str:
+        return str(self.arg(tensor).name or "tensor")
+
+    # Nodes.
+
+    @property
+    def speculating(self) -> bool:
+        return any(scope.undo is not None for scope in self.scopes)
+
+    def _before_write(self, tensor: torch.Tensor) -> None:
+        for scope in reversed(self.scopes):
+            if scope.undo is not None:
+                scope.undo.append(TensorBackup(tensor))
+                return
+
+    def append(self, node: Node) -> None:
+        self._count += 1
+        if self._count > MAX_NODES:
+            raise self.stop(codes.TOO_LARGE, f"this unrolls into more than {MAX_NODES:,} operations")
+        self.scopes[-1].block.nodes.append(node)
+
+    def run(self, node: Node) -> list[Any]:
+        """Append `node`, and return its results on the example."""
+        node.grad_mode = self.grad_mode
+        evaluator = Evaluator(self.examples, self._before_write, 1000 if self.speculating else None)
+        try:
+            results = list(evaluator.node(node))
+        except Exception as error:
+            vars(error)["depends_on_data"] = True
+            raise
+        self.append(node)
+        return results
+
+    def prim(self, name: str, *holders: Any, text: str = "") -> Any:
+        primitive, args = PRIMITIVES[name], self.arg(holders)
+        operands = list(values_in(args))
+        if primitive.stable and args and not operands and primitive.kind not in (Kind.INTS, Kind.TENSORS):
+            return primitive.run(*args)
+        key = (name, self._epoch, tuple(map(id, operands)), repr(_without_values(args)))
+        for scope in reversed(self.scopes):
+            if key in scope.known:
+                return scope.known[key]
+            if scope.site is not None and scope.site.is_loop:
+                break
+        node = Prim(args, [], self.locate(), name)
+        (example,) = self.run(node)
+        if primitive.writes and primitive.kind is None:
+            return None
+        kind = primitive.kind or operands[0].kind
+        if name == "get":
+            kind = Kind.INT if kind is Kind.INTS else Kind.TENSOR
+        depends = max((value.depends for value in operands), default=Depends.TYPES)
+        if name == "length" and operands[0].kind is Kind.INTS:
+            depends = Depends.TYPES
+        elif primitive.reads is not None:
+            depends = Depends.TYPES if primitive.reads is Depends.TYPES else max(depends, primitive.reads)
+        node.results.append(Value(kind, max(depends, Depends.SIZES) if kind is Kind.TENSOR else depends))
+        holder = self.define(node.results[0], example, text)
+        if primitive.stable or (name == "get" and kind is Kind.INT):
+            self.scopes[-1].known[key] = holder
+        return holder
+
+    def fact(self, name: str, tensor: torch.Tensor, *more: Any) -> Any:
+        """A primitive that reads a property of `tensor`."""
+        words = {"dtype": "dtype", "sizes": "shape", "requires_grad": "requires_grad"}
+        call = f"{'item' if name.startswith('item') else name}({', '.join(str(self.example(m)) for m in more)})"
+        return self.prim(name, tensor, *more, text=f"{self.name_of(tensor)}.{words.get(name, call)}")
+
+    def aten(self, op: Overload, holders: list[Any]) -> list[Any]:
+        """Record `op` on one argument per formal, and return its results."""
+        signature = schema(op)
+        if not set(signature.returns) <= set(_RETURN_KINDS):
+            raise self.stop(codes.CONSTRUCT, f"the result of {op} can't be recorded")
+        node = Aten(self.arg(holders), [], self.locate(), op)
+        results = self.run(node)
+        pairs = list(zip(signature.formals, holders, strict=True))
+        targets = [holder for formal, holder in pairs if formal.written]
+        if torch.Tag.inplace_view in op.tags or signature.name == "set_data" or any(f.is_out for f, _ in pairs):
+            self._epoch += 1
+        if targets and len(targets) == len(signature.returns) and (signature.name.endswith("_") or pairs[-1][0].is_out):
+            return targets
+        depends = Depends.SIZES
+        sized = [v for v in values_in(node.args) if v.kind is not Kind.FLOAT]
+        by_mask = signature.name != "index" or any(v.dtype is torch.bool for v in sized[1:])
+        if (torch.Tag.dynamic_output_shape in op.tags and by_mask) or any(v.depends is Depends.DATA for v in sized):
+            depends = Depends.DATA
+        kinds = [_RETURN_KINDS[name] for name in signature.returns]
+        node.results += [Value(kind, depends if kind in (Kind.TENSOR, Kind.TENSORS) else Depends.DATA) for kind in kinds]
+        text = f"{signature.name}(...)"
+        return [self.define(value, result, text) for value, result in zip(node.results, results, strict=False)]
+
+    def guard(self, condition: Any, text: str, *, mirrors_raise: bool = False) -> None:
+        """From here on, `condition` holds or the program has raised."""
+        holds = self.arg(condition)
+        if holds is True or any(holds in scope.guarded for scope in self.scopes):
+            return
+        where = self.locate()
+        message = f"{text} ({where.brief}: {where.text})" if where.text else f"{text} ({where.brief})"
+        self.scopes[-1].guarded.add(holds)
+        self.append(Guard((holds,), [], where, message, mirrors_raise))
+
+    def optional(self, tensor: torch.Tensor, present: Any) -> Any:
+        return Maybe(tensor, present) if type(present) is Sym else tensor if present else None
+
+    @contextlib.contextmanager
+    def inside(self, scope: Scope, *, speculative: bool = False) -> Iterator[None]:
+        """Record into `scope`. If `speculative`, the examples that get overwritten are restored afterwards."""
+        scope.undo = [] if speculative else None
+        self.scopes.append(scope)
+        try:
+            yield
+        finally:
+            self.scopes.pop()
+            for backup in reversed(scope.undo or []):
+                backup.restore()
+            scope.undo = None
+
+
+def _without_values(arg: Any) -> Any:
+    return tuple(map(_without_values, arg)) if isinstance(arg, tuple) else ... if isinstance(arg, Value) else arg

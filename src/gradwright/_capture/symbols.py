@@ -1,0 +1,419 @@
+"""Stand-ins for Python values that differ from call to call: sizes, float arguments, dtypes, lists of those.
+
+Arithmetic on them is recorded. Whatever asks for the actual value gets the example's, under a guard. None of them
+subclasses the type that it stands for, since C code would then read the example's value unseen; they only claim that
+type to `isinstance`.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import math
+import operator
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from .._ir.graph import NUMBERS, Kind, Value
+from .._trees import is_sequence, tree_map
+from .policy import Restart, Site
+
+if TYPE_CHECKING:
+    from .recorder import Recorder
+
+ACTIVE: contextvars.ContextVar[Recorder] = contextvars.ContextVar("recorder")
+_SIGNS = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**"}
+_SIGNS |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "and": "and", "or": "or"}
+
+
+class Symbolic:
+    __slots__ = ()
+
+    def concrete(self) -> Any:
+        """The plain value, guarded."""
+        raise NotImplementedError
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return function(*concrete(args), **concrete(kwargs or {}))
+
+
+def concrete(tree: Any) -> Any:
+    return tree_map(lambda leaf: leaf.concrete() if isinstance(leaf, Symbolic) else leaf, tree)
+
+
+def number_kind(value: Any) -> Kind | None:
+    if type(value) is Sym:
+        return value.value.kind if value.value.kind in NUMBERS.values() else None
+    return NUMBERS.get(type(value))
+
+
+def plain_number(value: Any) -> Any:
+    """NumPy's scalars as Python's."""
+    is_numpy = type(value).__module__ == "numpy" and getattr(value, "shape", None) == ()
+    return value.item() if is_numpy else value
+
+
+def describe(value: Any) -> str:
+    return value.text if type(value) is Sym or type(value) is SymSeq else repr(value)
+
+
+def compute(name: str, *operands: Any) -> Any:
+    """Record a primitive on numbers. With no symbolic operand left, compute it."""
+    recorder = ACTIVE.get()
+    words = [describe(operand) for operand in operands]
+    if name in _SIGNS:
+        text = f" {_SIGNS[name]} ".join(f"({word})" if " " in word else word for word in words)
+    else:
+        text = words[0] if name == "float" else f"{name}({', '.join(words)})"
+    return recorder.prim(name, *operands, text=text)
+
+
+def convert(value: Any, kind: Kind) -> Any:
+    if number_kind(value) is kind:
+        return value
+    if kind is Kind.BOOL:
+        return value != 0
+    if type(value) is not Sym:
+        return int(value) if kind is Kind.INT else float(value)
+    return compute(kind.value, value)
+
+
+def common_kind(*numbers: Any) -> Kind:
+    return Kind.FLOAT if Kind.FLOAT in map(number_kind, numbers) else Kind.INT
+
+
+def arithmetic(name: str, left: Any, right: Any) -> Any:
+    left, right = plain_number(left), plain_number(right)
+    if number_kind(left) is None or number_kind(right) is None:
+        return NotImplemented
+    kind = Kind.FLOAT if name == "truediv" else common_kind(left, right)
+    if name == "pow" and kind is Kind.INT:
+        # The type of the result depends on the sign of the exponent, and a float would lose digits.
+        exponent = concrete(right)
+        if type(left) is not Sym or not 0 < exponent <= 8:
+            return concrete(left) ** exponent
+        return math.prod([left] * (exponent - 1), start=left)
+    return compute(name, convert(left, kind), convert(right, kind))
+
+
+def negate(flag: Any) -> Any:
+    return compute("not", flag) if type(flag) is Sym else not flag
+
+
+def both(left: Any, right: Any) -> Any:
+    if type(left) is not Sym:
+        return right if left else False
+    return compute("and", left, right) if type(right) is Sym else left if right else False
+
+
+def _operator(name: str, swapped: bool = False) -> Callable[[Any, Any], Any]:
+    def method(self: Sym, other: Any) -> Any:
+        left, right = (other, self) if swapped else (self, other)
+        if name in ("and", "or") and number_kind(left) is number_kind(right) is Kind.BOOL:
+            return compute(name, left, right)
+        if name in ("and", "or", "xor", "lshift", "rshift"):
+            return getattr(operator, f"__{name}__")(concrete(left), concrete(right))
+        if name in ("eq", "ne") and self.value.kind is Kind.DTYPE and isinstance(other, torch.dtype):
+            return compute(name, left, right)
+        return arithmetic(name, left, right)
+
+    return method
+
+
+class Sym(Symbolic):
+    """A number or a dtype. `text` says what it is, for the messages of guards."""
+
+    __slots__ = ("example", "recorder", "text", "value")
+    # Makes NumPy's scalars defer to our reflected operators.
+    __array_ufunc__ = None
+
+    def __init__(self, recorder: Recorder, value: Value, example: Any, text: str) -> None:
+        self.recorder, self.value, self.example = recorder, value, example
+        self.text = text if len(text) < 100 else "a computed value"
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.example)
+
+    def concrete(self) -> Any:
+        token = ACTIVE.set(self.recorder)
+        try:
+            if self.value.kind is Kind.BOOL:
+                holds = self if self.example else negate(self)
+            else:
+                holds = self == self.example if self.example == self.example else self != self
+            self.recorder.guard(holds, f"{self.text} is {self.example}")
+        finally:
+            ACTIVE.reset(token)
+        return self.example
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or not hasattr(self.example, name):
+            raise AttributeError(f"{type(self.example).__name__!r} object has no attribute {name!r}")
+        return getattr(self.concrete(), name)
+
+    def __bool__(self) -> bool:
+        return self.value.kind is Kind.DTYPE or bool(concrete(convert(self, Kind.BOOL)))
+
+    def __int__(self) -> int:
+        return int(concrete(convert(self, Kind.INT)))
+
+    def __index__(self) -> int:
+        return operator.index(self.concrete())
+
+    def __float__(self) -> float:
+        return float(self.concrete())
+
+    def __hash__(self) -> int:
+        return hash(self.concrete())
+
+    def __repr__(self) -> str:
+        return repr(self.concrete())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.concrete(), spec)
+
+    def __neg__(self) -> Any:
+        return compute("neg", convert(self, common_kind(self)))
+
+    def __pos__(self) -> Any:
+        return convert(self, common_kind(self))
+
+    def __abs__(self) -> Any:
+        return compute("abs", convert(self, common_kind(self)))
+
+    def __invert__(self) -> Any:
+        return -1 - self
+
+    def __divmod__(self, other: Any) -> Any:
+        return self // other, self % other
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return self._whole("round") if digits is None else round(self.concrete(), digits)
+
+    def __floor__(self) -> Any:
+        return self._whole("floor")
+
+    def __ceil__(self) -> Any:
+        return self._whole("ceil")
+
+    def __trunc__(self) -> Any:
+        return self._whole("int")
+
+    def _whole(self, name: str) -> Any:
+        return compute(name, self) if self.value.kind is Kind.FLOAT else convert(self, Kind.INT)
+
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
+    __truediv__, __rtruediv__ = _operator("truediv"), _operator("truediv", True)
+    __floordiv__, __rfloordiv__ = _operator("floordiv"), _operator("floordiv", True)
+    __mod__, __rmod__ = _operator("mod"), _operator("mod", True)
+    __pow__, __rpow__ = _operator("pow"), _operator("pow", True)
+    __and__, __rand__ = _operator("and"), _operator("and", True)
+    __or__, __ror__ = _operator("or"), _operator("or", True)
+    __xor__, __rxor__ = _operator("xor"), _operator("xor", True)
+    __lshift__, __rlshift__ = _operator("lshift"), _operator("lshift", True)
+    __rshift__, __rrshift__ = _operator("rshift"), _operator("rshift", True)
+    __eq__, __ne__ = _operator("eq"), _operator("ne")
+    __lt__, __le__, __gt__, __ge__ = _operator("lt"), _operator("le"), _operator("gt"), _operator("ge")
+
+
+class SymSeq(Symbolic):
+    """A shape or a tuple of tensors, whose length stays open until something iterates over it."""
+
+    __slots__ = ("example", "recorder", "text", "value")
+
+    def __init__(self, recorder: Recorder, value: Value, example: list[Any], text: str) -> None:
+        self.recorder, self.value, self.example, self.text = recorder, value, example, text
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return torch.Size if self.value.kind is Kind.INTS else tuple
+
+    def length(self) -> Any:
+        return self.recorder.prim("length", self, text=f"len({self.text})")
+
+    def concrete(self) -> Any:
+        return torch.Size(concrete(tuple(self))) if self.value.kind is Kind.INTS else tuple(self)
+
+    def numel(self) -> Any:
+        return math.prod(self)
+
+    def __len__(self) -> int:
+        return int(self.length())
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter([self[index] for index in range(len(self))])
+
+    def __getitem__(self, index: Any) -> Any:
+        if not isinstance(index, slice):
+            if type(index) is int and not -len(self.example) <= index < len(self.example):
+                len(self)
+                raise IndexError("tuple index out of range")
+            return self.recorder.prim("get", self, index, text=f"{self.text}[{describe(index)}]")
+        if index.step is not None:
+            return tuple(self)[index]
+        start, stop = 0 if index.start is None else index.start, 2**62 if index.stop is None else index.stop
+        return self.recorder.prim("slice", self, start, stop, text=f"a part of {self.text}")
+
+    def _like(self, other: Any) -> Any:
+        """`other` as a sequence of this kind, or None."""
+        if type(other) is SymSeq:
+            return other if other.value.kind is self.value.kind else None
+        ints = self.value.kind is Kind.INTS
+        if not isinstance(other, tuple):
+            return None
+        fits = all(number_kind(item) is Kind.INT if ints else isinstance(item, torch.Tensor) for item in other)
+        return self.recorder.prim(self.value.kind.value, tuple(other), text=repr(len(other))) if fits else None
+
+    def __add__(self, other: Any) -> Any:
+        right = self._like(other)
+        return tuple(self) + other if right is None else self.recorder.prim("concat", self, right, text="a shape")
+
+    def __radd__(self, other: Any) -> Any:
+        left = self._like(other)
+        return other + tuple(self) if left is None else self.recorder.prim("concat", left, self, text="a shape")
+
+    def __mul__(self, count: Any) -> Any:
+        return tuple(self) * count
+
+    def __eq__(self, other: Any) -> Any:
+        right = self._like(other) if self.value.kind is Kind.INTS else None
+        if right is None:
+            return is_sequence(other) and tuple(self) == other
+        return self.recorder.prim("same_ints", self, right, text=f"{self.text} == {describe(concrete_hint(other))}")
+
+    def __ne__(self, other: Any) -> Any:
+        return negate(self == other)
+
+    def __hash__(self) -> int:
+        return hash(self.concrete())
+
+    def __repr__(self) -> str:
+        return repr(self.concrete())
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("index", "count"):
+            raise AttributeError(f"'tuple' object has no attribute {name!r}")
+        return getattr(tuple(self), name)
+
+
+def concrete_hint(tree: Any) -> Any:
+    """The example's numbers, unguarded: for messages only."""
+    return tree_map(lambda leaf: leaf.example if type(leaf) is Sym else leaf, tree)
+
+
+class SymList(Symbolic):
+    """A list of tensors that grows in staged code. Any other use makes the next attempt treat it as a plain list."""
+
+    # Staging sees, and rolls back, only what is in `__dict__`.
+    __slots__ = ("__dict__", "_origin", "_policy")
+
+    def __init__(self, recorder: Recorder, origin: object) -> None:
+        self._policy, self._origin = recorder.policy, origin
+        self.items: SymSeq = recorder.prim("tensors", (), text="a list")
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return list
+
+    def _plain(self, *args: Any) -> Any:
+        self._policy.growing_lists[self._origin] = False
+        raise Restart
+
+    def concrete(self) -> Any:
+        return self._plain()
+
+    def append(self, item: Any) -> None:
+        self.items = self.items + (item,) if isinstance(item, torch.Tensor) else self._plain()  # noqa: RUF005
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.items)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.items[index]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or not hasattr(list, name):
+            raise AttributeError(f"'list' object has no attribute {name!r}")
+        return self._plain()
+
+    __add__ = __radd__ = __iadd__ = __mul__ = __setitem__ = __delitem__ = __eq__ = _plain
+
+
+class SymIter(Symbolic):
+    """What a `for` loop can run over a symbolic number of times: a `range`, the rows of a tensor, a `zip` of those."""
+
+    __slots__ = ("_clamped", "_position", "item", "length")
+
+    def __init__(self, length: Any, item: Callable[[Any], Any], *, clamped: bool = True, once: bool = False) -> None:
+        """Unless `clamped`, `length` may be negative. With `once` it stands for an iterator, which gets used up."""
+        self.length, self.item, self._clamped = length, item, clamped
+        self._position: Iterator[Any] | bool = once
+
+    def count(self) -> Any:
+        return self.length if self._clamped else compute("max", self.length, 0)
+
+    def take(self) -> bool:
+        """Hand all the items to a staged loop. False if some are gone already."""
+        if self._position is True:
+            self._position = iter(())
+            return True
+        return self._position is False
+
+    def concrete(self) -> Any:
+        return list(self)
+
+    def __len__(self) -> int:
+        return max(int(self.length), 0)
+
+    def __iter__(self) -> Iterator[Any]:
+        if not isinstance(self._position, bool):
+            return self._position
+        items = map(self.item, range(len(self)))
+        if self._position:
+            self._position = items
+        return items
+
+    def __next__(self) -> Any:
+        return next(iter(self))
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.concrete()[index]
+
+
+class Maybe(Symbolic):
+    """A tensor on one side of a staged branch, and None on the other."""
+
+    __slots__ = ("present", "tensor")
+
+    def __init__(self, tensor: torch.Tensor, present: Sym) -> None:
+        self.tensor, self.present = tensor, present
+
+    def concrete(self) -> Any:
+        return self.tensor if self.present else None
+
+
+class Poison(Symbolic):
+    """A variable whose values in staged code don't merge. That is harmless until it is read."""
+
+    __slots__ = ("recorder", "site")
+
+    def __init__(self, recorder: Recorder, site: Site) -> None:
+        self.recorder, self.site = recorder, site
+
+    def concrete(self, *args: Any) -> Any:
+        raise self.recorder.policy.give_up(self.site)
+
+    __bool__ = __iter__ = __len__ = __getitem__ = __getattr__ = __eq__ = __call__ = __float__ = __index__ = concrete
+    __add__ = __radd__ = __mul__ = __rmul__ = __sub__ = __rsub__ = __truediv__ = __rtruediv__ = concrete
+
+
+def usable(value: Any) -> Any:
+    return value.concrete() if type(value) is Poison else value

@@ -1,0 +1,1 @@
+"""Calls of torch functions and tensor methods, as ATen operators and primitives."""

@@ -1,0 +1,134 @@
+"""Everything that existed before the captured call: globals, classes, config objects, the model itself.
+
+Captured code may read it, and the reads are logged so that a compiled Function is never served stale. It may not write
+to it, since the recording would not repeat the write.
+"""
+
+import os
+import sys
+import types
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .._state import MISSING, Snapshot
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_IMPURE_MODULES = frozenset(("random", "_random", "secrets", "time", "datetime", "_datetime", "uuid"))
+_IMPURE_MODULES |= {"posix", "nt", "io", "_io", "socket", "_socket", "_posixsubprocess"}
+
+
+def in_torch(code: types.CodeType) -> bool:
+    return code.co_filename.startswith(_TORCH)
+
+
+def home_of(function: Any) -> str:
+    """The module that a callable comes from. For a built-in method, that of its object."""
+    owner = getattr(function, "__self__", None)
+    if isinstance(function, types.BuiltinFunctionType) and not isinstance(owner, types.ModuleType | None):
+        return (owner if isinstance(owner, type) else type(owner)).__module__
+    return str(getattr(function, "__module__", None) or getattr(function, "__objclass__", type(function)).__module__)
+
+
+def is_library(module: str) -> bool:
+    """Whether `module` is torch's or Python's, whose globals don't change under a running program."""
+    top = module.partition(".")[0]
+    return top in ("torch", "numpy") or top in sys.stdlib_module_names
+
+
+def is_impure(function: Any) -> bool:
+    """Whether calling `function` reads a clock, a file or a random generator that isn't torch's."""
+    home = home_of(function)
+    return home in _IMPURE_MODULES or home.startswith("numpy.random") or function is input
+
+
+@dataclass(frozen=True)
+class Read:
+    """`owner` had `value` under `name`. It is a dict of globals, a cell (with no name), or any object."""
+
+    owner: Any
+    name: str
+    value: Any
+    is_global: bool = False
+
+
+def _names(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names(constant)
+
+
+class World:
+    def __init__(self) -> None:
+        self.snapshot = Snapshot()
+        self.reads: dict[tuple[int, str], Read] = {}
+        # Whether code ran whose reads of attributes we could not see.
+        self.ran_unseen = False
+        self._scanned: set[Any] = set()
+
+    def __contains__(self, value: Any) -> bool:
+        return value in self.snapshot or issubclass(type(value), type | types.ModuleType)
+
+    def add(self, value: Any) -> Any:
+        self.snapshot.add(value)
+        return value
+
+    def read(self, owner: Any, name: str, value: Any, *, is_global: bool = False) -> Any:
+        home = owner.get("__name__", "") if is_global else owner.__name__ if type(owner) is types.ModuleType else ""
+        if not is_library(home) and not isinstance(value, types.ModuleType):
+            self.reads.setdefault((id(owner), name), Read(owner, name, value, is_global))
+        return self.add(value)
+
+    def scan(self, function: types.FunctionType, owners: list[Any]) -> Any:
+        """Take in all that `function` could read when it runs unseen. Returns something impure among it, or None."""
+        if is_library(function.__module__ or "") and function.__globals__.get("__name__") == function.__module__:
+            return None
+        self.ran_unseen = True
+        key = function, *map(id, owners)
+        if key in self._scanned:
+            return None
+        self._scanned.add(key)
+        self.add(function)
+        self.snapshot.add_shallow(function.__globals__)
+        names, scope = set(_names(function.__code__)), function.__globals__
+        pending = [self.read(scope, name, scope[name], is_global=True) for name in names if name in scope]
+        for cell in function.__closure__ or ():
+            pending.append(self.read(cell, "", _content(cell)))
+        pending += [owner for owner in owners if owner in self]
+        seen: dict[int, Any] = {}
+        while pending:
+            value = pending.pop()
+            if id(value) in seen or value is MISSING or isinstance(value, torch.Tensor):
+                continue
+            seen[id(value)] = value
+            if callable(value) and not isinstance(value, type) and is_impure(value):
+                return value
+            inner = getattr(value, "__func__", value)
+            if isinstance(inner, types.FunctionType):
+                if (impure := self.scan(inner, [value.__self__] if inner is not value else [])) is not None:
+                    return impure
+            elif hasattr(value, "__dict__") and value is not torch:
+                if isinstance(value, type) and not is_library(value.__module__):
+                    self.snapshot.add_shallow(value)
+                found = {name: _static_attribute(value, name) for name in names}
+                pending += [self.read(value, name, item) for name, item in found.items() if item is not MISSING]
+        return None
+
+
+def _content(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return MISSING
+
+
+def _static_attribute(owner: Any, name: str) -> Any:
+    """An attribute that can be had without running a property or a lazy import."""
+    if isinstance(owner, types.ModuleType):
+        return vars(owner).get(name, MISSING)
+    if name.startswith("__") or isinstance(getattr(type(owner), name, None), property):
+        return MISSING
+    return getattr(owner, name, MISSING)

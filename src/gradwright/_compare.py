@@ -1,0 +1,54 @@
+"""Whether results equal eager PyTorch's to rounding."""
+
+from typing import Any
+
+import torch
+
+_TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 4e-2}
+
+
+def _tensors_differ(actual: torch.Tensor, expected: torch.Tensor) -> str | None:
+    if actual.dtype != expected.dtype or actual.shape != expected.shape:
+        return f"{actual.dtype}{list(actual.shape)} instead of {expected.dtype}{list(expected.shape)}"
+    actual, expected = actual.detach().to_dense(), expected.detach().to_dense()
+    if expected.is_meta or torch.equal(actual, expected):
+        return None
+    tolerance = _TOLERANCES.get(expected.real.dtype)
+    if tolerance is None:
+        wrong = actual != expected
+    else:
+        # A sum that cancels keeps the rounding error of its terms, so small elements borrow from the largest.
+        finite = expected[expected.isfinite()].abs()
+        scale = float(finite.max()) if finite.numel() else 0.0
+        wrong = ~torch.isclose(actual, expected, rtol=tolerance, atol=tolerance * scale / 10, equal_nan=True)
+    if not wrong.any():
+        return None
+    first = f"{actual[wrong][0].item():.6g} instead of {expected[wrong][0].item():.6g}"
+    return f"{int(wrong.sum())} of {wrong.numel()} elements differ, such as {first}"
+
+
+def difference(actual: Any, expected: Any, path: str = "") -> str | None:
+    """The first place where two nests of tensors and plain values differ, and how. None if there is none."""
+    if isinstance(actual, dict) and isinstance(expected, dict) and actual.keys() == expected.keys():
+        pairs = [(f"{path}[{key!r}]" if path else str(key), actual[key], expected[key]) for key in expected]
+    elif isinstance(actual, tuple | list) and isinstance(expected, tuple | list) and len(actual) == len(expected):
+        pairs = [(f"{path}[{i}]", a, b) for i, (a, b) in enumerate(zip(actual, expected, strict=True))]
+    else:
+        if isinstance(actual, float) and isinstance(expected, float):
+            actual, expected = torch.tensor(actual), torch.tensor(expected)
+        if isinstance(actual, torch.Tensor) and isinstance(expected, torch.Tensor):
+            how = _tensors_differ(actual, expected)
+        elif any(isinstance(side, torch.Tensor | dict | tuple | list) for side in (actual, expected)):
+            how = f"{_outline(actual)} instead of {_outline(expected)}"
+        else:
+            how = None if actual == expected else f"{actual!r} instead of {expected!r}"
+        return how and f"{path}: {how}"
+    return next(filter(None, (difference(a, b, where) for where, a, b in pairs)), None)
+
+
+def _outline(value: Any) -> str:
+    if isinstance(value, dict):
+        return f"the keys {list(value)}"
+    if isinstance(value, tuple | list):
+        return f"{len(value)} items"
+    return "a tensor" if isinstance(value, torch.Tensor) else repr(value)

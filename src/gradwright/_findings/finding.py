@@ -1,0 +1,67 @@
+"""Findings and source positions."""
+
+import inspect
+import linecache
+import os
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Location:
+    """A line of source, with an optional remark about it."""
+
+    file: str
+    line: int
+    note: str = ""
+
+    @property
+    def text(self) -> str:
+        return linecache.getline(self.file, self.line).strip()
+
+    @property
+    def brief(self) -> str:
+        """Without the folder, which has no place in a shipped file."""
+        return f"{os.path.basename(self.file)}:{self.line}"
+
+    def noted(self, note: str) -> "Location":
+        return Location(self.file, self.line, note)
+
+
+NOWHERE = Location("<unknown>", 0)
+
+
+def defined_at(function: Any) -> Location:
+    """The `def` line of a function or method."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    if code is None:
+        return NOWHERE
+    line = code.co_firstlineno
+    while linecache.getline(code.co_filename, line).lstrip().startswith("@"):
+        line += 1
+    return Location(code.co_filename, line)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that is wrong: what, where, and the way out."""
+
+    kind: str
+    code: str
+    severity: str
+    message: str
+    cause: Location | None = None
+    related: tuple[Location, ...] = ()
+    help: str = ""
+
+    def __str__(self) -> str:
+        lines = [f"{self.severity}[{self.code}]: {self.message}"]
+        for place in filter(None, (self.cause, *self.related)):
+            lines.append(f"  --> {place.file}:{place.line}" + (f": {place.note}" if place.note else ""))
+            if place.text:
+                lines.append(f"{place.line:>5} | {place.text}")
+                if place is self.cause:
+                    lines.append(f"      | {'^' * len(place.text)}")
+        if self.help:
+            lines.append(f"  help: {self.help}")
+        return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""The intermediate representation: ATen operators, scalars, `if`, loops and guards."""

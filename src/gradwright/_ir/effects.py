@@ -1,0 +1,42 @@
+"""What a node does besides computing its results."""
+
+import torch
+
+from .._torch_private import schema
+from .graph import Aten, Block, Call, Guard, Node, Prim, Value, values_in, walk
+from .primitives import PRIMITIVES
+
+# These update running statistics without saying so in their schemas.
+_UPDATES_STATISTICS = ("batch_norm", "native_batch_norm", "instance_norm")
+
+
+def written(node: Node) -> list[Value]:
+    """The values that `node` itself overwrites. Their views change too."""
+    if isinstance(node, Aten):
+        quiet = ("running_mean", "running_var") if node.name in _UPDATES_STATISTICS else ()
+        pairs = zip(schema(node.op).formals, node.args, strict=True)
+        return list(values_in([arg for formal, arg in pairs if formal.written or formal.name in quiet]))
+    if isinstance(node, Prim) and node.name == "mask_fill_":
+        return [node.args[0]]
+    return []
+
+
+def is_random(node: Node) -> bool:
+    if isinstance(node, Call):
+        return any(draws(program.forward) for program in node.programs)
+    return isinstance(node, Aten) and torch.Tag.nondeterministic_seeded in node.op.tags
+
+
+def draws(block: Block) -> bool:
+    return any(map(is_random, walk(block)))
+
+
+def has_effect(node: Node) -> bool:
+    """Whether `node` must run even if nothing reads its results."""
+    if isinstance(node, Guard | Call) or written(node) or is_random(node):
+        return True
+    if isinstance(node, Prim):
+        return PRIMITIVES[node.name].writes
+    if isinstance(node, Aten):
+        return not node.results
+    return any(has_effect(inner) for block in node.blocks for inner in block.nodes)

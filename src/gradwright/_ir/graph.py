@@ -1,0 +1,168 @@
+"""Values, nodes and blocks.
+
+Each value is defined once, but tensors are not immutable: views and in-place operators stay as the user wrote them,
+so running the nodes in order is what eager PyTorch does. An in-place operator has no result of its own.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from .._findings.finding import Location
+from .._torch_private import Overload, schema
+
+if TYPE_CHECKING:
+    from .program import Program
+
+
+class Kind(enum.Enum):
+    TENSOR = "Tensor"
+    INT = "int"
+    FLOAT = "float"
+    BOOL = "bool"
+    DTYPE = "dtype"
+    DEVICE = "device"
+    INTS = "ints"
+    TENSORS = "tensors"
+
+
+NUMBERS = {bool: Kind.BOOL, int: Kind.INT, float: Kind.FLOAT}
+
+
+class Depends(enum.IntEnum):
+    """What two calls must share for a value to be the same in both. For a tensor, it is about the shape."""
+
+    TYPES = 0
+    SCALARS = 1
+    SIZES = 2
+    DATA = 3
+
+
+@dataclass(eq=False)
+class Value:
+    """`dtype` and `shape` are the example's. They are hints: code that relies on them must check at run time."""
+
+    kind: Kind
+    depends: Depends = Depends.SIZES
+    name: str = ""
+    dtype: torch.dtype | None = None
+    shape: tuple[int, ...] = ()
+
+
+@dataclass(eq=False)
+class Block:
+    params: list[Value] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+    results: list[Any] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Node:
+    """An argument is a `Value`, a Python constant, or a tuple of those."""
+
+    args: tuple[Any, ...]
+    results: list[Value]
+    location: Location
+    # The grad mode that a `with` block set here, or None for the caller's.
+    grad_mode: bool | None = field(default=None, kw_only=True)
+
+    @property
+    def blocks(self) -> tuple[Block, ...]:
+        return ()
+
+
+@dataclass(eq=False)
+class Aten(Node):
+    """An ATen operator, with every argument of its schema in order."""
+
+    op: Overload
+
+    @property
+    def name(self) -> str:
+        return schema(self.op).name
+
+    @property
+    def named(self) -> dict[str, Any]:
+        return {formal.name: arg for formal, arg in zip(schema(self.op).formals, self.args, strict=True)}
+
+
+@dataclass(eq=False)
+class Prim(Node):
+    """An entry of `primitives.PRIMITIVES`."""
+
+    name: str
+
+
+@dataclass(eq=False)
+class Guard(Node):
+    """Raises unless `args[0]` is true. With `mirrors_raise` eager raises too, so nothing is assumed."""
+
+    message: str
+    mirrors_raise: bool = False
+
+
+@dataclass(eq=False)
+class If(Node):
+    then: Block
+    orelse: Block
+
+    @property
+    def blocks(self) -> tuple[Block, ...]:
+        return (self.then, self.orelse)
+
+
+@dataclass(eq=False)
+class Loop(Node):
+    """`args` are the first values of `body.params`, and `body.results` the next. Runs while the first is true."""
+
+    body: Block
+
+    @property
+    def blocks(self) -> tuple[Block, ...]:
+        return (self.body,)
+
+
+@dataclass(eq=False)
+class Call(Node):
+    """A model's call of a Function. `programs` differ only in which inputs need a gradient."""
+
+    programs: tuple[Program, ...]
+
+
+def values_in(arg: Any) -> Iterator[Value]:
+    if isinstance(arg, Value):
+        yield arg
+    elif isinstance(arg, tuple | list):
+        for item in arg:
+            yield from values_in(item)
+
+
+def walk(block: Block) -> Iterator[Node]:
+    """Every node in `block`, at any depth."""
+    for node in block.nodes:
+        yield node
+        for inner in node.blocks:
+            yield from walk(inner)
+
+
+def uses(node: Node) -> Iterator[Value]:
+    """Every value that `node` or a node inside it reads."""
+    yield from values_in(node.args)
+    for block in node.blocks:
+        yield from used_in(block)
+
+
+def used_in(block: Block) -> Iterator[Value]:
+    for node in block.nodes:
+        yield from uses(node)
+    yield from values_in(block.results)
+
+
+def guards(block: Block) -> list[Guard]:
+    """The guards that stand for an assumption."""
+    return [node for node in walk(block) if isinstance(node, Guard) and not node.mirrors_raise]

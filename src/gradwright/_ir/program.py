@@ -1,0 +1,65 @@
+"""A captured Function."""
+
+from dataclasses import dataclass
+
+from .._findings.finding import Location
+from .graph import Block, Guard, Value, guards
+
+
+@dataclass(eq=False)
+class Program:
+    """Forward and backward of one Function, for one choice of its constant arguments.
+
+    `forward` maps the inputs to the outputs, followed by the residuals. `backward` maps the residuals, followed by one
+    gradient per output, to one gradient or None per input.
+    """
+
+    name: str
+    location: Location
+    forward: Block
+    backward: Block
+    # Per output.
+    differentiable: tuple[bool, ...]
+    # Per residual: whether it went through `save_for_backward`, rather than being kept on `ctx`.
+    saved: tuple[bool, ...]
+    # Inputs that autograd knows about. A tensor inside a list, or read from a global, is not one.
+    tracked: frozenset[int]
+    dirty: frozenset[int] = frozenset()
+    # The `requires_grad` flags that the Function looked at, by input. The program holds for these values only.
+    needs: tuple[tuple[int, bool], ...] = ()
+    materialize_grads: bool = True
+    once_differentiable: bool = False
+    # Where backward calls another Function, whose own backward is not recorded: second derivatives must raise.
+    nested_call: Location | None = None
+    notes: tuple[str, ...] = ()
+
+    @property
+    def inputs(self) -> list[Value]:
+        return self.forward.params
+
+    @property
+    def outputs(self) -> list[Value]:
+        return self.forward.results[: len(self.differentiable)]
+
+    @property
+    def residuals(self) -> list[Value]:
+        return self.forward.results[len(self.differentiable) :]
+
+    @property
+    def residual_params(self) -> list[Value]:
+        return self.backward.params[: len(self.saved)]
+
+    @property
+    def grad_params(self) -> list[Value]:
+        return self.backward.params[len(self.saved) :]
+
+    @property
+    def guards(self) -> list[Guard]:
+        return guards(self.forward) + guards(self.backward)
+
+    @property
+    def assumptions(self) -> list[str]:
+        found = [guard.message for guard in self.guards] + list(self.notes)
+        if self.nested_call:
+            found.append(f"second derivatives raise, because backward calls a Function ({self.nested_call.brief})")
+        return list(dict.fromkeys(found))

@@ -1,0 +1,1 @@
+"""Analyses and rewrites of the IR, shared by the back ends."""

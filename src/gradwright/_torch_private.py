@@ -1,0 +1,248 @@
+"""Every private API of PyTorch that we use. Each has a test that fails when it changes."""
+
+import contextlib
+import functools
+import threading
+import types
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+
+Overload: TypeAlias = torch._ops.OpOverload
+Packet: TypeAlias = torch._ops.OpOverloadPacket
+Script: TypeAlias = torch._C.CompilationUnit
+
+function_mode_active: Callable[[], bool] = torch._C._is_torch_function_mode_enabled
+CXX11_ABI = int(torch._C._GLIBCXX_USE_CXX11_ABI)
+
+# Questions about the context of a call, whose answer is "no" wherever a shipped file runs.
+CONTEXT_QUERIES = (
+    torch._C._has_torch_function,
+    torch._C._has_torch_function_unary,
+    torch._C._has_torch_function_variadic,
+    torch._C._are_functorch_transforms_active,
+    torch._C._functorch.is_legacy_batchedtensor,
+    torch._C._is_tracing,
+)
+# Each takes a condition first, and raises if it is false.
+ASSERTIONS = (torch._assert, torch._check)
+
+
+@dataclass(frozen=True)
+class Formal:
+    """An argument in an operator's schema. `type` is spelled like `Optional[List[int]]`."""
+
+    name: str
+    type: str
+    length: int
+    keyword_only: bool
+    has_default: bool
+    default: Any
+    is_out: bool
+    aliased: bool
+    written: bool
+
+
+@dataclass(frozen=True)
+class Schema:
+    name: str
+    overload: str
+    formals: tuple[Formal, ...]
+    returns: tuple[str, ...]
+    return_names: tuple[str, ...]
+
+
+@functools.cache
+def schema(op: Overload) -> Schema:
+    raw: Any = op._schema
+    formals = tuple(
+        Formal(
+            a.name,
+            str(a.real_type),
+            a.N or 0,
+            a.kwarg_only,
+            a.has_default_value(),
+            a.default_value,
+            a.is_out,
+            a.alias_info is not None,
+            a.alias_info is not None and a.alias_info.is_write,
+        )
+        for a in raw.arguments
+    )
+    types_, names = tuple(str(r.real_type) for r in raw.returns), tuple(r.name for r in raw.returns)
+    return Schema(raw.name.removeprefix("aten::"), raw.overload_name, formals, types_, names)
+
+
+@functools.cache
+def overloads(name: str) -> tuple[Overload, ...]:
+    """The overloads of `aten::name` that the dispatcher knows. The others exist only in TorchScript."""
+    packet = getattr(torch.ops.aten, name, None)
+    if not isinstance(packet, Packet):
+        return ()
+    found = (getattr(packet, overload) for overload in packet.overloads())
+    return tuple(op for op in found if torch._C._dispatch_has_kernel(op.name()))
+
+
+def operator_name(op: Overload | Packet) -> str:
+    return str(op._schema.name if isinstance(op, Overload) else op._qualified_op_name)
+
+
+def is_composite(op: Overload) -> bool:
+    """Whether `op` is written in terms of other operators. Such an operator may return its argument unannounced."""
+    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd"))
+
+
+def direct_call(op: Overload) -> Callable[..., Any]:
+    """`op` without its Python wrapper."""
+    call: Callable[..., Any] = op._op
+    return call
+
+
+def is_torch_builtin(function: Any) -> bool:
+    """Whether `function` is a C function of torch that stands for an ATen operator."""
+    if not isinstance(function, types.BuiltinFunctionType):
+        return False
+    homes = (torch._C._VariableFunctions, torch._C._nn, torch._C._linalg, torch._C._special, torch._C._fft)  # type: ignore[attr-defined]
+    return any(getattr(home, function.__name__, None) == function for home in homes)
+
+
+def is_tensor_method(function: Any) -> bool:
+    """Whether `function` is an unbound C method of tensors, such as `torch.Tensor.add`."""
+    return getattr(function, "__objclass__", None) is torch._C.TensorBase
+
+
+def version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def set_version(tensor: torch.Tensor, number: int) -> None:
+    if not tensor.is_inference():
+        torch._C._autograd._unsafe_set_version_counter((tensor,), (number,))
+
+
+def tensor_hooks(tensor: torch.Tensor) -> list[Any]:
+    return [*(tensor._backward_hooks or {}).values(), *(tensor._post_accumulate_grad_hooks or {}).values()]
+
+
+@dataclass(frozen=True)
+class ModuleParts:
+    """The tables inside an `nn.Module`. All are empty if its `__init__` never ran."""
+
+    parameters: dict[str, Any]
+    buffers: dict[str, Any]
+    children: dict[str, Any]
+    non_persistent: set[str]
+    backward_hooks: list[Any]
+    # Each with whether it takes keyword arguments.
+    pre_hooks: list[tuple[Any, bool]]
+    post_hooks: list[tuple[Any, bool]]
+
+
+def module_parts(module: torch.nn.Module) -> ModuleParts:
+    own, shared = vars(module), torch.nn.modules.module
+
+    def hooks(table: str) -> list[tuple[Any, bool]]:
+        keyed = {**getattr(shared, f"_global{table}_with_kwargs", {}), **own.get(f"{table}_with_kwargs", {})}
+        found = [*getattr(shared, f"_global{table}").items(), *own.get(table, {}).items()]
+        return [(hook, key in keyed) for key, hook in found]
+
+    return ModuleParts(
+        dict(own.get("_parameters", {}).items()),
+        dict(own.get("_buffers", {}).items()),
+        dict(own.get("_modules", {}).items()),
+        own.get("_non_persistent_buffers_set", set()),
+        [hook for table in ("_backward_hooks", "_backward_pre_hooks") for hook, _ in hooks(table)],
+        hooks("_forward_pre_hooks"),
+        hooks("_forward_hooks"),
+    )
+
+
+def copy_module(module: torch.nn.Module, cls: type[torch.nn.Module], children: dict[str, Any]) -> torch.nn.Module:
+    """A shallow copy of `module`, of another class and with other children."""
+    copy = object.__new__(cls)
+    vars(copy).update(vars(module), _modules=children)
+    return copy
+
+
+def fill_module(module: torch.nn.Module, parameters: dict[str, Any], children: dict[str, Any]) -> None:
+    """Register members without the checks on their names and types."""
+    module._parameters.update(parameters)
+    module._modules.update(children)
+
+
+def defines_setup_context(function: Any) -> bool:
+    return bool(torch.autograd.function._is_setup_context_defined(function.setup_context))
+
+
+@functools.cache
+def _once_differentiable_code() -> types.CodeType:
+    return torch.autograd.function.once_differentiable(lambda ctx: None).__code__
+
+
+def is_once_differentiable(function: Any) -> bool:
+    return getattr(function, "__code__", None) is _once_differentiable_code()
+
+
+_apply_lock = threading.RLock()
+
+
+@contextlib.contextmanager
+def intercept_apply(handler: Callable[..., Any]) -> Iterator[None]:
+    """Send this thread's calls of any Function's `apply` to `handler(real_apply, cls, args, kwargs)`.
+
+    Patching a Function's own `apply` would miss aliases such as `spike = Spike.apply`. They all end up here.
+    """
+    base: Any = torch.autograd.function._SingleLevelFunction
+    thread = threading.get_ident()
+
+    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        real = super(base, cls).apply
+        return handler(real, cls, args, kwargs) if threading.get_ident() == thread else real(*args, **kwargs)
+
+    with _apply_lock:
+        previous = vars(base).get("apply")
+        base.apply = classmethod(apply)
+        try:
+            yield
+        finally:
+            if previous is None:
+                del base.apply
+            else:
+                base.apply = previous
+
+
+def script_graphs(module: Any) -> list[Any]:
+    """The graphs of a script module's own methods, or of a script function."""
+    if not isinstance(module, torch.jit.ScriptModule):
+        return [module.graph]
+    inner: Any = module._c
+    return [inner._get_method(name).graph for name in inner._method_names()]
+
+
+def is_exported(method: Any) -> bool:
+    """Whether `method` is marked `@torch.jit.export`."""
+    internal = torch._jit_internal
+    return isinstance(method, types.FunctionType) and (
+        internal.get_torchscript_modifier(method) is internal.FunctionModifiers.EXPORT
+    )
+
+
+def define_methods(module: torch.jit.ScriptModule, source: str, resolve: Callable[[str], Any]) -> None:
+    """Compile `source` into methods of `module`, looking its free names up with `resolve`."""
+    inner: Any = module
+    inner._c._define(inner._concrete_type, source, resolve)
+
+
+def script_without_methods(module: torch.nn.Module) -> torch.jit.ScriptModule:
+    """A script module with the attributes and children of `module`, and types of its own."""
+    made: torch.jit.ScriptModule = torch.jit._recursive.create_script_module(
+        module, lambda _: [], share_types=False, is_tracing=True
+    )
+    return made
+
+
+def python_original(function: Any) -> Any:
+    """The Python function that `torch.jit.script` compiled, or None."""
+    return getattr(function, "_torchdynamo_inline", None)
