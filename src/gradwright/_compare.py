@@ -4,10 +4,19 @@ from typing import Any
 
 import torch
 
+from ._trees import tensors_in
+
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 
 
-def _tensors_differ(actual: torch.Tensor, expected: torch.Tensor) -> str | None:
+def _magnitude(tensor: torch.Tensor) -> float:
+    if tensor.is_meta or not (tensor.is_floating_point() or tensor.is_complex()):
+        return 0.0
+    finite = tensor.detach().to_dense().abs().nan_to_num(0.0, 0.0)
+    return float(finite.max()) if finite.numel() else 0.0
+
+
+def _tensors_differ(actual: torch.Tensor, expected: torch.Tensor, largest: float) -> str | None:
     if actual.dtype != expected.dtype or actual.shape != expected.shape:
         return f"{actual.dtype}{list(actual.shape)} instead of {expected.dtype}{list(expected.shape)}"
     actual, expected = actual.detach().to_dense(), expected.detach().to_dense()
@@ -17,17 +26,17 @@ def _tensors_differ(actual: torch.Tensor, expected: torch.Tensor) -> str | None:
     if tolerance is None:
         wrong = actual != expected
     else:
-        # A sum that cancels keeps the rounding error of its terms, so small elements borrow from the largest.
-        finite = expected[expected.isfinite()].abs()
-        scale = float(finite.max()) if finite.numel() else 0.0
-        wrong = ~torch.isclose(actual, expected, rtol=tolerance, atol=tolerance * scale / 10, equal_nan=True)
+        # A sum that cancels keeps the rounding error of its terms. So small elements borrow some slack from the
+        # largest, and a gradient that is nothing but rounding error from the largest beside it.
+        slack = tolerance * (_magnitude(expected) / 10 + largest / 100)
+        wrong = ~torch.isclose(actual, expected, rtol=tolerance, atol=slack, equal_nan=True)
     if not wrong.any():
         return None
     first = f"{actual[wrong][0].item():.6g} instead of {expected[wrong][0].item():.6g}"
     return f"{int(wrong.sum())} of {wrong.numel()} elements differ, such as {first}"
 
 
-def difference(actual: Any, expected: Any, path: str = "") -> str | None:
+def difference(actual: Any, expected: Any, path: str = "", largest: float = 0.0) -> str | None:
     """The first place where two nests of tensors and plain values differ, and how. None if there is none."""
     if isinstance(actual, dict) and isinstance(expected, dict) and actual.keys() == expected.keys():
         pairs = [(f"{path}[{key!r}]" if path else str(key), actual[key], expected[key]) for key in expected]
@@ -37,13 +46,15 @@ def difference(actual: Any, expected: Any, path: str = "") -> str | None:
         if isinstance(actual, float) and isinstance(expected, float):
             actual, expected = torch.tensor(actual), torch.tensor(expected)
         if isinstance(actual, torch.Tensor) and isinstance(expected, torch.Tensor):
-            how = _tensors_differ(actual, expected)
+            how = _tensors_differ(actual, expected, largest)
         elif any(isinstance(side, torch.Tensor | dict | tuple | list) for side in (actual, expected)):
             how = f"{_outline(actual)} instead of {_outline(expected)}"
         else:
             how = None if actual == expected else f"{actual!r} instead of {expected!r}"
         return how and f"{path}: {how}"
-    return next(filter(None, (difference(a, b, where) for where, a, b in pairs)), None)
+    if path.endswith(("gradients", "gradients']")):
+        largest = max((_magnitude(tensor) for tensor in tensors_in(expected)), default=0.0)
+    return next(filter(None, (difference(a, b, where, largest) for where, a, b in pairs)), None)
 
 
 def _outline(value: Any) -> str:

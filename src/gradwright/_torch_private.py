@@ -12,9 +12,9 @@ import torch
 
 Overload: TypeAlias = torch._ops.OpOverload
 Packet: TypeAlias = torch._ops.OpOverloadPacket
-Script: TypeAlias = torch._C.CompilationUnit
 
 function_mode_active: Callable[[], bool] = torch._C._is_torch_function_mode_enabled
+transforms_active: Callable[[], bool] = torch._C._are_functorch_transforms_active
 CXX11_ABI = int(torch._C._GLIBCXX_USE_CXX11_ABI)
 
 # Questions about the context of a call, whose answer is "no" wherever a shipped file runs.
@@ -166,9 +166,12 @@ def copy_module(module: torch.nn.Module, cls: type[torch.nn.Module], children: d
     return copy
 
 
-def fill_module(module: torch.nn.Module, parameters: dict[str, Any], children: dict[str, Any]) -> None:
+def fill_module(
+    module: torch.nn.Module, parameters: dict[str, Any], buffers: dict[str, Any], children: dict[str, Any]
+) -> None:
     """Register members without the checks on their names and types."""
     module._parameters.update(parameters)
+    module._buffers.update(buffers)
     module._modules.update(children)
 
 
@@ -221,26 +224,21 @@ def script_graphs(module: Any) -> list[Any]:
     return [inner._get_method(name).graph for name in inner._method_names()]
 
 
+def replace_operator(graph: Any, old: str, new: str) -> None:
+    """In a TorchScript graph, swap one operator for another with the same signature."""
+    for node in graph.findAllNodes(old):
+        replacement = graph.create(new, list(node.inputs())).insertBefore(node)
+        replacement.output().setType(node.output().type())
+        node.output().replaceAllUsesWith(replacement.output())
+        node.destroy()
+
+
 def is_exported(method: Any) -> bool:
     """Whether `method` is marked `@torch.jit.export`."""
     internal = torch._jit_internal
     return isinstance(method, types.FunctionType) and (
         internal.get_torchscript_modifier(method) is internal.FunctionModifiers.EXPORT
     )
-
-
-def define_methods(module: torch.jit.ScriptModule, source: str, resolve: Callable[[str], Any]) -> None:
-    """Compile `source` into methods of `module`, looking its free names up with `resolve`."""
-    inner: Any = module
-    inner._c._define(inner._concrete_type, source, resolve)
-
-
-def script_without_methods(module: torch.nn.Module) -> torch.jit.ScriptModule:
-    """A script module with the attributes and children of `module`, and types of its own."""
-    made: torch.jit.ScriptModule = torch.jit._recursive.create_script_module(
-        module, lambda _: [], share_types=False, is_tracing=True
-    )
-    return made
 
 
 def python_original(function: Any) -> Any:

@@ -54,15 +54,20 @@ class FunctionRefused(Unsupported):
 
 
 @contextlib.contextmanager
-def neutral_context() -> Iterator[None]:
-    """Sets aside the caller's modes, such as the hooks of a checkpoint that counts the tensors saved under it."""
+def neutral_context(*, own_hooks: bool = True) -> Iterator[None]:
+    """Sets the caller's modes aside.
+
+    With `own_hooks`, that includes the hooks of a checkpoint, which counts the tensors that are saved under it. It
+    costs the check of their versions.
+    """
+    hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
     with (
         random_state_preserved(),
         torch.inference_mode(False),
         torch.enable_grad(),
         torch.autocast("cpu", enabled=False),
         torch.autocast("cuda", enabled=False) if torch.cuda.is_available() else contextlib.nullcontext(),
-        torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor),
+        hooks if own_hooks else contextlib.nullcontext(),
     ):
         yield
 
@@ -171,7 +176,7 @@ class _Capture:
         except Exception as error:
             at = getattr(failure, "raised_at", where)
             raise FunctionRefused(codes.EAGER_FAILS(f"{name} fails in eager: {summary(error)}", at)) from error
-        if failure is not None and (program is None or expected["gradients"] != "raises"):
+        if failure is not None and (program is None or isinstance(expected["gradients"], tuple)):
             at = getattr(failure, "raised_at", where)
             raise _Diverged(codes.CONSTRUCT(f"this can't be recorded ({summary(failure)})", at))
         assert program is not None
@@ -200,7 +205,10 @@ class _Capture:
             output = run(values)
             outputs = output if isinstance(output, tuple) else (output,)
             seen = {"outputs": _copies(outputs), "arguments": _copies([*values, *self.captured.lifted])}
-            return {**seen, "gradients": _gradients([o for o in outputs if getattr(o, "requires_grad", False)], sources)}
+            return {
+                **seen,
+                "gradients": _gradients([o for o in outputs if getattr(o, "requires_grad", False)], sources),
+            }
 
 
 def _copies(values: Sequence[Any]) -> list[Any]:

@@ -149,7 +149,9 @@ class FunctionRecording(Interpreter):
         if recorder.in_backward and mode is None:
             self.nested_call = self.nested_call or self.location()
         args = positional_arguments(function, args, kwargs)
-        context = Context(Needs(len(args), lambda i: torch.is_tensor(args[i]) and bool(recorder.requires_grad(args[i]))))
+        context = Context(
+            Needs(len(args), lambda i: torch.is_tensor(args[i]) and bool(recorder.requires_grad(args[i])))
+        )
         recorder.grad_mode = False
         try:
             return self._forward(function, context, args)
@@ -201,6 +203,8 @@ class FunctionRecording(Interpreter):
                     f"{self.request.function.__name__}.forward returns a {output.__class__.__name__}",
                     "Return a tensor, or a flat tuple of tensors.",
                 )
+        if not tensors:
+            raise self.recorder.stop(codes.SIGNATURE, f"{self.request.function.__name__}.forward returns no tensor")
         self.output_template = tuple(template) if isinstance(returned, tuple) else template[0]
         self.output_examples = [self.recorder.example(tensor) for tensor in tensors]
         return tensors
@@ -255,7 +259,9 @@ class FunctionRecording(Interpreter):
         for output in outputs:
             if output.dtype in dtypes:
                 floating = self.recorder.fact("is_floating_point", output)
-                self.recorder.guard(negate(floating), f"the output {self.recorder.name_of(output)} is not floating-point")
+                self.recorder.guard(
+                    negate(floating), f"the output {self.recorder.name_of(output)} is not floating-point"
+                )
 
     def _backward_twice(self, context: Context, *details: Any) -> Block:
         """Record backward. If it changed `ctx`, a second backward over a retained graph must still do the same."""

@@ -60,7 +60,9 @@ class _Explorer:
             trace.raised = True
         return trace
 
-    def _attempt(self, example: Example, seeds: dict[Path, torch.Tensor], policy: Policy) -> tuple[Trace, Exception | None]:
+    def _attempt(
+        self, example: Example, seeds: dict[Path, torch.Tensor], policy: Policy
+    ) -> tuple[Trace, Exception | None]:
         traces = []
 
         def record() -> None:
@@ -139,6 +141,8 @@ def capture_model(model: Any, examples: list[Example]) -> CapturedModel:
     in_functions = [finding for trace in captured.traces for finding in trace.function_findings]
     hooks = registered_hooks(model)
     blamed = {finding.cause for finding in hooks}
-    captured.findings = list(dict.fromkeys(hooks + [f for f in found if f.cause not in blamed or f.code != codes.HOOK.number]))
+    captured.findings = list(
+        dict.fromkeys(hooks + [f for f in found if f.cause not in blamed or f.code != codes.HOOK.number])
+    )
     captured.fatal = [f for f in captured.findings if f in in_functions or f.code == codes.HOOK.number]
     return captured

@@ -20,7 +20,18 @@ from .policy import Policy
 from .python.attributes import present
 from .python.interpreter import Interpreter
 from .recorder import Recorder, Refused
-from .signature import Hole, example_copy, fill, holes, is_ordinary, is_plain, positional_arguments, punch, template_key
+from .signature import (
+    Hole,
+    argument_template,
+    example_copy,
+    fill,
+    holes,
+    is_ordinary,
+    is_plain,
+    positional_arguments,
+    punch,
+    template_key,
+)
 from .symbols import Maybe, Sym, SymList, SymSeq, concrete, convert, number_kind, usable
 from .world import World
 
@@ -173,7 +184,9 @@ class ModelRecording(Interpreter):
             return False
         path, value = (*self.paths[id(module)], name), present(value)
         real = self._real(path)
-        if path not in self.overlay and (value is real or (is_plain(value) and template_key(value) == template_key(real))):
+        if path not in self.overlay and (
+            value is real or (is_plain(value) and template_key(value) == template_key(real))
+        ):
             return True
         parts = private.module_parts(module)
         state = _widened(self.knowledge.states.get(path), real, value)
@@ -187,11 +200,9 @@ class ModelRecording(Interpreter):
         return True
 
     def apply_function(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        recorder, holders = self.recorder, []  # type: ignore[var-annotated]
-        template = tuple(
-            punch(arg, lambda leaf, top=arg: self._kind_of(leaf, leaf is top), holders)  # type: ignore[misc]
-            for arg in _settled(positional_arguments(function, args, kwargs))
-        )
+        recorder = self.recorder
+        holders: list[Any] = []
+        template = argument_template(_settled(positional_arguments(function, args, kwargs)), self._kind_of, holders)
         examples = [recorder.example(holder) for holder in holders]
         try:
             use = self._capture(function, template, examples)
@@ -213,12 +224,10 @@ class ModelRecording(Interpreter):
         results = [recorder.define(value, output) for value, output in zip(node.results, outputs, strict=True)]
         return fill(captured.output_template, results)
 
-    def _kind_of(self, leaf: Any, top_level: bool) -> Kind | None:
+    def _kind_of(self, leaf: Any) -> Kind | None:
         if type(leaf) is Sym or type(leaf) is SymSeq:
             return leaf.value.kind
-        if type(leaf) is torch.device and self.recorder.known_value(leaf) is not None:
-            return Kind.DEVICE
-        return Kind.TENSOR if isinstance(leaf, torch.Tensor) else Kind.FLOAT if top_level and type(leaf) is float else None
+        return Kind.DEVICE if type(leaf) is torch.device and self.recorder.known_value(leaf) is not None else None
 
     def _capture(self, function: Any, template: tuple[Any, ...], examples: list[Any]) -> Use:
         state = frozenset((id(self.modules[path[:-1]]), path[-1]) for path in self.knowledge.states)
@@ -237,7 +246,7 @@ class ModelRecording(Interpreter):
     def _output(self, value: Any, results: list[Any]) -> Any:
         value = usable(value)
         if type(value) is Maybe:
-            return Optional(self._output(value.tensor, results), self._output(value.present, results))
+            return OptionalOutput(self._output(value.tensor, results), self._output(value.present, results))
         if is_sequence(value):
             return rebuild(value, [self._output(item, results) for item in value])
         if isinstance(value, dict):
@@ -297,7 +306,7 @@ class ModelRecording(Interpreter):
 
 
 @dataclass(frozen=True)
-class Optional:
+class OptionalOutput:
     """In a template of outputs: a tensor if the flag is set, and None otherwise."""
 
     tensor: Hole

@@ -9,7 +9,8 @@ import torch
 
 from .._findings import codes
 from .._findings.finding import NOWHERE, Finding, Location
-from .._ir.graph import Aten, Block, Depends, Guard, Kind, Node, Prim, Value, values_in
+from .._ir.effects import is_random, written
+from .._ir.graph import Aten, Block, Call, Depends, Guard, Kind, Node, Prim, Value, values_in
 from .._ir.interpret import Evaluator
 from .._ir.primitives import PRIMITIVES
 from .._state import TensorBackup
@@ -54,6 +55,10 @@ class Recorder:
         self.findings: list[Finding] = []
         self.notes: list[str] = []
         self.grad_mode: bool | None = None
+        # On while the user's code runs as it is, so that its tensor operations are told from our own.
+        self.watching = False
+        # Tensors that were made from constants alone.
+        self.constants: set[Value] = set()
         self.examples: dict[Value, Any] = {}
         self.locate: Callable[[], Location] = lambda: NOWHERE
         self._values: dict[int, tuple[Any, Value]] = {}
@@ -80,6 +85,14 @@ class Recorder:
     def use_autograd(self, what: str, create_graph: bool = False) -> None:
         """Called before `what` records or runs autograd."""
         raise NotImplementedError
+
+    @contextlib.contextmanager
+    def watch(self, on: bool) -> Iterator[None]:
+        before, self.watching = self.watching, on
+        try:
+            yield
+        finally:
+            self.watching = before
 
     # Findings.
 
@@ -194,9 +207,15 @@ class Recorder:
             vars(error)["depends_on_data"] = True
             raise
         self.append(node)
+        if written(node) or isinstance(node, Call):
+            self.constants.clear()
         return results
 
     def prim(self, name: str, *holders: Any, text: str = "") -> Any:
+        with self.watch(False):
+            return self._prim(name, holders, text)
+
+    def _prim(self, name: str, holders: tuple[Any, ...], text: str) -> Any:
         primitive, args = PRIMITIVES[name], self.arg(holders)
         operands = list(values_in(args))
         if primitive.stable and args and not operands and primitive.kind not in (Kind.INTS, Kind.TENSORS):
@@ -250,7 +269,12 @@ class Recorder:
         if (torch.Tag.dynamic_output_shape in op.tags and by_mask) or any(v.depends is Depends.DATA for v in sized):
             depends = Depends.DATA
         kinds = [_RETURN_KINDS[name] for name in signature.returns]
-        node.results += [Value(kind, depends if kind in (Kind.TENSOR, Kind.TENSORS) else Depends.DATA) for kind in kinds]
+        node.results += [
+            Value(kind, depends if kind in (Kind.TENSOR, Kind.TENSORS) else Depends.DATA) for kind in kinds
+        ]
+        in_loop = any(scope.site is not None and scope.site.is_loop for scope in self.scopes)
+        if self.constants.issuperset(values_in(node.args)) and not (in_loop or is_random(node) or "empty" in op.name()):
+            self.constants.update(node.results)
         text = f"{signature.name}(...)"
         return [self.define(value, result, text) for value, result in zip(node.results, results, strict=False)]
 
@@ -271,6 +295,8 @@ class Recorder:
     def inside(self, scope: Scope, *, speculative: bool = False) -> Iterator[None]:
         """Record into `scope`. If `speculative`, the examples that get overwritten are restored afterwards."""
         scope.undo = [] if speculative else None
+        if scope.site is not None and scope.site.is_loop:
+            self.constants.clear()
         self.scopes.append(scope)
         try:
             yield

@@ -33,6 +33,15 @@ def punch(tree: Any, kind_of: Callable[[Any], Kind | None], values: list[Any]) -
     return tree_map(visit, tree)
 
 
+def argument_template(args: Sequence[Any], kind_of: Callable[[Any], Kind | None], values: list[Any]) -> tuple[Any, ...]:
+    """A Function's arguments with holes for tensors, for floats that stand alone, and for what `kind_of` picks."""
+
+    def kind(leaf: Any) -> Kind | None:
+        return Kind.TENSOR if isinstance(leaf, torch.Tensor) else kind_of(leaf)
+
+    return tuple(punch(arg, (lambda _: Kind.FLOAT) if type(arg) is float else kind, values) for arg in args)
+
+
 def fill(template: Any, values: Sequence[Any]) -> Any:
     return tree_map(lambda leaf: values[leaf.index] if type(leaf) is Hole else leaf, template)
 

@@ -388,6 +388,40 @@ class SymIter(Symbolic):
         return self.concrete()[index]
 
 
+class DeviceType(Symbolic):
+    """`x.device.type`. Comparing it with a name leaves the device open."""
+
+    __slots__ = ("device", "recorder")
+
+    def __init__(self, recorder: Recorder, device: torch.device) -> None:
+        self.recorder, self.device = recorder, device
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return str
+
+    def concrete(self) -> Any:
+        self.recorder.guard(self == self.device.type, f"the device is {self.device.type}")
+        return self.device.type
+
+    def __eq__(self, other: Any) -> Any:
+        if type(other) is not str:
+            return self.concrete() == concrete(other)
+        return self.recorder.prim("device_is", self.device, other, text=f"device.type == {other!r}")
+
+    def __ne__(self, other: Any) -> Any:
+        return negate(self == other)
+
+    def __hash__(self) -> int:
+        return hash(self.concrete())
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.concrete(), name)
+
+    def __contains__(self, part: str) -> bool:
+        return part in self.concrete()
+
+
 class Maybe(Symbolic):
     """A tensor on one side of a staged branch, and None on the other."""
 

@@ -54,11 +54,11 @@ class Read:
     is_global: bool = False
 
 
-def _names(code: types.CodeType) -> Iterator[str]:
+def names_in(code: types.CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _names(constant)
+            yield from names_in(constant)
 
 
 class World:
@@ -93,7 +93,7 @@ class World:
         self._scanned.add(key)
         self.add(function)
         self.snapshot.add_shallow(function.__globals__)
-        names, scope = set(_names(function.__code__)), function.__globals__
+        names, scope = set(names_in(function.__code__)), function.__globals__
         pending = [self.read(scope, name, scope[name], is_global=True) for name in names if name in scope]
         for cell in function.__closure__ or ():
             pending.append(self.read(cell, "", _content(cell)))

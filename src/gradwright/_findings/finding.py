@@ -3,6 +3,7 @@
 import inspect
 import linecache
 import os
+import traceback
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,9 +25,6 @@ class Location:
         """Without the folder, which has no place in a shipped file."""
         return f"{os.path.basename(self.file)}:{self.line}"
 
-    def noted(self, note: str) -> "Location":
-        return Location(self.file, self.line, note)
-
 
 NOWHERE = Location("<unknown>", 0)
 
@@ -40,6 +38,16 @@ def defined_at(function: Any) -> Location:
     while linecache.getline(code.co_filename, line).lstrip().startswith("@"):
         line += 1
     return Location(code.co_filename, line)
+
+
+def blame(error: BaseException) -> Location | None:
+    """The innermost line of a traceback that is neither ours, nor torch's, nor the import system's."""
+    frames = list(traceback.walk_tb(error.__traceback__))
+    for frame, line in reversed(frames):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in ("gradwright", "torch", "importlib", "_frozen_importlib", "_frozen_importlib_external"):
+            return Location(frame.f_code.co_filename, line)
+    return None
 
 
 @dataclass(frozen=True)

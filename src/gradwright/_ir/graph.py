@@ -20,6 +20,9 @@ if TYPE_CHECKING:
     from .program import Program
 
 
+GUARD_PREFIX = "gradwright: this was converted assuming that "
+
+
 class Kind(enum.Enum):
     TENSOR = "Tensor"
     INT = "int"
@@ -104,6 +107,10 @@ class Guard(Node):
 
     message: str
     mirrors_raise: bool = False
+
+    @property
+    def failure(self) -> str:
+        return self.message if self.mirrors_raise else GUARD_PREFIX + self.message
 
 
 @dataclass(eq=False)

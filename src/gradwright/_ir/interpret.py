@@ -70,7 +70,7 @@ class Evaluator:
             return apply(choose(node.programs, args), args, self)
         assert isinstance(node, Guard)
         if not args[0]:
-            raise GuardFailed(node.message)
+            raise GuardFailed(node.failure)
         return []
 
     def _loop(self, node: Loop, carried: list[Any]) -> list[Any]:

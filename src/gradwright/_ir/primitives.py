@@ -65,7 +65,6 @@ PRIMITIVES: dict[str, Primitive] = {
     "device_is": Primitive(lambda device, name: device.type == name, Kind.BOOL),
     "is_floating_point": Primitive(torch.is_floating_point, Kind.BOOL, Depends.TYPES),
     "is_complex": Primitive(torch.is_complex, Kind.BOOL, Depends.TYPES),
-    "is_mask": Primitive(lambda t: t.dtype == torch.bool, Kind.BOOL, Depends.TYPES),
     "size": Primitive(torch.Tensor.size, Kind.INT, Depends.SIZES),
     "sizes": Primitive(lambda t: list(t.shape), Kind.INTS, Depends.SIZES),
     "numel": Primitive(torch.Tensor.numel, Kind.INT, Depends.SIZES),

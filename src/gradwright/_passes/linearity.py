@@ -81,7 +81,7 @@ _SHAPE_ONLY = _table(
         "expand_as reshape_as view_as type_as": "other",
     }
 )
-_METADATA = frozenset(("dim", "dtype", "device", "is_floating_point", "is_complex", "size", "sizes", "numel", "length"))
+METADATA = frozenset(("dim", "dtype", "device", "is_floating_point", "is_complex", "size", "sizes", "numel", "length"))
 _PASSED_ON = frozenset(("data", "get", "slice", "concat", "tensors"))
 
 
@@ -162,7 +162,7 @@ class _Analysis:
             return self.of(node.args if node.name == "concat" else node.args[0])
         if node.name == "mask_fill_" and not self.varies(node.args[1]):
             return self.checked(node, _join(self.of(node.args[0]), self.of(node.args[2])))
-        if node.name not in _METADATA and self.varies(node.args):
+        if node.name not in METADATA and self.varies(node.args):
             raise Nonlinear(node)
         return Degree.CONSTANT
 

@@ -11,7 +11,8 @@ import torch
 from ..._findings import codes
 from ..._ir.graph import Kind
 from ..._state import MISSING, Slot
-from ..symbols import Maybe, Sym, Symbolic, SymList, SymSeq, concrete, convert, negate, usable
+from ..._trees import leaves
+from ..symbols import DeviceType, Maybe, Sym, Symbolic, SymList, SymSeq, concrete, convert, negate, usable
 from ..tensors import functions
 from .machine import OURS, Frame, Machine
 
@@ -35,6 +36,12 @@ class Attributes(Machine):
 
     def outside_write(self, what: str) -> None:
         self.recorder.refuse(codes.SIDE_EFFECT, f"{what} is Python state that outlives the call, and is changed here")
+
+    def pin_devices(self, values: Any) -> None:
+        """Guard the type of each tensor's device among `values`, before code that we can't follow looks at it."""
+        for leaf in leaves(values):
+            if type(leaf) is torch.device and self.recorder.known_value(leaf) is not None:
+                DeviceType(self.recorder, leaf).concrete()
 
     # Variables.
 
@@ -70,7 +77,10 @@ class Attributes(Machine):
             value = functions.get_attribute(self.recorder, owner, name)
             return concrete(value) if self.recorder.policy.concrete else value
         if type(owner) is torch.device and self.recorder.known_value(owner) is not None:
-            bool(functions.on_device(self.recorder, owner, owner.type))
+            kind = DeviceType(self.recorder, owner)
+            if name == "type" and not self.recorder.policy.concrete:
+                return kind
+            kind.concrete()
         if isinstance(owner, torch.nn.Module) and (state := self.read_state(owner, name)) is not MISSING:
             return usable(state)
         if isinstance(member, property) and not isinstance(owner, Symbolic):
@@ -160,10 +170,8 @@ class Attributes(Machine):
         if own != f"__{name}__" and left in self.world:
             self.outside_write(f"this {type(left).__name__}")
             return left
-        devices = [side for side in (left, right) if type(side) is torch.device]
-        tracked = [device for device in devices if self.recorder.known_value(device) is not None]
-        if len(devices) == 2 and len(tracked) == 1:
-            bool(functions.on_device(self.recorder, tracked[0], tracked[0].type))
+        if type(left) is type(right) is torch.device and None in map(self.recorder.known_value, (left, right)):
+            self.pin_devices([left, right])
         method = None if isinstance(left, torch.Tensor) else python_method(left, own)
         if method and (result := self.call(method, [left, right], {})) is not NotImplemented:
             return result

@@ -38,11 +38,13 @@ def applied_function(callee: Any) -> Any:
         if callee.__func__ is _APPLY:
             return callee.__self__
         callee = callee.__self__ if callee.__func__ is getattr(type(callee.__self__), "apply", None) else None
-    return callee.function if getattr(type(callee), "_stands_for_function", False) else None
+    return callee._function if getattr(type(callee), "_stands_for_function", False) else None
 
 
 class Calls(Attributes):
-    def interpret(self, function: types.FunctionType, source: Source, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def interpret(
+        self, function: types.FunctionType, source: Source, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
         raise NotImplementedError
 
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -156,9 +158,7 @@ class Calls(Attributes):
         """A memoised function returns the same object each time, so that object belongs to the world."""
         if any(isinstance(leaf, torch.Tensor) for leaf in leaves([args, kwargs])):
             return self.call(function.__wrapped__, args, kwargs)
-        for leaf in leaves([args, kwargs]):
-            if type(leaf) is torch.device and self.recorder.known_value(leaf) is not None:
-                bool(functions.on_device(self.recorder, leaf, leaf.type))
+        self.pin_devices([args, kwargs])
         return self.world.add(function(*concrete(args), **concrete(kwargs)))
 
     def _call_c(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -178,8 +178,8 @@ class Calls(Attributes):
             for arg in args:
                 if type(arg) is types.FunctionType and arg not in self.made and self.world.scan(arg, []) is not None:
                     self._impure(arg)
-                if takes_text and type(arg) is torch.device and self.recorder.known_value(arg) is not None:
-                    bool(functions.on_device(self.recorder, arg, arg.type))
+            if takes_text:
+                self.pin_devices(args)
             return self.natively(function, *(concrete(args) if takes_text else args), **kwargs)
         if any(isinstance(leaf, torch.Tensor) for leaf in leaves([args, kwargs])):
             return self._opaque(function, args, kwargs, f"{name}() takes a tensor's data out of PyTorch")

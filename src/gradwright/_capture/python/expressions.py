@@ -13,7 +13,7 @@ from ... import _torch_private as private
 from ..._ir.graph import Kind
 from ..._state import Slot
 from ..policy import Site, Staging
-from ..symbols import Sym, SymList, both, concrete, negate, number_kind, usable
+from ..symbols import DeviceType, Sym, SymList, both, concrete, negate, number_kind, usable
 from .attributes import present
 from .builtin_calls import OUTPUT
 from .calls import Calls
@@ -204,7 +204,9 @@ class Expressions(Calls):
             if index + 1 == len(node.ops):
                 return result
             stop = False if number_kind(result) is Kind.BOOL else result
-            return self.choose(node.comparators[index], self.truth(result), lambda: link(index + 1, right), lambda: stop)
+            return self.choose(
+                node.comparators[index], self.truth(result), lambda: link(index + 1, right), lambda: stop
+            )
 
         return link(0, self.evaluate(node.left))
 
@@ -213,7 +215,7 @@ class Expressions(Calls):
             result = self.identical(left, right)
         elif not isinstance(op, ast.In | ast.NotIn):
             return self.binary(OPERATORS[type(op)], left, right)
-        elif type(left) is Sym and type(right) in (tuple, list, set, frozenset):
+        elif type(left) in (Sym, DeviceType) and type(right) in (tuple, list, set, frozenset):
             result = negate(functools.reduce(both, [negate(self.truth(left == item)) for item in right], True))
         else:
             result = self.natively(lambda: present(left) in present(right))

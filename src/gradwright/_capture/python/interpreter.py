@@ -64,7 +64,9 @@ def _exit_variable(node: _Loop) -> str:
 
 
 class Interpreter(Statements):
-    def interpret(self, function: types.FunctionType, source: Source, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def interpret(
+        self, function: types.FunctionType, source: Source, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
         code = function.__code__
         if function not in self.made:
             self.world.add(function)

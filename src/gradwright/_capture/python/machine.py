@@ -54,12 +54,12 @@ class _Watcher(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         machine = self.machine
-        if not machine.watching:
+        if not machine.recorder.watching:
             return func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "")
         machine.unseen_at = _running_line()
         try:
-            with self, machine.watch(False):
+            with self, machine.recorder.watch(False):
                 if name == "__get__":
                     name = getattr(func.__self__, "__name__", "")
                     result = functions.get_attribute(machine.recorder, args[0], name)
@@ -91,7 +91,6 @@ class Machine:
         self.stager = Stager(recorder, self._snapshot)
         # The functions that interpreted code has defined. Unlike all others, they aren't part of the world.
         self.made: set[types.FunctionType] = set()
-        self.watching = False
         self.unseen_at: Location | None = None
         # Where a change to the world is blamed, if we didn't see it happen.
         self.suspect = NOWHERE
@@ -127,23 +126,15 @@ class Machine:
             if scope.site is not None:
                 raise self.recorder.policy.give_up(scope.site, entirely=True)
 
-    @contextlib.contextmanager
-    def watch(self, on: bool) -> Iterator[None]:
-        before, self.watching = self.watching, on
-        try:
-            yield
-        finally:
-            self.watching = before
-
     def natively(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Let Python run `function`, and record the tensor operations in it."""
-        with self.watch(True):
+        with self.recorder.watch(True):
             return function(*args, **kwargs)
 
     def _on_apply(self, real: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if not self.watching:
+        if not self.recorder.watching:
             return real(*args, **kwargs)
-        with self.watch(False):
+        with self.recorder.watch(False):
             return self.apply_function(function, args, kwargs)
 
     @contextlib.contextmanager

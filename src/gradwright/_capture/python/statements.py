@@ -121,7 +121,9 @@ class Statements(Expressions):
 
     def _Expr(self, node: ast.Expr) -> None:
         if type(self.evaluate(node.value)) is Mode:
-            self.recorder.refuse(codes.CONSTRUCT, "this changes the grad mode for good", "Use it in a `with` statement.")
+            self.recorder.refuse(
+                codes.CONSTRUCT, "this changes the grad mode for good", "Use it in a `with` statement."
+            )
 
     def _Assign(self, node: ast.Assign) -> None:
         value = self.evaluate(node.value)

@@ -40,7 +40,12 @@ def grad(
 
 
 def backward(
-    recorder: Recorder, tensors: Any, gradient: Any = None, retain_graph: Any = None, create_graph: Any = False, **more: Any
+    recorder: Recorder,
+    tensors: Any,
+    gradient: Any = None,
+    retain_graph: Any = None,
+    create_graph: Any = False,
+    **more: Any,
 ) -> None:
     """`Tensor.backward` and `torch.autograd.backward`."""
     recorder.use_autograd("backward()", bool(create_graph))

@@ -1,5 +1,6 @@
 """Finds the ATen overload that a call from Python means, as PyTorch's argument parser does."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +13,15 @@ from ..._trees import is_sequence
 from ..recorder import Recorder
 from ..symbols import Maybe, Sym, SymIter, SymList, SymSeq, convert, number_kind, plain_number
 
-_ALIASES = {"input": "self", "x": "self", "a": "self", "x1": "self", "x2": "other", "axis": "dim", "keepdims": "keepdim"}
+_ALIASES = {
+    "input": "self",
+    "x": "self",
+    "a": "self",
+    "x1": "self",
+    "x2": "other",
+    "axis": "dim",
+    "keepdims": "keepdim",
+}
 _PYTHON_DTYPES = {float: torch.float64, int: torch.int64, bool: torch.bool}
 _PLAIN: dict[str, Any] = {"str": str, "Layout": torch.layout, "MemoryFormat": torch.memory_format}
 _NUMBERS = {"int": Kind.INT, "SymInt": Kind.INT, "float": Kind.FLOAT, "bool": Kind.BOOL}
@@ -130,8 +139,8 @@ def try_call(
     kwargs = {key: _plain(value) for key, value in kwargs.items() if value is not None or key not in ("out", "names")}
     if kwargs.get("generator", 0) is None:
         del kwargs["generator"]
-    for lenient in (False, True):
-        for op in candidates:
+    with recorder.watch(False):
+        for lenient, op in itertools.product((False, True), candidates):
             formals = schema(op).formals
             values = _arrange(formals, args, kwargs)
             if values is not None and (holders := _fit_all(recorder, formals, values, lenient)) is not None:

@@ -8,7 +8,7 @@ from ..._findings import codes
 from ..._ir.graph import Kind
 from ..._trees import is_sequence, leaves
 from ..recorder import Recorder
-from ..symbols import SymIter, SymList, SymSeq, concrete_hint, convert, number_kind, plain_number
+from ..symbols import DeviceType, SymIter, SymList, SymSeq, concrete_hint, convert, number_kind, plain_number
 from .binding import as_dtype, call, item
 
 MAX_LITERAL = 65_536
@@ -109,7 +109,7 @@ def legacy_type(recorder: Recorder, self: Any, dtype: Any = None, non_blocking: 
     """`Tensor.type`."""
     if dtype is None:
         recorder.fact("dtype", self).concrete()
-        bool(recorder.prim("device_is", recorder.fact("device", self), "cuda", text="the device is CUDA"))
+        DeviceType(recorder, recorder.fact("device", self)).concrete()
         return recorder.example(self).type()
     if as_dtype(dtype) is not None:
         return to(recorder, self, dtype)

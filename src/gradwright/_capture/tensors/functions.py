@@ -11,7 +11,7 @@ from ..._ir.graph import Kind
 from ..._torch_private import overloads
 from ..._trees import tree_map
 from ..recorder import Recorder
-from ..symbols import SymIter, convert, number_kind, plain_number
+from ..symbols import DeviceType, SymIter, convert, number_kind, plain_number
 from . import autograd, creation
 from .binding import call, item, no_overload, try_call
 from .indexing import get_item, set_item
@@ -141,6 +141,8 @@ def call_function(recorder: Recorder, name: str, args: Sequence[Any], kwargs: di
     if name in _HOOKS:
         recorder.refuse(codes.HOOK, "a gradient hook is Python code, which a shipped file can't carry")
         return None
+    if name == "tolist" and recorder.arg(args[0]) in recorder.constants:
+        return recorder.example(args[0]).tolist()
     if name in _LEAVING:
         recorder.refuse(codes.ESCAPE, f"{name}() takes a tensor's data out of PyTorch")
         examples = tree_map(lambda a: recorder.example(a).detach().clone() if torch.is_tensor(a) else a, args)
@@ -171,10 +173,6 @@ def call_function(recorder: Recorder, name: str, args: Sequence[Any], kwargs: di
     raise no_overload(recorder, name, args, kwargs)
 
 
-def on_device(recorder: Recorder, device: torch.device, kind: str) -> Any:
-    return recorder.prim("device_is", device, kind, text=f"the device type being {kind}")
-
-
 def get_attribute(recorder: Recorder, tensor: torch.Tensor, name: str) -> Any:
     """One of the properties that all tensors have."""
     if name in ("dtype", "device"):
@@ -182,7 +180,7 @@ def get_attribute(recorder: Recorder, tensor: torch.Tensor, name: str) -> Any:
     if name in _VIEWS:
         return call(recorder, _VIEWS[name], tensor)
     if name in _DEVICE_FLAGS:
-        return on_device(recorder, recorder.fact("device", tensor), _DEVICE_FLAGS[name])
+        return DeviceType(recorder, recorder.fact("device", tensor)) == _DEVICE_FLAGS[name]
     if name in _LAYOUT_FACTS or name == "__class__":
         return getattr(tensor, name)
     readers: dict[str, Handler] = {

@@ -14,7 +14,9 @@ from .creation import from_data
 
 
 def _parts(recorder: Recorder, index: Any) -> list[Any]:
-    spreads = type(index) is list and any(isinstance(i, slice | list | tuple | torch.Tensor) or i is None for i in index)
+    spreads = type(index) is list and any(
+        isinstance(i, slice | list | tuple | torch.Tensor) or i is None for i in index
+    )
     parts = []
     for part in index if spreads or isinstance(index, tuple) else [index]:
         part = plain_number(concrete(part) if type(part) is Maybe else part)

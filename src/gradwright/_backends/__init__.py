@@ -1,0 +1,1 @@
+"""Ways to run a program with its custom gradient: on stock operators, or as generated C++."""

@@ -1,0 +1,64 @@
+"""Picks the back end of each Function."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from .._findings import codes
+from .._findings.errors import GradwrightError, Unsupported
+from .._ir.effects import draws
+from .._ir.program import Program
+from . import portable
+from .native.generate import generate
+from .native.library import Library
+
+BACKENDS = ("auto", "portable", "native")
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """The programs of one captured Function, each with its portable plan or its native library."""
+
+    backend: str
+    parts: tuple[tuple[Program, portable.Plan | Library], ...]
+
+    @property
+    def assumptions(self) -> list[str]:
+        found = [text for program, _ in self.parts for text in program.assumptions]
+        found += [note for _, part in self.parts if isinstance(part, portable.Plan) for note in part.notes]
+        return list(dict.fromkeys(found))
+
+
+def check_backend(backend: str) -> None:
+    if backend == "python":
+        raise Unsupported(codes.USAGE('this version has no "python" back end', help=f"Use one of {BACKENDS}."))
+    if backend not in BACKENDS:
+        raise GradwrightError(codes.USAGE(f"there is no back end {backend!r}", help=f"Use one of {BACKENDS}."))
+
+
+def _portable(programs: Sequence[Program], order: int, draws_alone: bool) -> Lowered:
+    first = programs[0]
+    if all(map(portable.always_raises, programs)):
+        raise Unsupported(
+            codes.NOT_PORTABLE(f"the backward of {first.name} raises, and would do so in forward", first.location)
+        )
+    if not draws_alone and any(draws(program.backward) for program in programs):
+        reason = f"the backward of {first.name} draws random numbers, and would do so in another order than in eager"
+        raise Unsupported(codes.NOT_PORTABLE(reason, first.location))
+    return Lowered("portable", tuple((program, portable.plan(program, order)) for program in programs))
+
+
+def lower(programs: Sequence[Program], backend: str, order: int, *, draws_alone: bool = False) -> Lowered:
+    """`draws_alone` says that nothing else in the model draws random numbers, so it is no matter when these do."""
+    for program in programs:
+        if order > 1 and program.nested_call:
+            message = f"the backward of {program.name} calls a Function, whose own backward is not recorded"
+            raise Unsupported(
+                codes.CONSTRUCT(message, program.nested_call, help="Use torch operations there, or order=1.")
+            )
+    if backend != "native":
+        try:
+            return _portable(programs, order, draws_alone)
+        except Unsupported:
+            if backend == "portable":
+                raise
+    return Lowered("native", tuple((program, generate(program)) for program in programs))

@@ -1,0 +1,1 @@
+"""Generated C++ over a small runtime."""

@@ -1,0 +1,29 @@
+// The gradwright runtime: all the code that needs PyTorch's headers.
+//
+// Those headers take most of the time of the build, so the parts are compiled as one unit.
+#include <ATen/EmptyTensor.h>
+#include <ATen/Parallel.h>
+#include <ATen/TensorIterator.h>
+#include <ATen/autocast_mode.h>
+#include <ATen/FuncTorchTLS.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/core/DefaultDtype.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+#include <torch/csrc/autograd/custom_function.h>
+#include <torch/csrc/autograd/functions/basic_ops.h>
+#include <torch/csrc/autograd/functions/utils.h>
+#include <torch/library.h>
+
+#include <algorithm>
+#include <cstring>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "gradwright.h"
+
+#include "values.inl"
+#include "fused.inl"
+#include "node.inl"
+#include "functional.inl"
+#include "operators.inl"

@@ -1,0 +1,162 @@
+// Values, ATen calls and facts about tensors. A gw::Value is a c10::IValue under another name.
+
+namespace gw::inline abi1 {
+namespace {
+
+using at::Tensor;
+using c10::IValue;
+
+static_assert(sizeof(Value) == sizeof(IValue) && alignof(Value) >= alignof(IValue));
+
+IValue& boxed(Value& value) { return *std::launder(reinterpret_cast<IValue*>(&value)); }
+const IValue& boxed(const Value& value) { return *std::launder(reinterpret_cast<const IValue*>(&value)); }
+const Tensor& tensor_of(const Value& value) { return boxed(value).toTensor(); }
+
+Value wrap(IValue item) {
+  Value value;
+  boxed(value) = std::move(item);
+  return value;
+}
+
+// A symbolic size, as torch.export passes it, becomes specific to its example here.
+int64_t plain(const c10::SymInt& number) { return number.guard_int(__FILE__, __LINE__); }
+
+template <class T, class Convert>
+Value list_of(Values items, Convert convert) {
+  c10::List<T> list;
+  list.reserve(items.size());
+  for (const Value& item : items) list.push_back(convert(item));
+  return wrap(std::move(list));
+}
+
+// Plain CPU tensors have these keys and no others.
+constexpr c10::DispatchKeySet kPlainKeys =
+    c10::DispatchKeySet(c10::DispatchKey::CPU) | c10::DispatchKeySet(c10::DispatchKey::AutogradCPU) |
+    c10::DispatchKeySet(c10::DispatchKey::ADInplaceOrView) | c10::DispatchKeySet(c10::DispatchKey::AutocastCPU);
+
+bool is_plain_cpu(const Tensor& tensor) { return (tensor.key_set() | kPlainKeys) == kPlainKeys; }
+
+}  // namespace
+
+Value::Value() noexcept { new (storage_) IValue(); }
+Value::Value(bool value) { new (storage_) IValue(value); }
+Value::Value(int64_t value) { new (storage_) IValue(value); }
+Value::Value(double value) { new (storage_) IValue(value); }
+Value::Value(const char* value) { new (storage_) IValue(value); }
+Value::Value(const Value& other) { new (storage_) IValue(boxed(other)); }
+Value::Value(Value&& other) noexcept { new (storage_) IValue(std::move(boxed(other))); }
+Value::~Value() { boxed(*this).~IValue(); }
+
+Value& Value::operator=(Value other) noexcept {
+  boxed(*this).swap(boxed(other));
+  return *this;
+}
+
+bool Value::to_bool() const { return boxed(*this).toBool(); }
+int64_t Value::to_int() const { return plain(boxed(*this).toSymInt()); }
+double Value::to_float() const { return boxed(*this).toDouble(); }
+
+Operator::Operator(const char* name, const char* overload)
+    : handle_(new c10::OperatorHandle(c10::Dispatcher::singleton().findSchemaOrThrow(name, overload))) {}
+
+Value Operator::operator()(Values arguments) const {
+  torch::jit::Stack stack;
+  stack.reserve(arguments.size());
+  for (const Value& argument : arguments) stack.push_back(boxed(argument));
+  static_cast<const c10::OperatorHandle*>(handle_)->callBoxed(stack);
+  if (stack.size() > 1) return wrap(c10::ivalue::Tuple::create(std::move(stack)));
+  return stack.empty() ? Value() : wrap(std::move(stack[0]));
+}
+
+NoGrad::NoGrad() : before_(c10::GradMode::is_enabled()) { c10::GradMode::set_enabled(false); }
+NoGrad::~NoGrad() { c10::GradMode::set_enabled(before_); }
+
+void fail(const char* message) { TORCH_CHECK(false, message); }
+
+Value ints(Values items) {
+  return list_of<int64_t>(items, [](const Value& item) { return item.to_int(); });
+}
+Value floats(Values items) {
+  return list_of<double>(items, [](const Value& item) { return item.to_float(); });
+}
+Value bools(Values items) {
+  return list_of<bool>(items, [](const Value& item) { return item.to_bool(); });
+}
+Value tensors(Values items) { return list_of<Tensor>(items, tensor_of); }
+Value optional_tensors(Values items) {
+  return list_of<std::optional<Tensor>>(items, [](const Value& item) { return boxed(item).toOptional<Tensor>(); });
+}
+
+int64_t length(const Value& list) { return static_cast<int64_t>(boxed(list).toListRef().size()); }
+
+Value get(const Value& list, int64_t index) {
+  if (boxed(list).isTuple()) return wrap(boxed(list).toTupleRef().elements()[index]);
+  int64_t count = length(list);
+  TORCH_CHECK_INDEX(-count <= index && index < count, "tuple index out of range");
+  return wrap(boxed(list).toListRef()[index < 0 ? index + count : index]);
+}
+
+Value slice(const Value& list, int64_t start, int64_t stop) {
+  auto items = boxed(list).toList();
+  auto bound = [count = length(list)](int64_t at) { return std::clamp<int64_t>(at < 0 ? at + count : at, 0, count); };
+  c10::impl::GenericList part(items.elementType());
+  for (int64_t index = bound(start); index < bound(stop); ++index) part.push_back(items.get(index));
+  return wrap(std::move(part));
+}
+
+Value concat(const Value& first, const Value& second) {
+  if (!boxed(first).isTensorList()) {
+    auto whole = boxed(first).toSymIntVector(), rest = boxed(second).toSymIntVector();
+    whole.insert(whole.end(), rest.begin(), rest.end());
+    return wrap(c10::SymIntArrayRef(whole));
+  }
+  auto whole = boxed(first).toList().copy();
+  for (const IValue& item : boxed(second).toListRef()) whole.push_back(item);
+  return wrap(std::move(whole));
+}
+
+bool same_ints(const Value& first, const Value& second) {
+  return boxed(first).toSymIntVector() == boxed(second).toSymIntVector();
+}
+
+int64_t dim(const Value& tensor) { return tensor_of(tensor).dim(); }
+int64_t dtype(const Value& tensor) { return static_cast<int64_t>(tensor_of(tensor).scalar_type()); }
+int64_t numel(const Value& tensor) { return plain(tensor_of(tensor).sym_numel()); }
+int64_t size(const Value& tensor, int64_t dim) { return plain(tensor_of(tensor).sym_size(dim)); }
+int64_t stride(const Value& tensor, int64_t dim) { return plain(tensor_of(tensor).sym_stride(dim)); }
+Value sizes(const Value& tensor) { return wrap(tensor_of(tensor).sym_sizes()); }
+Value device(const Value& tensor) { return wrap(tensor_of(tensor).device()); }
+Value device_named(const char* name) { return wrap(c10::Device(name)); }
+bool device_is(const Value& device, const char* type) {
+  return c10::DeviceTypeName(boxed(device).toDevice().type(), /*lower_case=*/true) == type;
+}
+bool is_complex(const Value& tensor) { return tensor_of(tensor).is_complex(); }
+bool is_contiguous(const Value& tensor) { return tensor_of(tensor).is_contiguous(); }
+bool is_floating_point(const Value& tensor) { return tensor_of(tensor).is_floating_point(); }
+bool is_present(const Value& tensor) { return tensor_of(tensor).defined(); }
+bool requires_grad(const Value& tensor) { return tensor_of(tensor).requires_grad(); }
+bool item_bool(const Value& tensor) { return tensor_of(tensor).is_nonzero(); }
+int64_t item_int(const Value& tensor) { return tensor_of(tensor).item().toLong(); }
+double item_float(const Value& tensor) { return tensor_of(tensor).item().toDouble(); }
+bool grad_enabled() { return c10::GradMode::is_enabled(); }
+bool autocast_enabled() {
+  return at::autocast::is_autocast_enabled(at::kCPU) || at::autocast::is_autocast_enabled(at::kCUDA);
+}
+
+Value absent() { return wrap(Tensor()); }
+Value data(const Value& tensor) { return wrap(tensor_of(tensor).variable_data()); }
+Value from_floats(const Value& list) { return wrap(at::tensor(boxed(list).toDoubleVector(), at::kDouble)); }
+Value from_ints(const Value& list) { return wrap(at::tensor(boxed(list).toIntVector(), at::kLong)); }
+
+void mask_fill_(const Value& tensor, const Value& mask, const Value& number) {
+  const Tensor& target = tensor_of(tensor);
+  Tensor chosen = tensor_of(mask);
+  at::Scalar value = boxed(number).toScalar();
+  if (chosen.scalar_type() == at::kBool && (chosen.dim() == 0 || chosen.sym_sizes() == target.sym_sizes())) {
+    target.masked_fill_(chosen, value);
+  } else {
+    target.index_put_(c10::List<std::optional<Tensor>>({chosen}), target.new_full({}, value));
+  }
+}
+
+}  // namespace gw::inline abi1

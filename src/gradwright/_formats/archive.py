@@ -1,0 +1,50 @@
+"""Reads what a `.pt` file says about itself, without torch and without running any of it."""
+
+import io
+import json
+import re
+import zipfile
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .._findings import codes
+from .._findings.errors import GradwrightError
+
+FORMAT = 1
+RECORD = "gradwright.json"
+_OPERATOR = re.compile(r"\bops\.gradwright\.(\w+_[0-9a-f]{16})\(", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Archive:
+    operators: tuple[str, ...]
+    # None for a file that stock PyTorch saved.
+    record: dict[str, Any] | None
+
+
+def read_archive(data: bytes, path: Path) -> Archive:
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            members = {name.partition("/")[2]: name for name in archive.namelist()}
+            code = [archive.read(name).decode() for key, name in members.items() if re.fullmatch(r"code/.*\.py", key)]
+            record = json.loads(archive.read(members[f"extra/{RECORD}"])) if f"extra/{RECORD}" in members else None
+        if not code:
+            raise ValueError("it holds no TorchScript code")
+        newer = record is not None and record["format"] > FORMAT
+    except (zipfile.BadZipFile, zlib.error, ValueError, LookupError, TypeError, EOFError, NotImplementedError) as error:
+        advice = "Give a file that gradwright or torch.jit.save wrote. If it was one, copy it again."
+        raise GradwrightError(
+            codes.FILE(f"{path} is not a TorchScript model, or is damaged: {error}", help=advice)
+        ) from None
+    if newer:
+        raise GradwrightError(codes.FILE(f"{path} was written by a newer gradwright", help="Upgrade gradwright."))
+    return Archive(tuple(dict.fromkeys(name for text in code for name in _OPERATOR.findall(text))), record)
+
+
+def read_file(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise GradwrightError(codes.FILE(f"can't read {path}: {error.strerror}", help="Check the path.")) from None

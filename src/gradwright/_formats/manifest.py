@@ -1,0 +1,55 @@
+"""Reads `manifest.json` in a model's `.ops` folder."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from .._findings import codes
+from .._findings.errors import GradwrightError
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+# A file in the folder or one level down, and never above it.
+_NAME = re.compile(r"(\w+/)?\w[\w.]*", re.ASCII)
+
+
+def folder_of(model: Path) -> Path:
+    return model.with_name(f"{model.name}.ops")
+
+
+def _is_valid(manifest: Any) -> bool:
+    names = [*manifest["libraries"], *manifest["sha256"].keys()]
+    for entry in manifest["operators"]:
+        names += [entry["name"], entry["source"], entry["library"], entry["runtime_library"], *entry["runtime_sources"]]
+    described = all(isinstance(entry["built_for"], str) for entry in manifest["operators"])
+    return described and isinstance(manifest["libraries"], list) and all(map(_NAME.fullmatch, names))
+
+
+def read_manifest(model: Path) -> dict[str, Any]:
+    folder = folder_of(model)
+    path = folder / MANIFEST
+    if not folder.is_dir():
+        advice = "Copy it from beside the shipped file. A model from gw.script gets one when gw.save writes it."
+        raise GradwrightError(
+            codes.FILE(f"{model.name} needs native operators, and their folder {folder} is missing", help=advice)
+        )
+    try:
+        manifest: dict[str, Any] = json.loads(path.read_bytes())
+        if manifest["format"] > FORMAT:
+            message = f"{path} has format {manifest['format']}, and this gradwright reads up to {FORMAT}"
+            raise GradwrightError(codes.FILE(message, help="Upgrade gradwright."))
+        if not _is_valid(manifest):
+            raise ValueError("it names a file outside the folder")
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        message = f"can't read {path}: {type(error).__name__}: {error}"
+        raise GradwrightError(codes.FILE(message, help="Copy the folder again.")) from None
+    return manifest
+
+
+def entry_for(manifest: dict[str, Any], operator: str, model: Path) -> dict[str, Any]:
+    entries: list[dict[str, Any]] = [entry for entry in manifest["operators"] if entry["name"] == operator]
+    if not entries:
+        message = f"{folder_of(model)} doesn't have gradwright::{operator}, which {model.name} needs"
+        raise GradwrightError(codes.FILE(message, help="The folder belongs to another model. Copy the two together."))
+    return entries[0]

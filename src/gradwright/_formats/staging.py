@@ -1,0 +1,91 @@
+"""Replaces a model file and its `.ops` folder so that, at every moment, the pair on disk can be loaded."""
+
+import contextlib
+import json
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from .._findings import codes
+from .._findings.errors import GradwrightError
+from .manifest import MANIFEST, folder_of, read_manifest
+
+
+def _write(path: Path, data: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+@contextlib.contextmanager
+def _exclusive(folder: Path) -> Iterator[None]:
+    """Locks the folder itself, which leaves no file behind."""
+    if sys.platform == "win32":
+        yield
+        return
+    import fcntl
+
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        # Some network file systems have no locks. One writer is still safe there.
+        with contextlib.suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _merged(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    entries = {entry["name"]: entry for entry in (*old["operators"], *new["operators"])}
+    libraries = list(dict.fromkeys(old["libraries"] + new["libraries"]))
+    return {**new, "libraries": libraries, "operators": list(entries.values()), "sha256": old["sha256"] | new["sha256"]}
+
+
+def _commit(staged: Path, path: Path, files: dict[str, bytes]) -> None:
+    """Add the new operators, list old and new, swap the model, and only then drop the old operators."""
+    source, folder = folder_of(staged), folder_of(path)
+    try:
+        old = read_manifest(path)
+    except GradwrightError:
+        old = None
+    for name in files.keys() - {MANIFEST}:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        os.replace(source / name, folder / name)
+    if files:
+        new = json.loads(files[MANIFEST])
+        _write(source / "both.json", json.dumps(_merged(old, new) if old else new, indent=2).encode())
+        os.replace(source / "both.json", folder / MANIFEST)
+    if path.is_file():
+        shutil.copymode(path, staged)
+    os.replace(staged, path)
+    if files:
+        os.replace(source / MANIFEST, folder / MANIFEST)
+    # Anything that the old manifest doesn't list is the user's, and stays.
+    for name in [name for name in (MANIFEST, *old["sha256"]) if name not in files] if old else ():
+        (folder / name).unlink(missing_ok=True)
+        for parent in ((folder / name).parent, folder):
+            with contextlib.suppress(OSError):
+                parent.rmdir()
+
+
+@contextlib.contextmanager
+def staged_write(path: Path, model: bytes, operator_files: dict[str, bytes]) -> Iterator[Path]:
+    """Yields a copy to examine. It takes the place of `path` only if the block ends without an error."""
+    try:
+        with tempfile.TemporaryDirectory(prefix=".gradwright-", dir=path.parent) as scratch:
+            staged = Path(scratch, path.name)
+            _write(staged, model)
+            for name, data in operator_files.items():
+                _write(folder_of(staged) / name, data)
+            yield staged
+            with _exclusive(path.parent):
+                _commit(staged, path, operator_files)
+    except OSError as error:
+        advice = "Check that the folder exists, can be written to, and has room."
+        raise GradwrightError(codes.FILE(f"can't write {path}: {error.strerror or error}", help=advice)) from None

@@ -1,0 +1,1 @@
+"""The `.pt` format. No other part of gradwright compiles or loads anything with `torch.jit`."""

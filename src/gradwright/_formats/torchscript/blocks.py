@@ -1,0 +1,141 @@
+"""Writes a block of the IR as TorchScript statements."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..._ir.effects import has_effect, written
+from ..._ir.graph import Aten, Block, Call, Guard, If, Kind, Loop, Node, Prim, Value
+from ..._ir.primitives import MATH
+from ..._ir.text import Names
+from ..._lines import Lines
+from ..._torch_private import schema
+from .source import literal, tuple_of
+
+_INFIX = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "and": "and", "or": "or"}
+_INFIX |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "concat": "+", "same_ints": "=="}
+_PRIMITIVES = {name: f"{{0}} {sign} {{1}}" for name, sign in _INFIX.items()}
+_PRIMITIVES |= {name: f"math.{name}({{0}})" for name in (*MATH, "floor", "ceil")}
+_PRIMITIVES |= {name: f"{name}({{0}})" for name in ("abs", "int", "float")}
+_PRIMITIVES |= {name: f"{{0}}.{name}" for name in ("dtype", "device", "requires_grad", "data")}
+_PRIMITIVES |= {
+    name: f"{{0}}.{name}()" for name in ("dim", "numel", "is_floating_point", "is_complex", "is_contiguous")
+}
+_PRIMITIVES |= {
+    "neg": "-{0}",
+    "not": "not {0}",
+    "pow": "math.pow({0}, {1})",
+    "min": "min({0}, {1})",
+    "max": "max({0}, {1})",
+    "round": "int(round({0}))",
+    "device_is": "{0}.type == {1}",
+    "size": "{0}.size({1})",
+    "sizes": "{0}.size()",
+    "stride": "{0}.stride({1})",
+    "item_float": "float({0})",
+    "item_int": "int({0})",
+    "item_bool": "bool({0})",
+    "grad_enabled": "torch.is_grad_enabled()",
+    "autocast_enabled": "helpers.autocast_enabled()",
+    "ints": "{0}",
+    "tensors": "{0}",
+    "length": "len({0})",
+    "get": "{0}[{1}]",
+    "slice": "{0}[{1}:{2}]",
+    "absent": "helpers.absent()",
+    "from_floats": "torch.tensor({0}, dtype=torch.float64)",
+    "from_ints": "torch.tensor({0}, dtype=torch.int64)",
+    "mask_fill_": "helpers.mask_fill({0}, {1}, {0}.new_full([], {2}))",
+    "gradients": "helpers.gradients({0}, {1}, {2}, {3}, {4})",
+    "backward": "torch.autograd.backward({0}, {1}, {2}, {3})",
+    "has_grad": "helpers.has_grad({0})",
+    "grad_of": "{0}.grad",
+}
+_LIST_TYPES = {
+    "ints": ["List[int]"],
+    "from_ints": ["List[int]"],
+    "from_floats": ["List[float]"],
+    "tensors": ["List[Tensor]"],
+    "gradients": ["List[Tensor]", "List[Tensor]", "List[Optional[Tensor]]"],
+    "backward": ["List[Tensor]", "List[Optional[Tensor]]"],
+}
+
+
+class BlockWriter:
+    """`callee` names the function that stands for a `Call`."""
+
+    def __init__(self, out: Lines, names: Names, callee: Callable[[Call], str] | None = None) -> None:
+        self.out, self.names, self.callee = out, names, callee
+        # Set while the arguments of an operator under `no_grad` are written.
+        self._cut: Callable[[Value], bool] = lambda value: False
+
+    def arg(self, arg: Any, list_type: str = "") -> str:
+        if isinstance(arg, tuple):
+            items = f"[{', '.join(map(self.arg, arg))}]"
+            return items if arg and "Optional" not in list_type else f"annotate({list_type}, {items})"
+        if not isinstance(arg, Value):
+            return literal(arg)
+        name = self.names[arg]
+        if not self._cut(arg):
+            return name
+        return {Kind.TENSOR: f"{name}.data", Kind.TENSORS: f"[item.data for item in {name}]"}.get(arg.kind, name)
+
+    def assign(self, targets: Sequence[Value], values: Sequence[Any]) -> None:
+        if targets:
+            self.out.add(f"{', '.join(self.names[t] for t in targets)} = {', '.join(map(self.arg, values))}")
+
+    def nodes(self, block: Block) -> None:
+        for node in block.nodes:
+            if (
+                node.grad_mode is None
+                or (not isinstance(node, Aten | Call)
+                and not (isinstance(node, Prim) and has_effect(node)))
+            ):
+                self.node(node)
+            elif not node.grad_mode and isinstance(node, Aten) and not has_effect(node):
+                # The optimiser merges equal operators whether or not one is under `no_grad`, so the inputs must differ.
+                self._cut = lambda value: True
+                self.node(node)
+            else:
+                with self.out.nested("with torch.no_grad():"):
+                    self.out.add(*["torch.set_grad_enabled(True)"] * node.grad_mode)
+                    if not node.grad_mode and isinstance(node, Aten):
+                        self._cut = lambda value, targets=written(node): value not in targets  # type: ignore[misc]
+                    self.node(node)
+            self._cut = lambda value: False
+
+    def node(self, node: Node) -> None:
+        if isinstance(node, Guard):
+            self.out.add(f"helpers.guard({self.arg(node.args[0])}, {literal(node.failure)})")
+        elif isinstance(node, If):
+            for opening, block in ((f"if {self.arg(node.args[0])}:", node.then), ("else:", node.orelse)):
+                with self.out.nested(opening):
+                    self.nodes(block)
+                    self.assign(node.results, block.results) if node.results else self.out.add("pass")
+        elif isinstance(node, Loop):
+            self.assign(node.body.params, node.args)
+            with self.out.nested(f"while {self.names[node.body.params[0]]}:"):
+                self.nodes(node.body)
+                self.assign(node.body.params, node.body.results)
+            self.assign(node.results, node.body.params)
+        elif isinstance(node, Call):
+            assert self.callee is not None
+            results = tuple_of(self.names[value] for value in node.results)
+            self.out.add(f"{results} = {self.callee(node)}({', '.join(map(self.arg, node.args))})")
+        else:
+            results = ", ".join(self.names[value] for value in node.results)
+            self.out.add(f"{results} = {self.expression(node)}" if results else self.expression(node))
+
+    def expression(self, node: Node) -> str:
+        if isinstance(node, Prim):
+            types = [*_LIST_TYPES.get(node.name, ()), *[""] * len(node.args)]
+            return _PRIMITIVES[node.name].format(*map(self.arg, node.args, types))
+        assert isinstance(node, Aten)
+        if node.name == "detach":
+            # Freezing removes `detach`, and leaves this.
+            return f"{self.arg(node.args[0])}.data"
+        args = []
+        for formal, arg in zip(schema(node.op).formals, node.args, strict=True):
+            plain = formal.type[9:-1] if formal.type.startswith("Optional[") else formal.type
+            text = self.arg(arg, plain.replace("SymInt", "int"))
+            args.append(f"{formal.name}={text}" if formal.keyword_only else text)
+        return f"aten.{node.name}({', '.join(args)})"

@@ -1,0 +1,108 @@
+"""The two ways from a captured model to a script module."""
+
+import io
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ... import _torch_private as private
+from ..._backends.choice import Lowered
+from ..._capture.function import Captured
+from ..._capture.model import CapturedModel
+from ..._ir.graph import guards
+from ..._ir.text import program_text
+from .functions import define_function
+from .scripted import define_apply, script_model
+from .source import Inexpressible, Namespace
+from .traced import trace_model
+
+
+@dataclass
+class Converted:
+    module: Any
+    # "scripted" or "traced".
+    method: str
+    assumptions: list[str] = field(default_factory=list)
+    # What the call sites add to each Function's own assumptions.
+    argument_assumptions: dict[Any, list[str]] = field(default_factory=dict)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """`torch.jit` warns that it is deprecated, and about attributes that it doesn't need."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
+
+
+def _callees(lowered: Mapping[Captured, Lowered], space: Namespace) -> dict[Captured, str]:
+    by_text: dict[str, str] = {}
+    callees = {}
+    for captured, low in lowered.items():
+        # Native operators also differ in the dtypes that their loops are made for.
+        text = repr([(program_text(program), getattr(part, "operator", "")) for program, part in low.parts])
+        if text not in by_text:
+            by_text[text] = define_function(low, space)
+        callees[captured] = by_text[text]
+    return callees
+
+
+def _modules(module: Any) -> list[Any]:
+    return list(module.modules()) if isinstance(module, torch.jit.ScriptModule) else [module]
+
+
+def scripted(model: Any, captured: CapturedModel, lowered: Mapping[Captured, Lowered]) -> Converted:
+    space = Namespace()
+    callees, applies, assumptions = _callees(lowered, space), {}, {}
+    for function in dict.fromkeys(use.captured.function for use in captured.uses):
+        uses = [use for use in captured.uses if use.captured.function is function]
+        applies[function], assumptions[function] = define_apply(uses, callees, space)
+    with quietly():
+        module = script_model(model, applies)
+        # A copy, with graphs of its own to change. Saving also fails on any Function that is still Python.
+        copy = load(save(module))
+    graphs = [graph for part in _modules(copy) for graph in private.script_graphs(part)]
+    if any(graph.findAllNodes(f"aten::{kind}Implicit") for graph in graphs for kind in ("Float", "Int")):
+        raise Inexpressible("TorchScript would turn a tensor into a number")
+    for graph in graphs:
+        # Freezing removes `detach`, which would change the model's gradients.
+        private.replace_operator(graph, "aten::detach", "prim::data")
+    return Converted(copy, "scripted", [], assumptions)
+
+
+def traced(model: Any, captured: CapturedModel, lowered: Mapping[Captured, Lowered]) -> Converted:
+    if captured.unreached:
+        raise Inexpressible(f"no example fits the exported method {captured.unreached[0]}")
+    space = Namespace()
+    callees = _callees(lowered, space)
+    with quietly():
+        module, assumptions = trace_model(model, captured, callees, space)
+        copy = load(save(module))
+    assumptions += [guard.message for trace in captured.traces for guard in guards(trace.block)]
+    assumptions += [note for trace in captured.traces for note in trace.notes]
+    if isinstance(model, torch.nn.Module):
+        assumptions.append("attributes that aren't tensors, and that the model doesn't assign, keep their values")
+    return Converted(copy, "traced", list(dict.fromkeys(assumptions)))
+
+
+def function(lowered: Lowered) -> tuple[Any, str]:
+    """One Function on its own, and its source."""
+    space = Namespace()
+    with quietly():
+        return torch.jit.script(space.names[define_function(lowered, space)]), "\n\n".join(space.sources)
+
+
+def save(module: Any, extra_files: dict[str, str] | None = None) -> bytes:
+    buffer = io.BytesIO()
+    with quietly():
+        torch.jit.save(module, buffer, extra_files or {})
+    return buffer.getvalue()
+
+
+def load(data: bytes, device: Any = None) -> Any:
+    with quietly():
+        return torch.jit.load(io.BytesIO(data), map_location=device)

@@ -1,0 +1,107 @@
+"""Writes a lowered Function as a TorchScript function from its varying arguments to a tuple of tensors."""
+
+from ..._backends.choice import Lowered
+from ..._backends.native import loading
+from ..._backends.native.library import Library
+from ..._backends.portable import Higher, Plan
+from ..._ir.graph import Kind, Value
+from ..._ir.program import Program
+from ..._ir.text import Names, identifier
+from ..._lines import Lines
+from .blocks import BlockWriter
+from .source import TYPES, Namespace, assuming, tuple_of
+
+
+def _header(name: str, params: list[Value], names: Names, returns: str) -> str:
+    return f"def {name}({', '.join(f'{names[value]}: {TYPES[value.kind]}' for value in params)}) -> {returns}:"
+
+
+def _returns(program: Program) -> str:
+    return f"Tuple[{', '.join(['Tensor'] * len(program.outputs))}]"
+
+
+def _backward(plan: Plan, flowing: list[int], space: Namespace) -> str:
+    name, out, names = space.unique(f"{identifier(plan.program.name)}_backward"), Lines("    "), Names()
+    block = plan.program.backward
+    with out.nested(_header(name, block.params, names, "List[Tensor]")):
+        writer = BlockWriter(out, names)
+        writer.nodes(block)
+        out.add(f"return {writer.arg(tuple(block.results[index] for index in flowing), 'List[Tensor]')}")
+    space.define(name, str(out))
+    return name
+
+
+def _attach_gradient(plan: Plan, given: Names, names: Names, out: Lines, space: Namespace) -> None:
+    """Replace each differentiable `output<i>` by a tensor with its values and the Function's gradient."""
+    program = plan.program
+    flowing = [index for index, grad in enumerate(program.backward.results) if grad is not None]
+    carriers = [index for index, flows in enumerate(program.differentiable) if flows]
+    backward, inputs = _backward(plan, flowing, space), [given[program.inputs[index]] for index in flowing]
+    residuals = [names[value] + ".clone()" * (index in plan.copied) for index, value in enumerate(program.residuals)]
+    out.add(f"probes = [{', '.join(f'helpers.probe(output{index})' for index in carriers)}]")
+
+    def call(residuals: list[str], grad: str) -> str:
+        grads = [
+            grad.format(carriers.index(i)) if i in carriers else f"torch.zeros_like(output{i})"
+            for i in range(len(program.outputs))
+        ]
+        return f"{backward}({', '.join(residuals + grads)})"
+
+    once = str(plan.higher is Higher.RAISES)
+    if plan.higher is Higher.SECOND:
+        leaves = {program.inputs[flowing[0]]: "leaf", program.outputs[carriers[0]]: "output_leaf"}
+        out.add(*(f"{leaf} = {names[value]}.data.requires_grad_()" for value, leaf in leaves.items()))
+        slope = call([leaves.get(value, names[value]) for value in program.residuals], "torch.ones_like(output_leaf)")
+        out.add(f"curve = helpers.curvature({slope}[0], leaf, output_leaf)")
+        once = "curve.dtype == torch.bool"
+    sources = f"annotate(List[Tensor], [{', '.join(inputs)}])"
+    out.add(f"terms = helpers.transpose({sources}, {call(residuals, 'probes[{}]')}, probes, {once})")
+    if plan.higher is Higher.SECOND:
+        out.add(f"terms[0] = helpers.bend(terms[0], {inputs[0]}, curve)")
+    out.add(*(f"output{index} = helpers.with_values(terms[{n}], output{index})" for n, index in enumerate(carriers)))
+
+
+def _portable(plan: Plan, space: Namespace) -> str:
+    program = plan.program
+    name, out, names, given = space.unique(identifier(program.name)), Lines("    "), Names(), Names()
+    for index, value in enumerate(program.inputs):
+        given.assign(value, f"input{index}")
+    with out.nested(_header(name, program.inputs, given, _returns(program))):
+        # Freezing would remove `detach`.
+        out.add(*(f"{names[v]} = {given[v]}" + ".data" * (v.kind is Kind.TENSOR) for v in program.inputs))
+        BlockWriter(out, names).nodes(program.forward)
+        out.add(*(f"output{index} = {names[value]}" for index, value in enumerate(program.outputs)))
+        if program.tracked and any(program.differentiable):
+            needed = " or ".join(f"input{index}.requires_grad" for index in sorted(program.tracked))
+            with out.nested(f"if torch.is_grad_enabled() and ({needed}):"):
+                _attach_gradient(plan, given, names, out, space)
+        out.add(f"return {tuple_of(f'output{index}' for index in range(len(program.outputs)))}")
+    space.define(name, str(out))
+    return name
+
+
+def define_function(lowered: Lowered, space: Namespace) -> str:
+    """The name of a function in `space` that picks the program for the inputs' `requires_grad` flags, and runs it."""
+    first = lowered.parts[0][0]
+    name, out, names = space.unique(f"{identifier(first.name)}_apply"), Lines("    "), Names()
+    args = ", ".join(names[value] for value in first.inputs)
+    with out.nested(_header(name, first.inputs, names, _returns(first))):
+        out.add("helpers.refuse_autocast()")
+        for program, part in lowered.parts:
+            if isinstance(part, Library):
+                loading.load(part)
+                call = f"torch.ops.gradwright.{part.operator}({args})"
+                call = tuple_of([call]) if len(program.outputs) == 1 else call
+            else:
+                call = f"{_portable(part, space)}({args})"
+            tests = [f"{'' if flag else 'not '}{names[first.inputs[i]]}.requires_grad" for i, flag in program.needs]
+            if program is not lowered.parts[-1][0]:
+                with out.nested(f"if {' and '.join(tests) or True}:"):
+                    out.add(f"return {call}")
+                continue
+            if tests:
+                message = assuming(f"the inputs of {first.name} have one of the recorded sets of requires_grad flags")
+                out.add(f"helpers.guard({' and '.join(tests)}, {message})")
+            out.add(f"return {call}")
+    space.define(name, str(out))
+    return name

@@ -1,0 +1,133 @@
+"""Functions that generated TorchScript calls. They are compiled into the shipped file, so they use stock operators only."""
+
+import torch
+from torch import Tensor
+
+
+def guard(holds: bool, message: str) -> None:
+    if not holds:
+        raise RuntimeError(message)
+
+
+def autocast_enabled() -> bool:
+    return torch.is_autocast_enabled() or torch.is_autocast_cpu_enabled()
+
+
+def refuse_autocast() -> None:
+    # TorchScript's own autocast picks other dtypes than eager's, and keeps its first choice.
+    guard(not autocast_enabled(), "gradwright: this was converted assuming that autocast is off")
+
+
+def absent() -> Tensor:
+    """Stands for None. No gradient is boolean."""
+    return torch.empty([0], dtype=torch.bool)
+
+
+def mask_fill(tensor: Tensor, mask: Tensor, value: Tensor) -> None:
+    """`tensor[mask] = value`."""
+    if mask.dtype == torch.bool and (mask.dim() == 0 or mask.size() == tensor.size()):
+        tensor.masked_fill_(mask, value)
+    else:
+        tensor.index_put_([mask], value)
+
+
+def gradients(
+    outputs: list[Tensor], inputs: list[Tensor], seeds: list[Tensor | None], retain: bool, create: bool
+) -> list[Tensor]:
+    found: list[Tensor] = []
+    for grad in torch.autograd.grad(outputs, inputs, seeds, retain, create):  # type: ignore[arg-type]
+        assert grad is not None
+        found.append(grad)
+    return found
+
+
+def has_grad(tensor: Tensor) -> bool:
+    # TorchScript types `.grad` as a tensor, and gives an undefined one where Python has None.
+    grad: Tensor | None = tensor.grad
+    return grad is not None and torch.ops.prim.dtype(grad) == tensor.dtype
+
+
+def follow(tensor: Tensor, anchor: Tensor, anchor_dtype: int) -> Tensor:
+    """Repeat on `tensor` what `.to()` has done to `anchor`. It would not reach an attribute that isn't a buffer."""
+    recast = tensor.is_floating_point() and anchor.dtype != anchor_dtype  # type: ignore[comparison-overlap]
+    return tensor.to(anchor.device, anchor.dtype if recast else tensor.dtype)
+
+
+def probe(output: Tensor) -> Tensor:
+    """The gradient that backward is run on. It is linear, so the values don't matter."""
+    return torch.zeros_like(output).requires_grad_()
+
+
+def none_of(tensor: Tensor) -> Tensor:
+    """No elements. Whatever is made of them sends a gradient of exact zeros back to `tensor`."""
+    return tensor.unsqueeze(0).narrow(0, 0, 0)
+
+
+def transpose(inputs: list[Tensor], grads: list[Tensor], probes: list[Tensor], once: bool) -> list[Tensor]:
+    """For each probe, a tensor that passes its gradient to `inputs` as backward passed the probe to `grads`.
+
+    With `once`, differentiating that gradient raises.
+    """
+    outputs: list[Tensor] = []
+    seeds: list[Tensor | None] = []
+    zeros: list[Tensor] = []
+    for index in range(len(inputs)):
+        tensor, grad = inputs[index], grads[index]
+        if tensor.requires_grad and grad.dtype != torch.bool:
+            if grad.requires_grad:
+                outputs.append(grad)
+                seeds.append(tensor.to(grad.dtype).expand_as(grad))
+            if once:
+                # Of the stock operators without a second derivative, this is the cheapest.
+                zeros.append(torch.nn.functional.hardsigmoid(none_of(tensor)).sum())
+            elif not grad.requires_grad:
+                zeros.append(none_of(tensor).sum())
+    terms = list(probes)
+    if len(outputs) > 0:
+        found = torch.autograd.grad(outputs, probes, seeds, create_graph=True, allow_unused=True)  # type: ignore[arg-type]
+        for index in range(len(probes)):
+            term = found[index]
+            if term is not None:
+                terms[index] = term
+    if len(terms) > 1:
+        # Eager runs backward with zeros for an output that isn't used.
+        for other in terms:
+            zeros.append(none_of(other).sum())
+    for zero in zeros:
+        terms = [each + zero for each in terms]
+    return terms
+
+
+def curvature(slope: Tensor, tensor: Tensor, output: Tensor) -> Tensor:
+    """The derivative of an elementwise `slope`, which was computed from `tensor` and `output`. Absent if unusable."""
+    total = torch.zeros_like(tensor)
+    if slope.size() != tensor.size() or output.size() != tensor.size():
+        return absent()
+    if slope.requires_grad:
+        found = torch.autograd.grad([slope.sum()], [tensor, output], allow_unused=True)
+        direct, through_output = found[0], found[1]
+        if direct is not None:
+            total = total + direct
+        if through_output is not None:
+            total = total + through_output * slope.data
+    # Anything but a finite number would spoil the first derivative too.
+    return total if bool(torch.isfinite(total).all()) else absent()
+
+
+def bend(term: Tensor, tensor: Tensor, curve: Tensor) -> Tensor:
+    """`term`, with `curve` as its second derivative and the first unchanged."""
+    if curve.dtype == torch.bool:
+        return term
+    step = tensor.clone()
+    step.data.zero_()
+    return term + step * step * (curve / 2)
+
+
+def with_values(term: Tensor, output: Tensor) -> Tensor:
+    """The values and layout of `output`, and the gradient of `term`.
+
+    Adding a term that is worth zero would not do: `inf - inf` is NaN. Nor would `detach`, which freezing removes.
+    """
+    result = torch.empty_like(output).copy_(term)
+    result.data.copy_(output)
+    return result

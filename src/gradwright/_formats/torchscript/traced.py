@@ -1,0 +1,205 @@
+"""Builds a script module from a model's traces: a bare copy of its tree of modules, with generated methods."""
+
+import functools
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ... import _torch_private as private
+from ..._capture.function import Captured
+from ..._capture.members import Path, modules_of
+from ..._capture.model import CapturedModel
+from ..._capture.model_recording import Trace
+from ..._capture.signature import is_plain
+from ..._ir.graph import Kind
+from ..._ir.text import Names, block_text, identifier
+from ..._lines import Lines
+from .blocks import BlockWriter
+from .source import MODULE, Inexpressible, Namespace, literal, union
+from .variants import Variant, expression, parameter_type, type_of, write_variants
+
+_Parameter = inspect.Parameter
+
+
+def _access(path: Path) -> str:
+    return functools.reduce(lambda owner, name: f"getattr({owner}, {literal(name)})", path, "self")
+
+
+def _dotted(path: Path) -> str:
+    return ".".join(path) or "the model"
+
+
+def _arguments(signature: inspect.Signature, trace: Trace) -> dict[str, Any]:
+    """The trace's arguments by name, with `*args` and `**kwargs` spread out."""
+    args, kwargs = trace.inputs
+    found = {}
+    for name, value in signature.bind(*args, **kwargs).arguments.items():
+        kind = signature.parameters[name].kind
+        if kind is _Parameter.VAR_POSITIONAL:
+            found.update({f"{name}{index}": item for index, item in enumerate(value)})
+        else:
+            found.update(value if kind is _Parameter.VAR_KEYWORD else {name: value})
+    return found
+
+
+class _Builder:
+    def __init__(self, model: Any, captured: CapturedModel, callees: Mapping[Captured, str], space: Namespace) -> None:
+        self.model, self.captured, self.callees, self.space = model, captured, callees, space
+        self.modules = dict(modules_of(model))
+        self.assumptions: list[str] = []
+        # Tensors that the model reads from elsewhere, as attributes of the root.
+        self.outside: dict[int, tuple[str, torch.Tensor]] = {}
+        # The plain attributes that the traces use.
+        self.attributes: set[Path] = set(captured.states)
+        registered = [
+            ((*path, name), tensor)
+            for path, parts in ((path, private.module_parts(module)) for path, module in self.modules.items())
+            for name, tensor in {**parts.parameters, **parts.buffers}.items()
+            if tensor is not None and tensor.is_floating_point() and name not in parts.non_persistent
+        ]
+        self.anchor = registered[0] if registered else None
+
+    def _is_non_persistent(self, path: Path) -> bool:
+        return path[-1] in private.module_parts(self.modules[path[:-1]]).non_persistent
+
+    def _store(self, out: Lines, names: Names, path: Path, value: str) -> None:
+        if not path[-1].isidentifier():
+            raise Inexpressible(f"the attribute {path[-1]!r} can't be assigned")
+        owner = names.fresh("owner")
+        out.add(f"{owner} = {_access(path[:-1])}", f"{owner}.{path[-1]} = {value}")
+
+    def _read_member(self, out: Lines, names: Names, name: str, source: Path | torch.Tensor) -> None:
+        if isinstance(source, torch.Tensor):
+            out.add(f"{name} = self.{self.outside.setdefault(id(source), (f'_outside{len(self.outside)}', source))[0]}")
+            return
+        self.attributes.add(source)
+        out.add(f"{name} = {_access(source)}")
+        if source in self.captured.states and self.captured.states[source].optional:
+            # Unless the trace is specific to its being set, the value is not read.
+            out.add(f"{name} = {name} if {name} is not None else helpers.absent()")
+        elif self._is_non_persistent(source):
+            if self.anchor is None:
+                self.assumptions.append(f"the non-persistent buffer {_dotted(source)} is not moved by .to()")
+                return
+            out.add(f"{name} = helpers.follow({name}, {_access(self.anchor[0])}, {literal(self.anchor[1].dtype)})")
+            self._store(out, names, source, name)
+
+    def _body(self, out: Lines, names: Names, trace: Trace, values: dict[int, str]) -> None:
+        params = trace.block.params
+        out.add(*(f"{names[params[index]]} = {text}" for index, text in values.items()))
+        for param, source in zip(params[len(values) :], trace.members, strict=True):
+            self._read_member(out, names, names[param], source)
+        writer = BlockWriter(out, names, lambda call: self.callees[trace.uses[call].captured])
+        writer.nodes(trace.block)
+        results = [writer.arg(result) for result in trace.block.results]
+        for path, template in trace.writes.items():
+            self._store(out, names, path, expression(template, results, self.space))
+        out.add(f"return {expression(trace.outputs, results, self.space)}")
+
+    def _parameters(
+        self, signature: inspect.Signature, given: list[dict[str, Any]]
+    ) -> tuple[list[str], dict[str, str]]:
+        """The text of each parameter, and its type. Defaults are filled into `given`."""
+        used = dict.fromkeys(name for arguments in given for name in arguments)
+        spread = [name for name in used if name not in signature.parameters]
+        texts, declared, positional = [], {}, True
+        for name, parameter in signature.parameters.items():
+            members = [name] * (name in used)
+            if parameter.kind is _Parameter.VAR_POSITIONAL:
+                members = [extra for extra in spread if extra.removeprefix(name).isdigit()]
+            elif parameter.kind is _Parameter.VAR_KEYWORD:
+                members = [extra for extra in spread if extra not in declared]
+            # Past a parameter that is left out, a position would mean something else than in eager.
+            if not members or parameter.kind in (_Parameter.KEYWORD_ONLY, _Parameter.VAR_KEYWORD):
+                positional = False
+            for member in members:
+                if not member.isidentifier() or member in ("self", *self.space.names):
+                    raise Inexpressible(f"a parameter can't be called {member!r}")
+                default = parameter.default
+                if any(member not in arguments for arguments in given) and not is_plain(default):
+                    raise Inexpressible(f"only some examples pass `{member}`")
+                declared[member] = parameter_type([a.setdefault(member, default) for a in given], self.space)
+                texts += ["*"] * (not positional and "*" not in texts)
+                fits = is_plain(default) and union([declared[member], type_of(default, self.space)]) == declared[member]
+                fits |= default is None and declared[member].startswith("Optional[")
+                texts.append(f"{member}: {declared[member]}" + (f" = {literal(default)}" if fits else ""))
+        # Python allows no positional parameter without a default after one that has it.
+        end = texts.index("*") if "*" in texts else len(texts)
+        last = max((i for i in range(end) if " = " not in texts[i]), default=0)
+        return [text.partition(" = ")[0] if i < last else text for i, text in enumerate(texts)], declared
+
+    def method(self, name: str) -> Any:
+        traces = [trace for trace in self.captured.traces if trace.example.method == name]
+        signature = inspect.signature(getattr(self.model, name, self.model))
+        given = [_arguments(signature, trace) for trace in traces]
+        texts, declared = self._parameters(signature, given)
+        out, names, variants = Lines("    "), Names(declared), []
+        for trace, arguments in zip(traces, given, strict=True):
+            code = (
+                block_text(trace.block),
+                repr((trace.outputs, trace.writes)),
+                [m if type(m) is tuple else id(m) for m in trace.members],
+            )
+            variants.append(Variant(code, trace.input_examples, functools.partial(self._body, out, names, trace)))
+            for member in declared:
+                variants[-1].match(member, f"`{member}`", arguments[member], declared[member])
+        # A flag that changes nothing in any trace need not be tested.
+        modal = len({repr(variant.code) for variant in variants}) > 1 or len({repr(t.training) for t in traces}) == 1
+        for trace, variant in zip(traces, variants, strict=True):
+            for flag, words in ((True, "in training mode"), (False, "in evaluation mode")):
+                paths = [path for path, training in trace.training.items() if training is flag and modal]
+                if paths:
+                    test = " and ".join(f"{'' if flag else 'not '}{_access(path)}.training" for path in paths)
+                    others = f" and {len(paths) - 1} more are" if len(paths) > 1 else " is"
+                    variant.conditions.append((test, f"{_dotted(paths[0])}{others} {words}"))
+            for path, filled in trace.filled.items():
+                words = f"{_dotted(path)} is {'set' if filled else 'as at the start'}"
+                variant.conditions.append((f"{_access(path)} is {'not ' * filled}None", words))
+        returns = union(type_of(trace.outputs, self.space) for trace in traces)
+        with out.nested(f"def {name}({', '.join(['self', *texts])}) -> {returns}:"):
+            out.add("helpers.refuse_autocast()")
+            self.assumptions += write_variants(out, variants, "")
+        return self.space.define(name, str(out))
+
+    def mirror(self, path: Path, module: Any, methods: dict[str, Any], made: dict[int, Any]) -> torch.nn.Module:
+        is_module = isinstance(module, torch.nn.Module)
+        name = identifier(type(module).__name__ if is_module else getattr(module, "__name__", "model"))
+        states = {key[-1]: state for key, state in self.captured.states.items() if key[:-1] == path}
+        annotations = {key: torch.Tensor | None for key, state in states.items() if state.optional}
+        copy = type(name, (torch.nn.Module,), {**methods, "__module__": MODULE, "__annotations__": annotations})()
+        made[id(module)] = copy
+        if not is_module:
+            return copy  # type: ignore[no-any-return]
+        parts = private.module_parts(module)
+        copy.training = vars(module).get("training", True)
+        children = {
+            key: made[id(child)] if id(child) in made else self.mirror((*path, key), child, {}, made)
+            for key, child in parts.children.items()
+            if child is not None
+        }
+        parameters = {key: tensor for key, tensor in parts.parameters.items() if tensor is not None}
+        buffers = {key: t for key, t in parts.buffers.items() if t is not None and key not in parts.non_persistent}
+        private.fill_module(copy, parameters, buffers, children)
+        for key in sorted(a[-1] for a in self.attributes if a[:-1] == path and a[-1] not in {**parameters, **buffers}):
+            value, state = getattr(module, key, None), states.get(key)
+            if isinstance(value, torch.Tensor):
+                value = value if value.is_leaf else value.detach()
+            elif state is not None:
+                value = None if state.optional else float(value) if state.kind is Kind.FLOAT else value  # type: ignore[arg-type]
+            vars(copy)[key] = value
+        return copy  # type: ignore[no-any-return]
+
+
+def trace_model(
+    model: Any, captured: CapturedModel, callees: Mapping[Captured, str], space: Namespace
+) -> tuple[torch.jit.ScriptModule, list[str]]:
+    """The module, and what its methods assume about their arguments and its modes."""
+    builder = _Builder(model, captured, callees, space)
+    names = dict.fromkeys(trace.example.method for trace in captured.traces)
+    methods = {name: builder.method(name) for name in names}
+    methods = {name: method if name == "forward" else torch.jit.export(method) for name, method in methods.items()}
+    root = builder.mirror((), model, methods, {})
+    vars(root).update(builder.outside.values())
+    return torch.jit.script(root), builder.assumptions

@@ -1,0 +1,160 @@
+"""Writes a function that checks its arguments against several recordings and runs the one that fits."""
+
+import typing
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ..._capture.model_recording import OptionalOutput
+from ..._capture.signature import Hole
+from ..._ir.graph import NUMBERS, Kind
+from ..._ir.text import identifier
+from ..._lines import Lines
+from ..._trees import is_sequence
+from .source import TYPES, Inexpressible, Namespace, assuming, literal, tuple_of, union
+
+
+def type_of(template: Any, space: Namespace) -> str:
+    if type(template) is Hole:
+        return TYPES[template.kind]
+    if type(template) is OptionalOutput:
+        return "Optional[Tensor]"
+    if type(template) is list:
+        return f"List[{union([type_of(item, space) for item in template] or ['Tensor'])}]"
+    if type(template) is dict:
+        keys = union([type_of(key, space) for key in template] or ["str"])
+        return f"Dict[{keys}, {union([type_of(item, space) for item in template.values()] or ['Tensor'])}]"
+    if is_sequence(template):
+        types = [union([type_of(item, space)]) for item in template]
+        return (
+            _named_tuple(template, types, space)
+            if hasattr(template, "_fields")
+            else f"Tuple[{', '.join(types) or '()'}]"
+        )
+    literal(template)
+    plain = {type(None): "None", torch.dtype: "int", torch.device: "torch.device"}
+    return plain.get(type(template), type(template).__name__)
+
+
+def _named_tuple(template: Any, types: list[str], space: Namespace) -> str:
+    key = repr((type(template).__name__, template._fields, types))
+    if key not in space.names:
+        name = space.names[key] = space.unique(identifier(type(template).__name__))
+        fields = [(field, eval(text, space.names)) for field, text in zip(template._fields, types, strict=True)]
+        space.names[name] = typing.NamedTuple(name, fields)  # type: ignore[misc]
+        space.names[name].__module__ = space.names["__name__"]
+    return str(space.names[key])
+
+
+def expression(template: Any, values: Sequence[str], space: Namespace) -> str:
+    """Builds what `template` describes from the expressions for its holes."""
+    if type(template) is Hole:
+        return values[template.index]
+    if type(template) is OptionalOutput:
+        return f"({values[template.tensor.index]} if {values[template.present.index]} else None)"
+    if type(template) is dict:
+        pairs = ", ".join(f"{literal(key)}: {expression(item, values, space)}" for key, item in template.items())
+        return f"annotate({type_of(template, space)}, {{{pairs}}})"
+    if not is_sequence(template):
+        return literal(template)
+    items = [expression(item, values, space) for item in template]
+    if type(template) is list:
+        return f"annotate({type_of(template, space)}, [{', '.join(items)}])"
+    return (type_of(template, space) if hasattr(template, "_fields") else "") + tuple_of(items)
+
+
+@dataclass
+class Variant:
+    """One recording. `body` writes its statements, given an expression for each hole."""
+
+    # Equal for recordings with the same code.
+    code: Any
+    examples: Sequence[Any]
+    body: Callable[[dict[int, str]], None]
+    # What must hold for it to be right, each as a test and in words.
+    conditions: list[tuple[str, str]] = field(default_factory=list)
+    holes: dict[int, str] = field(default_factory=dict)
+
+    def match(self, name: str, words: str, template: Any, declared: str) -> None:
+        """Require the value `name`, of the type `declared`, to fit `template`."""
+        if template is None:
+            self.conditions.append((f"{name} is None", f"{words} is None"))
+            return
+        if declared.startswith("Optional["):
+            self.conditions.append((f"{name} is not None", f"{words} is not None"))
+            name = f"torch.ops.prim.unchecked_unwrap_optional({name})"
+        if type(template) is Hole:
+            self.holes[template.index] = name
+        elif is_sequence(template) or type(template) is dict:
+            if type(template) in (list, dict) or "List[" in declared[:14]:
+                self.conditions.append((f"len({name}) == {len(template)}", f"{words} has {len(template)} items"))
+            for key, item in template.items() if type(template) is dict else enumerate(template):
+                if type(template) is dict:
+                    self.conditions.append((f"{literal(key)} in {name}", f"{words} has the key {key!r}"))
+                siblings = template.values() if type(template) is dict else template if type(template) is list else ()
+                inner = "Optional[" if any(sibling is None for sibling in siblings) else ""
+                self.match(f"{name}[{literal(key)}]", f"{words}[{key!r}]", item, inner)
+        else:
+            self.conditions.append((f"{name} == {literal(template)}", f"{words} is {template!r}"))
+
+    def facts(self) -> list[str]:
+        """Tests that the example passes, the most telling first."""
+        tensors = {name: e for i, name in self.holes.items() if isinstance(e := self.examples[i], torch.Tensor)}
+        found = [f"{name}.dim() == {example.dim()}" for name, example in tensors.items()]
+        found += [f"{name}.dtype == {literal(example.dtype)}" for name, example in tensors.items()]
+        found += [f"{name} == {literal(e)}" for i, name in self.holes.items() if type(e := self.examples[i]) in NUMBERS]
+        found += [f"len({name}) == {len(e)}" for i, name in self.holes.items() if type(e := self.examples[i]) is list]
+        return found + [f"{name}.size({d}) == {n}" for name, e in tensors.items() for d, n in enumerate(e.shape)]
+
+
+def write_variants(out: Lines, variants: Sequence[Variant], subject: str) -> list[str]:
+    """Each body must end in `return`. The result is what the arguments are assumed to be.
+
+    Only the conditions make a variant right. Among variants with equal conditions, the one whose example the arguments
+    resemble is the best guess, and its own guards check the rest.
+    """
+    groups: dict[tuple[tuple[str, str], ...], list[Variant]] = {}
+    for variant in variants:
+        groups.setdefault(tuple(variant.conditions), []).append(variant)
+    options = [" and ".join(words for _, words in conditions) for conditions in groups]
+    assumption = "" if "" in options else f"{subject}{', or '.join(options)}"
+    for number, (conditions, group) in enumerate(groups.items(), 1):
+        test = " and ".join(test for test, _ in conditions) or "True"
+        if number < len(groups):
+            with out.nested(f"if {test}:"):
+                _write_group(out, group)
+            continue
+        if conditions:
+            out.add(f"helpers.guard({test}, {assuming(assumption or subject + options[-1])})")
+        _write_group(out, group)
+    return [assumption] if assumption else []
+
+
+def _write_group(out: Lines, group: list[Variant]) -> None:
+    for position, variant in enumerate(group):
+        rivals = [other.facts() for other in group[position + 1 :] if other.code != variant.code]
+        if not rivals:
+            variant.body(variant.holes)
+            return
+        own = variant.facts()
+        tests = [fact for facts in rivals if (fact := next((f for f in own if f not in facts), None))]
+        if any(".size(" in test for test in tests):
+            tests = [fact for fact in own if ".dim()" in fact] + tests
+        with out.nested(f"if {' and '.join(dict.fromkeys(tests)) or True}:"):
+            variant.body(variant.holes)
+
+
+def parameter_type(templates: Sequence[Any], space: Namespace) -> str:
+    """The one type that all of `templates` have."""
+    declared = union(type_of(template, space) for template in templates)
+    if "Union[" in declared:
+        raise Inexpressible(f"an argument would need the type {declared}")
+    return declared
+
+
+def as_int_list(template: Any) -> Any:
+    """TorchScript has one type for a shape, a list of integers and a tuple of them, if we let it convert."""
+    is_int = lambda item: type(item) is int or (type(item) is Hole and item.kind is Kind.INT)  # noqa: E731
+    return list(template) if is_sequence(template) and template and all(map(is_int, template)) else template

@@ -1,0 +1,89 @@
+"""Decides, on every call of an `Op`, whether a recording still applies. It is generated, to keep that cheap."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ._capture.signature import Hole, is_plain
+from ._capture.world import Read
+from ._ir.graph import Depends, Kind
+from ._state import MISSING
+from ._trees import is_sequence
+
+# From the arguments to the values for the holes, or None if they don't fit.
+Matcher = Callable[[tuple[Any, ...]], tuple[Any, ...] | None]
+
+
+class _Tests:
+    """No text of the user's goes into the source: every name and value is passed in as a constant."""
+
+    def __init__(self, examples: Sequence[Any], level: Depends) -> None:
+        self.examples, self.level = examples, level
+        self.tests: list[str] = []
+        self.constants: dict[str, Any] = {"MISSING": MISSING}
+        self.holes: dict[int, str] = {}
+
+    def constant(self, value: Any) -> str:
+        name = f"c{len(self.constants)}"
+        self.constants[name] = value
+        return name
+
+    def fits(self, name: str, template: Any, seen: tuple[int, ...] = ()) -> None:
+        add, constant = self.tests.append, self.constant
+        if type(template) is Hole:
+            self.hole(name, template)
+        elif (is_sequence(template) or type(template) is dict) and id(template) not in seen:
+            add(f"type({name}) is {constant(type(template))} and len({name}) == {len(template)}")
+            if type(template) is dict:
+                add(f"list({name}) == {constant(list(template))}")
+            for key, item in template.items() if type(template) is dict else enumerate(template):
+                self.fits(f"{name}[{constant(key)}]", item, (*seen, id(template)))
+        elif (is_plain(template) and template == template) or type(template).__name__ == "method":
+            add(f"type({name}) is {constant(type(template))} and {name} == {constant(template)}")
+        elif type(template) is set:
+            add(f"{name} == {constant(set(template))}")
+        elif type(template).__name__ == "ndarray":
+            add(f"{name} is {constant(template)} and {name}.tobytes() == {constant(template.tobytes())}")
+        else:
+            add(f"{name} is {constant(template)}")
+
+    def hole(self, name: str, hole: Hole) -> None:
+        example, add, constant = self.examples[hole.index], self.tests.append, self.constant
+        value = self.holes[hole.index] = f"v{hole.index}"
+        if hole.kind is not Kind.TENSOR:
+            add(f"type({value} := {name}) is float")
+            self.tests += [f"{value} == {constant(example)}"] * (self.level >= Depends.SCALARS)
+            return
+        kinds = (
+            (torch.Tensor, torch.nn.Parameter)
+            if type(example) is torch.nn.Parameter
+            else (type(example), torch.nn.Parameter)
+        )
+        add(f"type({value} := {name}) in {constant(kinds)} and {value}.dtype is {constant(example.dtype)}")
+        add(
+            f"{value}.shape == {constant(example.shape)}"
+            if self.level >= Depends.SIZES
+            else f"{value}.ndim == {example.ndim}"
+        )
+        add(f"{value}.is_cpu" if example.is_cpu else f"{value}.device == {constant(example.device)}")
+
+    def read(self, read: Read) -> None:
+        owner, name = self.constant(read.owner), self.constant(read.name)
+        if read.is_global:
+            self.fits(f"{owner}.get({name}, MISSING)", read.value)
+        else:
+            self.fits(f"getattr({owner}, {name}, MISSING)" if read.name else f"{owner}.cell_contents", read.value)
+
+
+def matcher(template: tuple[Any, ...], examples: Sequence[Any], level: Depends, reads: Sequence[Read]) -> Matcher:
+    """Accepts arguments like `examples` in what guards of this `level` can see, while all of `reads` still hold."""
+    tests = _Tests(examples, level)
+    for position, arg in enumerate(template):
+        tests.fits(f"args[{position}]", arg)
+    for read in {(id(read.owner), read.name): read for read in reads}.values():
+        tests.read(read)
+    values = "".join(f"{tests.holes[index]}, " for index in sorted(tests.holes))
+    source = f"lambda args: ({values}) if {' and '.join([f'len(args) == {len(template)}', *tests.tests])} else None"
+    made: Matcher = eval(source, tests.constants)
+    return made

@@ -1,0 +1,103 @@
+"""What was shipped, and what was verified about it. The same record is stored inside the file."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from ._formats.archive import FORMAT
+from ._lines import printable
+from ._version import __version__
+
+
+@dataclass(frozen=True)
+class ShippedFunction:
+    name: str
+    backend: str
+    assumptions: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Verification:
+    """Each of `matched` is a trial in which the file equalled eager. In those of `guarded`, a guard raised instead."""
+
+    order: int
+    devices: tuple[str, ...]
+    torch: str
+    matched: tuple[str, ...]
+    guarded: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Shipment:
+    """The result of `gw.ship`. `assumptions` are the model's own; each of `functions` has its own too."""
+
+    path: Path
+    # "scripted" or "traced".
+    method: str
+    functions: tuple[ShippedFunction, ...]
+    assumptions: tuple[str, ...]
+    verified: Verification
+
+    def __str__(self) -> str:
+        native = any(function.backend == "native" for function in self.functions)
+        return "\n".join([*description(self), "", *loading_lines(self.path, native)])
+
+
+def to_record(shipment: Shipment) -> dict[str, Any]:
+    fields = {name: value for name, value in asdict(shipment).items() if name != "path"}
+    return {"format": FORMAT, "gradwright": __version__, **fields}
+
+
+def from_record(path: Path, record: dict[str, Any]) -> Shipment:
+    functions = tuple(ShippedFunction(f["name"], f["backend"], tuple(f["assumptions"])) for f in record["functions"])
+    seen = record["verified"]
+    verified = Verification(
+        seen["order"], tuple(seen["devices"]), seen["torch"], tuple(seen["matched"]), tuple(seen["guarded"])
+    )
+    return Shipment(path, record["method"], functions, tuple(record["assumptions"]), verified)
+
+
+def description(shipment: Shipment) -> list[str]:
+    verified = shipment.verified
+    lines = [f"{shipment.path}: TorchScript, {shipment.method}"]
+    lines += [f"  assumes: {text}" for text in shipment.assumptions]
+    for function in shipment.functions:
+        lines += [f"  {function.name}: {function.backend}", *(f"    assumes: {text}" for text in function.assumptions)]
+    if not shipment.functions:
+        lines.append("  The examples reach no torch.autograd.Function.")
+    what = (
+        ["outputs", "outputs and gradients"][verified.order]
+        if verified.order < 2
+        else f"outputs and derivatives up to order {verified.order}"
+    )
+    lines += [
+        "",
+        f"Verified against eager: {what}, with torch {verified.torch}, on {' and '.join(verified.devices)} only",
+    ]
+    lines += [f"  equal: {trial}" for trial in verified.matched]
+    lines += [f"  raises: {trial}" for trial in verified.guarded]
+    return [printable(line) for line in lines]
+
+
+def loading_lines(path: Path, native: bool) -> list[str]:
+    python, cpp = repr(str(path)), json.dumps(str(path), ensure_ascii=False)
+    if not native:
+        return [
+            "Load it in Python, with nothing but torch:",
+            f"  model = torch.jit.load({python})",
+            "Load it in C++:",
+            f"  auto model = torch::jit::load({cpp});",
+        ]
+    folder = f"{path}.ops/"
+    return [
+        f"Keep the folder {printable(folder)} beside it. Load it in Python:",
+        f"  model = gradwright.load({python})",
+        "or with nothing but torch:",
+        f"  for name in json.load(open({folder + 'manifest.json'!r}))['libraries']:",
+        f"      torch.ops.load_library({folder!r} + name)",
+        f"  model = torch.jit.load({python})",
+        'Load it in C++, for each name under "libraries" in the manifest:',
+        f"  dlopen((std::string({json.dumps(folder, ensure_ascii=False)}) + name).c_str(), RTLD_NOW);",
+        f"  auto model = torch::jit::load({cpp});",
+    ]

@@ -1,0 +1,1 @@
+"""Compares a converted model with eager PyTorch, here and in a fresh process."""

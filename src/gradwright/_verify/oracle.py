@@ -1,0 +1,140 @@
+"""Eager PyTorch's answers to the trials, and the verdict on a converted model's."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .. import _torch_private as private
+from .._capture.members import modules_of, set_mode
+from .._capture.model_recording import Example
+from .._compare import difference
+from .._findings import codes
+from .._findings.errors import GradwrightError, Mismatch, summary
+from .._findings.finding import blame, defined_at
+from .._ir.graph import GUARD_PREFIX
+from .._shipment import Verification
+from .._state import preserved
+from .._trees import tensors_in
+from . import probe
+from .trials import Trial, trials_for
+
+_Calls = list[dict[str, Any]]
+
+
+def _registered(model: Any) -> dict[tuple[str, ...], torch.Tensor]:
+    """The tensors of the state_dict, each once."""
+    found: dict[int, tuple[tuple[str, ...], torch.Tensor]] = {}
+    for path, module in modules_of(model):
+        parts = private.module_parts(module)
+        for name, tensor in {**parts.parameters, **parts.buffers}.items():
+            if tensor is not None and name not in parts.non_persistent:
+                found.setdefault(id(tensor), ((*path, name), tensor))
+    return dict(found.values())
+
+
+def check_runs(model: Any, example: Example, outside: list[torch.Tensor]) -> None:
+    """Raises if the model itself fails on `example`."""
+    args, kwargs = probe.copies((example.args, example.kwargs))
+    try:
+        with preserved(model, outside):
+            example.callee(model)(*args, **kwargs)
+    except Exception as error:
+        where = blame(error) or defined_at(getattr(model, example.method, model))
+        raise GradwrightError(codes.EAGER_FAILS(f"the model fails on its example: {summary(error)}", where)) from error
+
+
+class Oracle:
+    """`outside` are the tensors that the model reads from elsewhere, and might change."""
+
+    def __init__(self, model: Any, examples: list[Example], order: int, outside: list[torch.Tensor]) -> None:
+        self.order, self.where = order, defined_at(getattr(model, "forward", model))
+        members = _registered(model)
+        tensors = [*members.values(), *tensors_in([(example.args, example.kwargs) for example in examples])]
+        self.devices = tuple(sorted({tensor.device.type for tensor in tensors})) or ("cpu",)
+        self.trials: list[tuple[Trial, dict[str, Any], _Calls]] = []
+        start = time.monotonic()
+        for trial in trials_for(examples, isinstance(model, torch.nn.Module)):
+            data = trial.as_data(order, list(members))
+            with preserved(model, outside):
+                if trial.training is not None:
+                    set_mode(model, trial.training)
+                expected = probe.observe(model, data)
+            if "outputs" in expected[0]:
+                self.trials.append((trial, data, expected))
+            elif trial.required:
+                check_runs(model, trial.example, outside)
+                raise GradwrightError(
+                    codes.EAGER_FAILS(f"the model fails on its example: {expected[0]['error']}", self.where)
+                )
+            if trial.required and "error" in expected[0]:
+                # Eager can't differentiate this far either, so there is nothing to compare with.
+                self.order = min(self.order, sum(key.endswith("gradients") for key in expected[0]))
+        self.seconds = time.monotonic() - start
+
+    def _mismatch(self, trial: Trial, problem: str) -> Mismatch:
+        return Mismatch(
+            codes.MISMATCH(f"the converted model differs from eager ({trial.label}): {problem}", self.where)
+        )
+
+    def _raises(self, trial: Trial, expected: _Calls, actual: _Calls) -> str | None:
+        """The guard that stopped the trial, if one did. Raises `Mismatch` on any other difference."""
+        for number, (wanted, got) in enumerate(zip(expected, actual, strict=False), 1):
+            shared = [key for key in wanted if key in got and key != "error"]
+            if problem := difference({key: got[key] for key in shared}, {key: wanted[key] for key in shared}):
+                raise self._mismatch(trial, problem + (f", in call {number}" if number > 1 else ""))
+            if "error" in got and "error" not in wanted:
+                if GUARD_PREFIX not in got["error"] or (trial.required and number == 1):
+                    raise self._mismatch(trial, f"it raises {got['error']}")
+                return str(got["error"].partition(GUARD_PREFIX)[2])
+        return None
+
+    def _verdict(self, results: Iterable[_Calls]) -> Verification:
+        matched, guarded = [], []
+        for (trial, _, expected), actual in zip(self.trials, results, strict=True):
+            guard = self._raises(trial, expected, actual)
+            matched += [trial.label] * (guard is None)
+            guarded += [f"{trial.label} (it assumes that {guard})"] * (guard is not None)
+        return Verification(self.order, self.devices, str(torch.__version__), tuple(matched), tuple(guarded))
+
+    def verify_here(self, load: Callable[[], Any]) -> Verification:
+        with preserved():
+            return self._verdict(probe.observe_file(load, data) for _, data, _ in self.trials)
+
+    def verify_fresh(self, path: Path) -> Verification:
+        """Try the file in a new process, started in an empty folder."""
+        with tempfile.TemporaryDirectory() as scratch:
+            job, results = Path(scratch, "trials"), Path(scratch, "results")
+            settings = {"threads": torch.get_num_threads(), "default_dtype": torch.get_default_dtype()}
+            torch.save({"trials": [probe.plain(data) for _, data, _ in self.trials], **settings}, job)
+            # Run by path, the probe would have its own folder on sys.path.
+            command = [sys.executable, "-c", Path(probe.__file__).read_text("utf-8"), str(path), str(job), str(results)]
+            # The child may have to find torch where we did.
+            home = str(Path(torch.__file__).parent.parent)
+            paths = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), home]))
+            limit = 120 + 100 * self.seconds
+            try:
+                done = subprocess.run(
+                    command,
+                    cwd=scratch,
+                    env={**os.environ, "PYTHONPATH": paths},
+                    stdin=subprocess.DEVNULL,
+                    capture_output=True,
+                    text=True,
+                    errors="replace",
+                    timeout=limit,
+                )
+            except subprocess.TimeoutExpired:
+                raise Mismatch(codes.MISMATCH(f"a fresh process didn't finish the trials in {limit:.0f} s")) from None
+            if done.returncode:
+                reason = (done.stderr.strip().splitlines() or [f"it ended with status {done.returncode}"])[-1]
+                raise Mismatch(
+                    codes.MISMATCH(f"a fresh process can't run the file: {reason}", help="Check its environment.")
+                )
+            return self._verdict(torch.load(results, weights_only=True))

@@ -1,0 +1,154 @@
+"""Runs trials on a model and says what happened.
+
+As a program, it does that to a shipped file in a process that has torch and nothing else of ours or the user's:
+
+    python probe.py MODEL TRIALS RESULTS
+
+So it imports nothing from gradwright, and trials and results are plain data.
+"""
+
+import contextlib
+import functools
+import json
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+# Of a larger gradient or buffer, a sample and a sum are kept. Each trial would otherwise cost a copy of the weights.
+SAMPLE = 65_536
+
+
+def _map(function: Callable[[torch.Tensor], Any], tree: Any, *, plain: bool = False) -> Any:
+    """With `plain`, named tuples and subclasses of dict lose their types."""
+    if isinstance(tree, dict):
+        return {key: _map(function, item, plain=plain) for key, item in tree.items()}
+    if isinstance(tree, tuple | list):
+        items = [_map(function, item, plain=plain) for item in tree]
+        return (
+            type(tree)(*items)
+            if hasattr(tree, "_fields") and not plain
+            else items
+            if type(tree) is list
+            else tuple(items)
+        )
+    return function(tree) if isinstance(tree, torch.Tensor) else tree
+
+
+def _tensors(tree: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+    _map(found.append, tree, plain=True)
+    return found
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().clone()
+
+
+def copies(tree: Any) -> Any:
+    return _map(lambda tensor: _copy(tensor).requires_grad_(tensor.requires_grad), tree)
+
+
+def plain(tree: Any) -> Any:
+    """`tree` without any class that another process would have to import."""
+    return _map(lambda tensor: tensor, tree, plain=True)
+
+
+def _digest(tensor: torch.Tensor) -> Any:
+    flat = tensor.detach().to_dense().flatten()
+    if flat.numel() <= SAMPLE:
+        return _copy(tensor.to_dense())
+    return {"sample": flat[:: flat.numel() // SAMPLE | 1].clone(), "mean size": flat.abs().sum() / flat.numel()}
+
+
+def _pull_back(outputs: list[torch.Tensor], sources: list[torch.Tensor], create_graph: bool) -> list[torch.Tensor]:
+    generator = torch.Generator().manual_seed(1)
+    # One draw per output whether or not it is used, so that the others get the same weights on both sides.
+    weights = [torch.randn(output.shape, generator=generator) for output in outputs]
+    terms = [(o * w.to(o)).sum().real for o, w in zip(outputs, weights, strict=True) if o.requires_grad]
+    grads: Any = [None] * len(sources)
+    if terms and sources:
+        # State that the model keeps may still need this graph in the next call.
+        grads = torch.autograd.grad(terms, sources, retain_graph=True, create_graph=create_graph, allow_unused=True)
+    return [torch.zeros_like(source) if grad is None else grad for source, grad in zip(sources, grads, strict=True)]
+
+
+def _member(model: Any, path: list[str]) -> Any:
+    return functools.reduce(getattr, path, model)
+
+
+def _call(model: Any, trial: dict[str, Any], seen: dict[str, Any]) -> None:
+    sources: dict[str, torch.Tensor] = {}
+    leaves = iter(trial["leaves"])
+
+    def fresh(tensor: torch.Tensor) -> torch.Tensor:
+        copy, is_leaf = _copy(tensor), next(leaves)
+        if not (tensor.requires_grad and trial["grad"] == "on"):
+            return copy
+        sources[f"input {len(sources)}"] = copy.requires_grad_()
+        return copy if is_leaf else copy.clone()
+
+    args, kwargs = _map(fresh, (trial["args"], trial["kwargs"]))
+    modes: dict[str, Any] = {"on": torch.enable_grad, "no_grad": torch.no_grad, "inference": torch.inference_mode}
+    with modes[trial["grad"]]():
+        output = (model if trial["method"] == "forward" else getattr(model, trial["method"]))(*args, **kwargs)
+    seen["outputs"], seen["arguments afterwards"] = _map(_copy, (output, (args, kwargs)), plain=True)
+    members = {".".join(path): _member(model, path) for path in trial["members"]}
+    seen["state"] = {name: _digest(tensor) for name, tensor in members.items()}
+    sources.update({name: tensor for name, tensor in members.items() if tensor.requires_grad and tensor.is_leaf})
+    current = _tensors(output)
+    for order in range(1, trial["order"] + 1 if trial["grad"] == "on" else 0):
+        with torch.enable_grad():
+            current = _pull_back(current, list(sources.values()), create_graph=order < trial["order"])
+        seen["gradients" if order == 1 else f"order-{order} gradients"] = dict(
+            zip(sources, map(_digest, current), strict=True)
+        )
+
+
+def observe(model: Any, trial: dict[str, Any]) -> list[dict[str, Any]]:
+    """What each call gave. An exception ends the list, as the "error" of its last entry."""
+    calls: list[dict[str, Any]] = []
+    for number in range(trial["calls"]):
+        torch.default_generator.manual_seed(number)
+        if torch.cuda.is_initialized():
+            torch.cuda.manual_seed_all(number)
+        calls.append({})
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                _call(model, trial, calls[-1])
+        except Exception as error:
+            lines = [line for line in str(error).splitlines() if line.strip()] or [""]
+            in_script = "TorchScript interpreter" in lines[0]
+            calls[-1]["error"] = (
+                lines[-1].removeprefix("builtins.") if in_script else f"{type(error).__name__}: {lines[0]}"
+            )
+            break
+    return calls
+
+
+def observe_file(load: Callable[[], Any], trial: dict[str, Any]) -> list[dict[str, Any]]:
+    """Each trial gets the model as it was saved."""
+    model = load()
+    if trial["training"] is not None:
+        model.train(trial["training"])
+    return observe(model, trial)
+
+
+def main(path: str, trials_path: str, results_path: str) -> None:
+    sys.modules["gradwright"] = None  # type: ignore[assignment]
+    warnings.simplefilter("ignore")
+    with contextlib.suppress(FileNotFoundError), open(f"{path}.ops/manifest.json", encoding="utf-8") as file:
+        for name in json.load(file)["libraries"]:
+            torch.ops.load_library(os.path.join(f"{path}.ops", name))
+    job = torch.load(trials_path, weights_only=True)
+    torch.set_num_threads(job["threads"])
+    torch.set_default_dtype(job["default_dtype"])
+    torch.save([observe_file(lambda: torch.jit.load(path), trial) for trial in job["trials"]], results_path)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,95 @@
+"""Makes up the calls that a converted model is tried on."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from .._capture.model_recording import Example
+from .._trees import tensors_in, tree_map
+
+MAX_SIZES = 4
+
+
+@dataclass(frozen=True)
+class Trial:
+    label: str
+    example: Example
+    # A guard may refuse any trial but these.
+    required: bool = False
+    grad: str = "on"
+    training: bool | None = None
+    # Two calls show state. TorchScript optimises a graph only after it has run it twice.
+    calls: int = 2
+
+    def as_data(self, order: int, members: list[tuple[str, ...]]) -> dict[str, Any]:
+        inputs = (self.example.args, self.example.kwargs)
+        args, kwargs = tree_map(
+            lambda t: t.detach().requires_grad_(t.requires_grad) if torch.is_tensor(t) else t, inputs
+        )
+        settings = {"method": self.example.method, "grad": self.grad, "training": self.training, "calls": self.calls}
+        leaves = [tensor.is_leaf for tensor in tensors_in(inputs)]
+        return {"args": args, "kwargs": kwargs, "leaves": leaves, "order": order, "members": members, **settings}
+
+
+def _changed(example: Example, change: Callable[[torch.Tensor], torch.Tensor], all_need_grad: bool = False) -> Example:
+    def visit(leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        made = change(leaf.detach()).requires_grad_(leaf.requires_grad or (all_need_grad and leaf.is_floating_point()))
+        return made if leaf.is_leaf else made.clone()
+
+    args, kwargs = tree_map(visit, (example.args, example.kwargs))
+    return replace(example, args=args, kwargs=kwargs)
+
+
+def _variations(example: Example, has_modes: bool) -> Iterator[Trial]:
+    generator = torch.Generator().manual_seed(0)
+
+    def perturbed(scale: float, shift: float) -> Callable[[torch.Tensor], torch.Tensor]:
+        def change(tensor: torch.Tensor) -> torch.Tensor:
+            if not tensor.is_floating_point():
+                return tensor.clone()
+            factor, offset = torch.rand((2, *tensor.shape), generator=generator).to(tensor)
+            return tensor * (scale * (0.75 + factor / 2)) + shift * offset
+
+        return change
+
+    def grown(size: int, first_only: bool) -> Callable[[torch.Tensor], torch.Tensor]:
+        def change(tensor: torch.Tensor) -> torch.Tensor:
+            for dim in range(min(tensor.dim(), 1) if first_only else tensor.dim()):
+                if tensor.size(dim) == size:
+                    tensor = torch.cat([tensor, tensor.narrow(dim, 0, 1)], dim)
+            return perturbed(1, 0)(tensor)
+
+        return change
+
+    yield Trial("the example", example, required=True, calls=3)
+    yield Trial("under no_grad", example, grad="no_grad")
+    yield Trial("in inference mode", example, grad="inference", calls=1)
+    if has_modes:
+        yield Trial("after train()", example, training=True)
+        yield Trial("after eval()", example, training=False)
+    tensors = tensors_in((example.args, example.kwargs))
+    if any(tensor.is_floating_point() for tensor in tensors):
+        yield Trial("perturbed values", _changed(example, perturbed(1, 0.1)))
+        yield Trial("values 16 times as large", _changed(example, perturbed(16, 0)))
+    if any(tensor.is_floating_point() and not tensor.requires_grad for tensor in tensors):
+        yield Trial("gradients for every input", _changed(example, torch.clone, all_need_grad=True))
+    shapes = set()
+    sizes = [size for size in dict.fromkeys(size for tensor in tensors for size in tensor.shape) if size][:MAX_SIZES]
+    for size, first_only in [(size, True) for size in sizes[:1]] + [(size, False) for size in sizes]:
+        other = _changed(example, grown(size, first_only))
+        label = ", ".join(str(list(tensor.shape)) for tensor in tensors_in((other.args, other.kwargs))[:6])
+        if label not in shapes:
+            shapes.add(label)
+            yield Trial(f"other sizes: {label}", other)
+
+
+def trials_for(examples: list[Example], has_modes: bool) -> list[Trial]:
+    found = []
+    for number, example in enumerate(examples, 1):
+        prefix = f"{example.method}, example {number}: " if len(examples) > 1 else ""
+        found += [replace(trial, label=prefix + trial.label) for trial in _variations(example, has_modes)]
+    return found
