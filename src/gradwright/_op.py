@@ -67,7 +67,7 @@ class Op:
     @property
     def backend(self) -> str | None:
         """What served the latest call: "native", "portable" or "eager". None before the first."""
-        return self._last and self._last.backend
+        return self._last.backend if self._last else None
 
     @property
     def source(self) -> str:
@@ -187,6 +187,7 @@ def _runner(captured: Captured, entry: _Entry, example: list[Any]) -> Callable[.
         entry.source = library.source
         return private.direct_call(loading.load(library))
 
+    call: Callable[..., Any]
     if entry.backend == "portable":
         from ._formats.torchscript import convert
 

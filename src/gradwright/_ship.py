@@ -28,13 +28,12 @@ def _examples(model: Any, inputs: Any, kwargs: dict[str, Any] | None) -> list[Ex
         given = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
         raise GradwrightError(codes.USAGE(f"the model is {given}", help="Pass an nn.Module or a function."))
     several = inputs if type(inputs) is list else [inputs]
-    if not several or not all(isinstance(item, tuple) or (item is inputs and torch.is_tensor(item)) for item in several):
+    if not several or not all(
+        isinstance(item, tuple) or (item is inputs and torch.is_tensor(item)) for item in several
+    ):
         advice = "Pass a tuple of positional arguments, or a list of such tuples for several examples."
         raise GradwrightError(codes.USAGE(f"`inputs` is a {type(inputs).__name__} that isn't understood", help=advice))
-    # Each example has a tuple of its own, by which its traces are recognised.
-    examples = [
-        Example((item,) if torch.is_tensor(item) else tuple(list(item)), dict(kwargs or {})) for item in several
-    ]
+    examples = [Example((item,) if torch.is_tensor(item) else tuple(item), dict(kwargs or {})) for item in several]
     for leaf in leaves([(example.args, example.kwargs) for example in examples]):
         if not (is_ordinary(leaf) if torch.is_tensor(leaf) else type(leaf) in (int, float, bool, str, type(None))):
             where = defined_at(getattr(model, "forward", model))

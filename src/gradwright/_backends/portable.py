@@ -94,9 +94,8 @@ def _is_elementwise(block: Block, sources: list[Value]) -> bool:
         if not tagged and node.name.removesuffix("_") not in _ELEMENTWISE:
             return False
         derived.update(node.results, written(node))
-    return not any(
-        Aliases(block).overlap(v, [w for w in derived if w is not v]) for n in block.nodes for v in written(n)
-    )
+    aliases = Aliases(block)
+    return not any(aliases.overlap(v, [w for w in derived if w is not v]) for n in block.nodes for v in written(n))
 
 
 def _higher(program: Program, sources: list[int], order: int) -> Higher:
@@ -137,7 +136,9 @@ def _check(program: Program) -> None:
     try:
         gradient_degrees(program)
     except Nonlinear as error:
-        raise _refusal(program, "backward isn't linear in its gradient", error.node and error.node.location) from None
+        raise _refusal(
+            program, "backward isn't linear in its gradient", error.node.location if error.node else None
+        ) from None
 
 
 def always_raises(program: Program) -> bool:

@@ -113,7 +113,8 @@ class _Capture:
 
     def _explore(self) -> tuple[list[Program], bool]:
         """Walk the tree of the Function's decisions on `requires_grad`, starting where every input needs a gradient."""
-        request, programs = self.request, []
+        request = self.request
+        programs: list[Program] = []
         pending: list[dict[int, bool]] = [{}]
         while pending and len(programs) < MAX_PROGRAMS:
             fixed = pending.pop(0)

@@ -282,7 +282,8 @@ class FunctionRecording(Interpreter):
     ) -> Block:
         recorder = self.recorder
         recorder.scopes, recorder.residuals, recorder.imported = [Scope(Block())], [], {}
-        block, unpacked = recorder.scopes[0].block, []
+        block = recorder.scopes[0].block
+        unpacked: list[Any] = []
 
         def unpack() -> tuple[Any, ...]:
             for item, value in to_save[len(unpacked) :]:

@@ -42,6 +42,8 @@ class Scope:
     site: Site | None = None
     known: dict[Any, Any] = field(default_factory=dict)
     guarded: set[Value] = field(default_factory=set)
+    # Conditions whose outcome is known here, because they led here.
+    decided: dict[Value, bool] = field(default_factory=dict)
     # Set while the block runs on values that would not have led into it: what to restore afterwards.
     undo: list[TensorBackup] | None = None
 
@@ -63,6 +65,7 @@ class Recorder:
         self.locate: Callable[[], Location] = lambda: NOWHERE
         self._values: dict[int, tuple[Any, Value]] = {}
         self._homes: dict[Value, Scope] = {}
+        self._negated: dict[Value, Value] = {}
         self._count = 0
         self._epoch = 0
 
@@ -240,6 +243,8 @@ class Recorder:
             depends = Depends.TYPES if primitive.reads is Depends.TYPES else max(depends, primitive.reads)
         node.results.append(Value(kind, max(depends, Depends.SIZES) if kind is Kind.TENSOR else depends))
         holder = self.define(node.results[0], example, text)
+        if name == "not":
+            self._negated[holder.value] = holders[0].value
         if primitive.stable or (name == "get" and kind is Kind.INT):
             self.scopes[-1].known[key] = holder
         return holder
@@ -287,6 +292,18 @@ class Recorder:
         message = f"{text} ({where.brief}: {where.text})" if where.text else f"{text} ({where.brief})"
         self.scopes[-1].guarded.add(holds)
         self.append(Guard((holds,), [], where, message, mirrors_raise))
+
+    def decided(self, flag: Any) -> Any:
+        """`flag` as a plain bool if the branch that we are in settles it, and otherwise as it is."""
+        if type(flag) is not Sym:
+            return flag
+        return next((scope.decided[flag.value] for scope in self.scopes if flag.value in scope.decided), flag)
+
+    def branch_scope(self, site: Site, condition: Sym, outcome: bool) -> Scope:
+        decided = {condition.value: outcome}
+        if condition.value in self._negated:
+            decided[self._negated[condition.value]] = not outcome
+        return Scope(Block(), site, decided=decided)
 
     def optional(self, tensor: torch.Tensor, present: Any) -> Any:
         return Maybe(tensor, present) if type(present) is Sym else tensor if present else None

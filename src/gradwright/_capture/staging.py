@@ -94,7 +94,7 @@ class Stager:
     def branch(self, site: Site, condition: Sym, then: Callable[[], Any], orelse: Callable[[], Any]) -> Any:
         """Record both sides, and return their merged results. If the side not taken fails, guard against it."""
         recorder, taken = self.recorder, bool(condition.example)
-        scope, count = Scope(Block(), site), len(recorder.findings)
+        scope, count = recorder.branch_scope(site, condition, not taken), len(recorder.findings)
         failure: BaseException | None = None
         try:
             other = self._record(scope, orelse if taken else then, speculative=True)
@@ -110,7 +110,9 @@ class Stager:
                 condition.concrete()
             return then() if taken else orelse()
         try:
-            own = self._record(Scope(Block(), site), then if taken else orelse, speculative=False)
+            own = self._record(
+                recorder.branch_scope(site, condition, taken), then if taken else orelse, speculative=False
+            )
         except Exception:
             if recorder.speculating or recorder.findings:
                 raise

@@ -431,7 +431,7 @@ class Maybe(Symbolic):
         self.tensor, self.present = tensor, present
 
     def concrete(self) -> Any:
-        return self.tensor if self.present else None
+        return self.tensor if self.present.recorder.decided(self.present) else None
 
 
 class Poison(Symbolic):

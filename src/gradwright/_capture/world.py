@@ -18,6 +18,7 @@ from .._state import MISSING, Snapshot
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _IMPURE_MODULES = frozenset(("random", "_random", "secrets", "time", "datetime", "_datetime", "uuid"))
 _IMPURE_MODULES |= {"posix", "nt", "io", "_io", "socket", "_socket", "_posixsubprocess"}
+_TORCH_SETTERS = ("manual_seed", "set_default_", "set_rng_state", "get_rng_state")
 
 
 def in_torch(code: types.CodeType) -> bool:
@@ -39,9 +40,12 @@ def is_library(module: str) -> bool:
 
 
 def is_impure(function: Any) -> bool:
-    """Whether calling `function` reads a clock, a file or a random generator that isn't torch's."""
+    """Whether calling `function` touches a clock, a file, a global setting, or the state of a random generator."""
     home = home_of(function)
-    return home in _IMPURE_MODULES or home.startswith("numpy.random") or function is input
+    is_setter = home.partition(".")[0] == "torch" and getattr(function, "__name__", "").startswith(_TORCH_SETTERS)
+    return (
+        home in _IMPURE_MODULES or home.startswith(("numpy.random", "torch.random")) or is_setter or function is input
+    )
 
 
 @dataclass(frozen=True)
@@ -110,7 +114,7 @@ class World:
             if isinstance(inner, types.FunctionType):
                 if (impure := self.scan(inner, [value.__self__] if inner is not value else [])) is not None:
                     return impure
-            elif hasattr(value, "__dict__") and value is not torch:
+            elif hasattr(value, "__dict__"):
                 if isinstance(value, type) and not is_library(value.__module__):
                     self.snapshot.add_shallow(value)
                 found = {name: _static_attribute(value, name) for name in names}

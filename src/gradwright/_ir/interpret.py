@@ -94,12 +94,12 @@ def choose(programs: Sequence[Program], args: Sequence[Any]) -> Program:
 def apply(program: Program, args: Sequence[Any], parent: Evaluator | None = None) -> tuple[torch.Tensor, ...]:
     """Run `program` as a Function, with autograd."""
     count = len(program.outputs)
-    parent = parent or Evaluator()
+    outer = parent or Evaluator()
 
     class Interpreted(torch.autograd.Function):
         @staticmethod
         def forward(ctx: Any, *_: Any) -> tuple[torch.Tensor, ...]:
-            results = Evaluator(None, parent.before_write, parent.max_iterations).block(program.forward, args)
+            results = Evaluator(None, outer.before_write, outer.max_iterations).block(program.forward, args)
             outputs, residuals = results[:count], list(zip(results[count:], program.saved, strict=True))
             ctx.save_for_backward(*[value if saved else None for value, saved in residuals])
             ctx.kept = [None if saved else value for value, saved in residuals]
@@ -114,7 +114,8 @@ def apply(program: Program, args: Sequence[Any], parent: Evaluator | None = None
             residuals = [a if flag else b for a, b, flag in zip(saved, ctx.kept, program.saved, strict=True)]
             return tuple(Evaluator().block(program.backward, [*residuals, *grads]))
 
-    outputs: tuple[torch.Tensor, ...] = Interpreted.apply(
+    function: Any = Interpreted
+    outputs: tuple[torch.Tensor, ...] = function.apply(
         *[arg if index in program.tracked else None for index, arg in enumerate(args)]
     )
     return outputs

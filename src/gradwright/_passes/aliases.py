@@ -29,40 +29,43 @@ def sources(node: Node) -> list[Value]:
     return _holders(node.args) if isinstance(node, Prim | Call) else []
 
 
+def _links(node: Node) -> list[tuple[Value, list[Value]]]:
+    """Pairs of a value and those whose memory it may have."""
+    if isinstance(node, If):
+        columns = zip(node.results, node.then.results, node.orelse.results, strict=True)
+        return [(result, _holders(sides)) for result, *sides in columns]
+    if isinstance(node, Loop):
+        rows = zip(node.results, node.body.params, node.args, node.body.results, strict=True)
+        return [link for result, param, *given in rows for link in ((param, _holders(given)), (result, [param]))]
+    if isinstance(node, Aten) and node.name in ("set_data", "set_"):
+        return [(node.args[0], _holders(node.args[1:]))]
+    return [(result, sources(node)) for result in _holders(node.results)]
+
+
 class Aliases:
-    """Sets of values that may share memory. Parameters of the block count as apart from each other."""
+    """Parameters of the block count as apart from each other."""
 
     def __init__(self, block: Block) -> None:
-        self._parent: dict[Value, Value] = {}
-        for node in walk(block):
-            if isinstance(node, If):
-                groups = list(zip(node.results, node.then.results, node.orelse.results, strict=True))
-            elif isinstance(node, Loop):
-                columns = zip(node.args, node.body.params, node.body.results, strict=True)
-                groups = [(result, column, ()) for result, column in zip(node.results, columns, strict=True)]
-            else:
-                groups = [(result, sources(node), ()) for result in _holders(node.results)]
-            if isinstance(node, Aten) and node.name in ("set_data", "set_"):
-                groups.append((node.args[0], node.args[1:], ()))
-            for first, *others in groups:
-                for other in _holders(others):
-                    if self.root(other) is not self.root(first):
-                        self._parent[self.root(first)] = self.root(other)
-        self._written = {self.root(value) for node in walk(block) for value in written(node)}
+        self._owners: dict[Value, frozenset[Value]] = {}
+        links = [link for node in walk(block) for link in _links(node) if link[1]]
+        changed = True
+        while changed:
+            changed = False
+            for value, others in links:
+                owners = self._of(value).union(*map(self._of, others))
+                changed |= owners != self._of(value)
+                self._owners[value] = owners
+        self._written = {owner for node in walk(block) for value in written(node) for owner in self._of(value)}
 
-    def root(self, value: Value) -> Value:
-        path = []
-        while value in self._parent:
-            path.append(value)
-            value = self._parent[value]
-        self._parent.update(dict.fromkeys(path, value))
-        return value
+    def _of(self, value: Value) -> frozenset[Value]:
+        """The values that may have allocated the memory of `value`."""
+        return self._owners.get(value) or frozenset((value,))
 
     def is_written(self, value: Value) -> bool:
-        return self.root(value) in self._written
+        return not self._written.isdisjoint(self._of(value))
 
     def overlap(self, value: Value, others: list[Value]) -> bool:
-        return any(self.root(value) is self.root(other) for other in others)
+        return any(not self._of(value).isdisjoint(self._of(other)) for other in others)
 
 
 def overwritten_inputs(program: Program) -> list[int]:

@@ -128,7 +128,7 @@ class _Analysis:
         self.degrees.update(dict.fromkeys(node.results, degree))
         for target in written(node):
             for other, before in self.degrees.items():
-                if self.aliases.root(other) is self.aliases.root(target):
+                if self.aliases.overlap(other, [target]):
                     self.degrees[other] = _join(before, degree)
             self.degrees[target] = degree
 

@@ -52,7 +52,7 @@ def _variations(example: Example, has_modes: bool) -> Iterator[Trial]:
             if not tensor.is_floating_point():
                 return tensor.clone()
             factor, offset = torch.rand((2, *tensor.shape), generator=generator).to(tensor)
-            return tensor * (scale * (0.75 + factor / 2)) + shift * offset
+            return torch.add(tensor * (scale * (0.75 + factor / 2)), offset, alpha=shift)
 
         return change
 

@@ -138,7 +138,7 @@ class Attributes(Machine):
         if isinstance(value, torch.Tensor):
             return self.tensor_method("__bool__", value)
         if type(value) is Sym:
-            return value.value.kind is Kind.DTYPE or convert(value, Kind.BOOL)
+            return value.value.kind is Kind.DTYPE or self.recorder.decided(convert(value, Kind.BOOL))
         if type(value) is SymList or type(value) is SymSeq:
             return (value.items if type(value) is SymList else value).length() != 0
         return self.natively(bool, value)
@@ -147,7 +147,7 @@ class Attributes(Machine):
         """`left is right`, which may be symbolic."""
         for one, other in ((left, right), (right, left)):
             if type(one) is Maybe and other is None:
-                return negate(one.present)
+                return negate(self.recorder.decided(one.present))
             if type(one) is Sym and isinstance(one, bool | torch.dtype) and isinstance(other, one.__class__):
                 return one == other
         return present(left) is present(right)

@@ -184,7 +184,8 @@ def _type(m: Attributes, *args: Any) -> Any:
 
 
 def _iter(m: Attributes, *args: Any) -> Any:
-    return iter(args[0]) if len(args) == 1 and isinstance(args[0], Symbolic) else NotImplemented
+    is_symbolic = len(args) == 1 and isinstance(args[0], Symbolic)
+    return iter(args[0]) if is_symbolic else NotImplemented
 
 
 def _next(m: Attributes, iterator: Any, *default: Any) -> Any:
@@ -279,7 +280,8 @@ _TABLE: list[tuple[Any, Handler]] = [
     (any, lambda m, iterable: negate(_all(m, iterable, wanted=False))),
     *((getattr(math, name), functools.partial(_math, name)) for name in MATH),
     *((getattr(math, name), functools.partial(_math, name)) for name in ("pow", "isnan", "isinf", "isfinite", "fabs")),
-    *((getattr(math, name), lambda m, x, f=getattr(math, name): f(_number(m, x))) for name in ("floor", "ceil")),
+    (math.floor, lambda m, x: math.floor(_number(m, x))),
+    (math.ceil, lambda m, x: math.ceil(_number(m, x))),
     *((query, lambda m, *args: False) for query in private.CONTEXT_QUERIES),
     (torch.Size, _size),
     (torch.is_tensor, lambda m, value: isinstance(present(value), torch.Tensor)),

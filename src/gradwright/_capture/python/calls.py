@@ -123,7 +123,7 @@ class Calls(Attributes):
 
     def _impure(self, function: Any) -> None:
         name = getattr(function, "__name__", "this")
-        self.recorder.refuse(codes.IMPURE, f"{name}() gives another result each time, or acts outside PyTorch")
+        self.recorder.refuse(codes.IMPURE, f"{name}() reads or changes state that can't be recorded")
 
     def _call_module(self, module: torch.nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         parts = private.module_parts(module)

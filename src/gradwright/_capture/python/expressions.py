@@ -239,7 +239,8 @@ class Expressions(Calls):
             return self.recorder.note("a message is not printed")
         if any(function is f for f in private.ASSERTIONS) and node.args:
             return self.require(node.args[0], lambda: function(False, "a condition does not hold"))
-        args, kwargs = self.items(node.args), {}
+        args = self.items(node.args)
+        kwargs: dict[str, Any] = {}
         for keyword in node.keywords:
             value = self.evaluate(keyword.value)
             kwargs.update({keyword.arg: value} if keyword.arg else value)

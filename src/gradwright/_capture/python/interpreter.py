@@ -13,7 +13,7 @@ from ..symbols import Sym, SymIter, both, usable
 from .attributes import present
 from .builtin_calls import staged_iterable
 from .calls import bind_arguments
-from .machine import Frame
+from .machine import Frame, OpenLoop
 from .source import Source, own_nodes
 from .statements import END_OF_FUNCTION, END_OF_ITERATION, Exit, Jump, Signal, Statements
 
@@ -89,20 +89,19 @@ class Interpreter(Statements):
 
     def _While(self, node: ast.While) -> _Outcome:
         site, policy = Site(node, is_loop=True), self.recorder.policy
-        level = policy.level(site)
+        possible = policy.level(site) is not Staging.FROZEN
 
         def test() -> Any:
             self.frame.line = node.lineno
             return self.condition(node.test)
 
-        for count in range(MAX_ITERATIONS):
+        for _ in range(MAX_ITERATIONS):
             running = test()
-            wanted = type(running) is Sym or (site in policy.forced and running)
-            if wanted and level is not Staging.FROZEN and count >= level:
+            if possible and (type(running) is Sym or (running and site in policy.forced)):
                 return self._stage(node, running, lambda: None, test)
             if not running:
                 return node.orelse
-            if (signal := self._unrolled(node, level is not Staging.FROZEN and site not in policy.forced)) is not None:
+            if (signal := self._unrolled(node, possible)) is not None:
                 return signal if signal.jump is Jump.RETURN else None
         raise self.recorder.stop(codes.TOO_LARGE, f"this loop runs more than {MAX_ITERATIONS:,} times")
 
@@ -110,12 +109,12 @@ class Interpreter(Statements):
         site, policy = Site(node, is_loop=True), self.recorder.policy
         iterable = present(self.evaluate(node.iter))
         self.frame.line = node.lineno
-        level, indexed = policy.level(site), staged_iterable(self, iterable)
-        possible = indexed is not None and level is not Staging.FROZEN
+        indexed = staged_iterable(self, iterable)
+        possible = indexed is not None and policy.level(site) is not Staging.FROZEN
         if indexed is not None and possible:
-            wanted = type(indexed.length) is Sym or indexed.length > MAX_UNROLLED or site in policy.forced
-            if wanted and (type(indexed.length) is Sym or indexed.length > level) and indexed.take():
-                return self._stage_for(node, indexed, level)
+            longest = 0 if site in policy.forced else MAX_UNROLLED
+            if (type(indexed.length) is Sym or indexed.length > longest) and indexed.take():
+                return self._stage_for(node, indexed)
         if hasattr(iterable, "__next__") and iterable in self.world:
             self.outside_write("this iterator")
             return None
@@ -124,59 +123,60 @@ class Interpreter(Statements):
             self.assign(node.target, usable(item))
             if (signal := self._unrolled(node, possible and site not in policy.forced)) is not None:
                 return signal if signal.jump is Jump.RETURN else None
-            self.frame.line = node.lineno
         return node.orelse
 
-    def _iterate(self, node: _Loop, body: list[ast.stmt], stageable: bool) -> Signal:
-        loops = self.frame.loops
-        loops.append((Site(node, is_loop=True), stageable))
+    def _iterate(self, node: _Loop, body: list[ast.stmt], loop: OpenLoop) -> Signal:
+        frame = self.frame
+        frame.loops.append(loop)
         try:
-            return self.execute(body, END_OF_ITERATION) or END_OF_ITERATION
+            signal = self.execute(body, END_OF_ITERATION)
         finally:
-            loops.pop()
-            self.frame.line = node.lineno
+            frame.loops.pop()
+        frame.line = node.lineno
+        return signal or END_OF_ITERATION
 
     def _unrolled(self, node: _Loop, stageable: bool) -> Signal | None:
         """Run the body once, as Python would. The result is None if the loop goes on."""
-        signal = self._iterate(node, node.body, stageable)
+        signal = self._iterate(node, node.body, OpenLoop(Site(node, is_loop=True), False, stageable))
         return None if signal.jump is Jump.LEAVE and signal.value == 0 else signal
 
-    def _stage_for(self, node: ast.For, indexed: SymIter, level: Staging) -> _Outcome:
-        if level is Staging.PEELED:
-            if not indexed.length > 0:
-                return node.orelse
-            self.assign(node.target, indexed.item(0))
-            if (signal := self._unrolled(node, False)) is not None:
-                return signal if signal.jump is Jump.RETURN else None
-        counter = [int(level)]
+    def _stage_for(self, node: ast.For, indexed: SymIter) -> _Outcome:
+        counter = [0]
 
         def start() -> None:
             self.name_value(counter[0], "index")
             self.assign(node.target, indexed.item(counter[0]))
             counter[0] += 1
 
+        def test() -> Any:
+            return indexed.length > counter[0]
+
         self.roots.append(counter)
         try:
-            return self._stage(node, indexed.length > counter[0], start, lambda: indexed.length > counter[0])
+            return self._stage(node, test(), start, test)
         finally:
             self.roots.pop()
 
     def _stage(self, node: _Loop, running: Any, start: Callable[[], None], test: Callable[[], Any]) -> _Outcome:
-        site, variable = Site(node, is_loop=True), _exit_variable(node)
+        """`start` begins an iteration, and `test` says whether there is another. The result is what runs next."""
+        site, variable, policy = Site(node, is_loop=True), _exit_variable(node), self.recorder.policy
         body, exits = _with_exits(node)
         self.store_name(self.frame, variable, 0)
 
         def step() -> Any:
             start()
-            signal = self._iterate(node, body, False)
+            signal = self._iterate(node, body, OpenLoop(site, staged=True))
             if signal.jump is Jump.RETURN:
-                raise self.recorder.policy.give_up(site, entirely=True)
+                raise policy.give_up(site, entirely=True)
             self.store_name(self.frame, variable, signal.value)
             if isinstance(node, ast.For):
                 return both(signal.value == 0, test())
             return self.choose(node.test, signal.value == 0, test, lambda: False)
 
-        self.stager.loop(site, running, step)
+        if policy.level(site) is Staging.PEELED:
+            running = bool(running) and step()
+        if running is not False:
+            self.stager.loop(site, running, step)
         endless = isinstance(node, ast.While) and isinstance(node.test, ast.Constant)
         breaks = any(type(child) is ast.Break for child in own_nodes(node))
         after: list[ast.stmt] = [_exit_test(node, code) for code in range(2, len(exits) + 2)]

@@ -28,6 +28,14 @@ _WANTED_PLAIN = frozenset(("__bool__", "__int__", "__float__", "__index__", "__l
 _WANTED_PLAIN |= {"dtype", "requires_grad", "is_cuda", "is_cpu", "is_floating_point", "is_complex", "is_contiguous"}
 
 
+@dataclass(frozen=True)
+class OpenLoop:
+    site: Site
+    staged: bool
+    # For one that is being unrolled: whether another attempt could stage it.
+    stageable: bool = False
+
+
 @dataclass(eq=False)
 class Frame:
     function: types.FunctionType
@@ -36,8 +44,7 @@ class Frame:
     declared_global: frozenset[str]
     line: int
     yielded: list[Any] = field(default_factory=list)
-    # The enclosing loops, each with whether it could still be staged instead of unrolled.
-    loops: list[tuple[Site, bool]] = field(default_factory=list)
+    loops: list[OpenLoop] = field(default_factory=list)
     handling: list[BaseException] = field(default_factory=list)
 
     @property

@@ -122,7 +122,7 @@ def source_of(function: types.FunctionType) -> Source | None:
                 node = _locate(code, text)
         except (SyntaxError, ValueError):
             node = None
-        source = node and describe(node)
+        source = describe(node) if node else None
         _known[id(code)] = code, None if source and source.is_generator and in_torch(code) else source
     return _known[id(code)][1]
 

@@ -82,17 +82,14 @@ class Statements(Expressions):
 
         value = self.stager.branch(Site(node), test, lambda: side(node.body), lambda: side(node.orelse))
         (jump,) = jumps
-        if jump is Jump.LEAVE and type(value) is Sym and not self._in_staged_loop():
+        if jump is Jump.LEAVE and type(value) is Sym and not frame.loops[-1].staged:
             raise self.ends_loop_early(Site(node))
         return jump and Signal(jump, value)
 
-    def _in_staged_loop(self) -> bool:
-        return any(scope.site == self.frame.loops[-1][0] for scope in self.recorder.scopes)
-
     def ends_loop_early(self, branch: Site) -> Restart:
         """A staged branch decides whether an unrolled loop goes on. Stage the loop, or else freeze the branch."""
-        if self.frame.loops and self.frame.loops[-1][1]:
-            self.recorder.policy.forced.add(self.frame.loops[-1][0])
+        if self.frame.loops and self.frame.loops[-1].stageable:
+            self.recorder.policy.forced.add(self.frame.loops[-1].site)
             return Restart()
         return self.recorder.policy.give_up(branch)
 

@@ -32,6 +32,8 @@ _REFLECTED = {f"__r{name}__": op for name, op in _OPERATORS.items()}
 _LEAVING = frozenset(
     "numpy tolist data_ptr storage untyped_storage apply_ map_ map2_ __array__ __dlpack__ __reduce_ex__".split()  # noqa: SIM905
 )
+# TorchScript passes a bool to these as an int, which would change the dtype of the result.
+_KEEPING_BOOL = frozenset(("add", "mul", "bitwise_and", "bitwise_or", "bitwise_xor"))
 _HOOKS = frozenset(("register_hook", "register_post_accumulate_grad_hook"))
 _DEVICE_FLAGS = {f"is_{name}": name for name in ("cpu", "cuda", "mps", "xpu", "meta", "xla")}
 _LAYOUT_FACTS = frozenset(("is_sparse", "is_sparse_csr", "is_quantized", "is_nested", "is_mkldnn", "layout"))
@@ -164,6 +166,10 @@ def call_function(recorder: Recorder, name: str, args: Sequence[Any], kwargs: di
         kwargs["alpha"] = args.pop(1)
     elif name.rstrip("_") in ("addcmul", "addcdiv") and len(args) == 4:
         kwargs["value"] = args.pop(1)
+    elif name.rstrip("_") in _KEEPING_BOOL and len(args) == 2 and number_kind(args[1]) is Kind.BOOL:
+        args[1] = call(recorder, "scalar_tensor", args[1], dtype=torch.bool)
+    elif name == "full" and number_kind(kwargs.get("fill_value", args[-1] if args else None)) is Kind.BOOL:
+        kwargs = {"dtype": torch.bool, **{key: value for key, value in kwargs.items() if value is not None}}
     requires_grad = kwargs.pop("requires_grad", False)
     results = try_call(recorder, overloads(name), args, kwargs)
     if results is not None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..._ir.effects import has_effect, written
-from ..._ir.graph import Aten, Block, Call, Guard, If, Kind, Loop, Node, Prim, Value
+from ..._ir.graph import Aten, Block, Call, Guard, If, Kind, Loop, Node, Prim, Value, values_in
 from ..._ir.primitives import MATH
 from ..._ir.text import Names
 from ..._lines import Lines
@@ -65,8 +65,8 @@ class BlockWriter:
 
     def __init__(self, out: Lines, names: Names, callee: Callable[[Call], str] | None = None) -> None:
         self.out, self.names, self.callee = out, names, callee
-        # Set while the arguments of an operator under `no_grad` are written.
-        self._cut: Callable[[Value], bool] = lambda value: False
+        # The arguments of an operator under `no_grad`, while it is written.
+        self._cut: set[Value] = set()
 
     def arg(self, arg: Any, list_type: str = "") -> str:
         if isinstance(arg, tuple):
@@ -75,7 +75,7 @@ class BlockWriter:
         if not isinstance(arg, Value):
             return literal(arg)
         name = self.names[arg]
-        if not self._cut(arg):
+        if arg not in self._cut:
             return name
         return {Kind.TENSOR: f"{name}.data", Kind.TENSORS: f"[item.data for item in {name}]"}.get(arg.kind, name)
 
@@ -85,23 +85,21 @@ class BlockWriter:
 
     def nodes(self, block: Block) -> None:
         for node in block.nodes:
-            if (
-                node.grad_mode is None
-                or (not isinstance(node, Aten | Call)
-                and not (isinstance(node, Prim) and has_effect(node)))
+            if node.grad_mode is None or (
+                not isinstance(node, Aten | Call) and not (isinstance(node, Prim) and has_effect(node))
             ):
                 self.node(node)
             elif not node.grad_mode and isinstance(node, Aten) and not has_effect(node):
                 # The optimiser merges equal operators whether or not one is under `no_grad`, so the inputs must differ.
-                self._cut = lambda value: True
+                self._cut = set(values_in(node.args))
                 self.node(node)
             else:
                 with self.out.nested("with torch.no_grad():"):
                     self.out.add(*["torch.set_grad_enabled(True)"] * node.grad_mode)
                     if not node.grad_mode and isinstance(node, Aten):
-                        self._cut = lambda value, targets=written(node): value not in targets  # type: ignore[misc]
+                        self._cut = set(values_in(node.args)) - set(written(node))
                     self.node(node)
-            self._cut = lambda value: False
+            self._cut = set()
 
     def node(self, node: Node) -> None:
         if isinstance(node, Guard):

@@ -1,4 +1,4 @@
-"""Functions that generated TorchScript calls. They are compiled into the shipped file, so they use stock operators only."""
+"""Functions that generated TorchScript calls. They are compiled into the shipped file."""
 
 import torch
 from torch import Tensor
@@ -35,7 +35,7 @@ def gradients(
     outputs: list[Tensor], inputs: list[Tensor], seeds: list[Tensor | None], retain: bool, create: bool
 ) -> list[Tensor]:
     found: list[Tensor] = []
-    for grad in torch.autograd.grad(outputs, inputs, seeds, retain, create):  # type: ignore[arg-type]
+    for grad in torch.autograd.grad(outputs, inputs, seeds, retain, create):
         assert grad is not None
         found.append(grad)
     return found
@@ -84,7 +84,7 @@ def transpose(inputs: list[Tensor], grads: list[Tensor], probes: list[Tensor], o
                 zeros.append(none_of(tensor).sum())
     terms = list(probes)
     if len(outputs) > 0:
-        found = torch.autograd.grad(outputs, probes, seeds, create_graph=True, allow_unused=True)  # type: ignore[arg-type]
+        found = torch.autograd.grad(outputs, probes, seeds, create_graph=True, allow_unused=True)
         for index in range(len(probes)):
             term = found[index]
             if term is not None:

@@ -95,7 +95,7 @@ class _Shadows:
 
     def cls(self, cls: type[torch.nn.Module]) -> type[torch.nn.Module]:
         if id(cls) not in self.made:
-            members = {}
+            members: dict[str, Any] = {}
             for base in reversed(cls.__mro__):
                 own = {} if is_library(base.__module__) else vars(base)
                 if overridden := [name for name in _BYPASSED if name in own]:

@@ -43,7 +43,7 @@ def _named_tuple(template: Any, types: list[str], space: Namespace) -> str:
     if key not in space.names:
         name = space.names[key] = space.unique(identifier(type(template).__name__))
         fields = [(field, eval(text, space.names)) for field, text in zip(template._fields, types, strict=True)]
-        space.names[name] = typing.NamedTuple(name, fields)  # type: ignore[misc]
+        space.names[name] = typing.NamedTuple(name, fields)
         space.names[name].__module__ = space.names["__name__"]
     return str(space.names[key])
 

@@ -208,7 +208,8 @@ void call_functionally(const Operators& operators, torch::jit::Stack& stack) {
   for (size_t i = 0; i < function.outputs.size(); ++i) {
     int input = function.outputs.begin()[i].input;
     bool dirty = input >= 0 && function.inputs.begin()[input].dirty;
-    stack.emplace_back(dirty ? inputs[input].toTensor().copy_(returned[i]) : returned[i]);
+    // Not copy_, whose functional form has no derivative. Adding to minus zero changes no value.
+    stack.emplace_back(dirty ? inputs[input].toTensor().fill_(-0.0).add_(returned[i]) : returned[i]);
   }
 }
 
