@@ -157,9 +157,9 @@ class ModelRecording(Interpreter):
         trace.findings, trace.notes = self.recorder.findings, self.recorder.notes
         # Assigned attributes live here, so the model itself is never written to.
         self.overlay: dict[Path, Any] = {}
-        self.at_entry: dict[Path, Any] = {}
-        # Those that no longer depend on their value at entry: staged code may or may not have assigned the others.
+        # Those that have been assigned for certain, and those that may have been, in staged code.
         self._assigned: set[Path] = set()
+        self._touched: set[Path] = set()
         self.roots.append(self.overlay)
 
     def _real(self, path: Path) -> Any:
@@ -172,7 +172,7 @@ class ModelRecording(Interpreter):
         if name == "training" and name in vars(module):
             self.trace.training[path[:-1]] = module.training
         state = self.knowledge.states.get(path)
-        if state and state.optional and path in self.at_entry and path not in self._assigned:
+        if state and state.optional and path not in self._assigned:
             self.trace.filled[path] = path in self.seeds
         value = self.overlay.get(path, MISSING)
         if value is _UNSET:
@@ -194,6 +194,7 @@ class ModelRecording(Interpreter):
         if state is None or name == "training" or name in parts.parameters or (state.optional and is_buffer):
             return False
         self.knowledge.states[path] = state
+        self._touched.add(path)
         if len(self.recorder.scopes) == 1:
             self._assigned.add(path)
         self.overlay[path] = convert(value, state.kind) if state.kind is not Kind.TENSOR else value
@@ -278,7 +279,6 @@ class ModelRecording(Interpreter):
                 start = self.seeds[path] if state.optional else self._real(path)
                 start = start if state.kind is Kind.TENSOR else convert(start, state.kind)
                 self.overlay[path] = recorder.member(path, state.kind, start)
-        self.at_entry = dict(self.overlay)
         args, kwargs = fill(trace.inputs, concrete(holders) if recorder.policy.concrete else holders)
         # The caller would see a change to a list or dict that it passed.
         self.world.add([arg for arg in (*args, *kwargs.values()) if type(arg) in (list, dict)])
@@ -295,7 +295,7 @@ class ModelRecording(Interpreter):
                 state = self.knowledge.states[path]
                 if state.optional and isinstance(value, torch.Tensor):
                     trace.next_seeds[path] = recorder.example(value).detach()
-                if value is not self.at_entry.get(path, MISSING):
+                if path in self._touched:
                     emptied = state.optional and not isinstance(value, torch.Tensor)
                     trace.writes[path] = None if emptied else self._output(value, block.results)
                     if state.optional and path not in self._assigned:

@@ -31,6 +31,8 @@ def kernel_source(group: Group) -> str:
     def operand(arg: Any, dtype: torch.dtype) -> str:
         text = names[arg] if isinstance(arg, Value) else literal(arg)
         same = isinstance(arg, Value) and (arg.dtype or torch.float64) is dtype
+        if isinstance(arg, Value) and arg.dtype is torch.bool and not same:
+            return f"gw::from_mask<{ELEMENT_TYPES[dtype]}>({text})"
         return text if same else f"{ELEMENT_TYPES[dtype]}({text})"
 
     with out.nested(f"GW_LOOP void {NAME}_loop(void* const* data, const double* numbers, int64_t count) {{", "}"):

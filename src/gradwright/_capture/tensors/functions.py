@@ -168,6 +168,9 @@ def call_function(recorder: Recorder, name: str, args: Sequence[Any], kwargs: di
         kwargs["value"] = args.pop(1)
     elif name.rstrip("_") in _KEEPING_BOOL and len(args) == 2 and number_kind(args[1]) is Kind.BOOL:
         args[1] = call(recorder, "scalar_tensor", args[1], dtype=torch.bool)
+    elif name in ("mul_", "multiply_") and len(args) == 2 and number_kind(args[1]) is Kind.FLOAT:
+        # Unlike the Python method, the overload for a number rounds it to the tensor's dtype first.
+        args[1] = call(recorder, "scalar_tensor", args[1], dtype=torch.float64)
     elif name == "full" and number_kind(kwargs.get("fill_value", args[-1] if args else None)) is Kind.BOOL:
         kwargs = {"dtype": torch.bool, **{key: value for key, value in kwargs.items() if value is not None}}
     requires_grad = kwargs.pop("requires_grad", False)

@@ -35,7 +35,8 @@ _PRIMITIVES |= {
     "item_int": "int({0})",
     "item_bool": "bool({0})",
     "grad_enabled": "torch.is_grad_enabled()",
-    "autocast_enabled": "helpers.autocast_enabled()",
+    # Each entry point has refused it already.
+    "autocast_enabled": "False",
     "ints": "{0}",
     "tensors": "{0}",
     "length": "len({0})",
@@ -82,6 +83,10 @@ class BlockWriter:
     def assign(self, targets: Sequence[Value], values: Sequence[Any]) -> None:
         if targets:
             self.out.add(f"{', '.join(self.names[t] for t in targets)} = {', '.join(map(self.arg, values))}")
+
+    def refuse_autocast(self, params: Sequence[Value]) -> None:
+        first = tuple(value for value in params if value.kind is Kind.TENSOR)[:1]
+        self.out.add(f"helpers.refuse_autocast({self.arg(first, 'List[Tensor]')})")
 
     def nodes(self, block: Block) -> None:
         for node in block.nodes:

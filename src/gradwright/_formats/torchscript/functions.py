@@ -86,7 +86,7 @@ def define_function(lowered: Lowered, space: Namespace) -> str:
     name, out, names = space.unique(f"{identifier(first.name)}_apply"), Lines("    "), Names()
     args = ", ".join(names[value] for value in first.inputs)
     with out.nested(_header(name, first.inputs, names, _returns(first))):
-        out.add("helpers.refuse_autocast()")
+        BlockWriter(out, names).refuse_autocast(first.inputs)
         for program, part in lowered.parts:
             if isinstance(part, Library):
                 loading.load(part)

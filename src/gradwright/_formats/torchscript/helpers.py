@@ -9,13 +9,18 @@ def guard(holds: bool, message: str) -> None:
         raise RuntimeError(message)
 
 
-def autocast_enabled() -> bool:
-    return torch.is_autocast_enabled() or torch.is_autocast_cpu_enabled()
+def _is_autocast(empty: Tensor) -> bool:
+    # Under autocast, TorchScript crashes on `is_autocast_enabled`. So this looks at the effect.
+    return torch.mm(empty, empty).dtype != torch.float32
 
 
-def refuse_autocast() -> None:
-    # TorchScript's own autocast picks other dtypes than eager's, and keeps its first choice.
-    guard(not autocast_enabled(), "gradwright: this was converted assuming that autocast is off")
+def refuse_autocast(tensors: list[Tensor]) -> None:
+    """TorchScript has an autocast of its own, which picks other dtypes than eager's."""
+    enabled = _is_autocast(torch.zeros([0, 0], dtype=torch.float32))
+    for tensor in tensors:
+        if not tensor.is_cpu:
+            enabled = enabled or _is_autocast(tensor.new_zeros([0, 0], dtype=torch.float32))
+    guard(not enabled, "gradwright: this was converted assuming that autocast is off")
 
 
 def absent() -> Tensor:

@@ -42,7 +42,7 @@ def define_apply(uses: Sequence[Use], callees: Mapping[Captured, str], space: Na
         def body(values: dict[int, str], captured: Captured = use.captured) -> None:
             out.add(f"outputs = {callees[captured]}({', '.join(values[index] for index in sorted(values))})")
             results = [f"outputs[{hole.index}]" for hole in holes(captured.output_template)]
-            out.add(f"return {expression(captured.output_template, results, space)}")
+            out.add(f"result = {expression(captured.output_template, results, space)}")
 
         variants.append(Variant(callees[use.captured], use.examples, body))
         for position, arg in enumerate(template):

@@ -86,17 +86,18 @@ class _Builder:
             out.add(f"{name} = helpers.follow({name}, {_access(self.anchor[0])}, {literal(self.anchor[1].dtype)})")
             self._store(out, names, source, name)
 
-    def _body(self, out: Lines, names: Names, trace: Trace, values: dict[int, str]) -> None:
+    def _body(self, out: Lines, names: Names, trace: Trace, returns: str, values: dict[int, str]) -> None:
         params = trace.block.params
         out.add(*(f"{names[params[index]]} = {text}" for index, text in values.items()))
         for param, source in zip(params[len(values) :], trace.members, strict=True):
             self._read_member(out, names, names[param], source)
         writer = BlockWriter(out, names, lambda call: self.callees[trace.uses[call].captured])
+        writer.refuse_autocast(params)
         writer.nodes(trace.block)
         results = [writer.arg(result) for result in trace.block.results]
         for path, template in trace.writes.items():
             self._store(out, names, path, expression(template, results, self.space))
-        out.add(f"return {expression(trace.outputs, results, self.space)}")
+        out.add(f"result = annotate({returns}, {expression(trace.outputs, results, self.space)})")
 
     def _parameters(
         self, signature: inspect.Signature, given: list[dict[str, Any]]
@@ -104,37 +105,43 @@ class _Builder:
         """The text of each parameter, and its type. Defaults are filled into `given`."""
         used = dict.fromkeys(name for arguments in given for name in arguments)
         spread = [name for name in used if name not in signature.parameters]
-        texts, declared, positional = [], {}, True
+        declared: dict[str, str] = {}
+        defaults: dict[str, str] = {}
+        keyword_only: list[str] = []
+        skipped = False
         for name, parameter in signature.parameters.items():
-            members = [name] * (name in used)
+            default = parameter.default
+            members = [name] * (name in used or type(default) in (int, float, bool, str, type(None)))
             if parameter.kind is _Parameter.VAR_POSITIONAL:
                 members = [extra for extra in spread if extra.removeprefix(name).isdigit()]
             elif parameter.kind is _Parameter.VAR_KEYWORD:
                 members = [extra for extra in spread if extra not in declared]
-            # Past a parameter that is left out, a position would mean something else than in eager.
-            if not members or parameter.kind in (_Parameter.KEYWORD_ONLY, _Parameter.VAR_KEYWORD):
-                positional = False
             for member in members:
-                if not member.isidentifier() or member in ("self", *self.space.names):
+                if not member.isidentifier() or member in ("self", "result", *self.space.names):
                     raise Inexpressible(f"a parameter can't be called {member!r}")
-                default = parameter.default
                 if any(member not in arguments for arguments in given) and not is_plain(default):
                     raise Inexpressible(f"only some examples pass `{member}`")
-                declared[member] = parameter_type([a.setdefault(member, default) for a in given], self.space)
-                texts += ["*"] * (not positional and "*" not in texts)
-                fits = is_plain(default) and union([declared[member], type_of(default, self.space)]) == declared[member]
-                fits |= default is None and declared[member].startswith("Optional[")
-                texts.append(f"{member}: {declared[member]}" + (f" = {literal(default)}" if fits else ""))
-        # Python allows no positional parameter without a default after one that has it.
-        end = texts.index("*") if "*" in texts else len(texts)
-        last = max((i for i in range(end) if " = " not in texts[i]), default=0)
-        return [text.partition(" = ")[0] if i < last else text for i, text in enumerate(texts)], declared
+                templates = [arguments.setdefault(member, default) for arguments in given]
+                declared[member] = parameter_type([*templates, *[None] * (default is None)], self.space)
+                if skipped:
+                    keyword_only.append(member)
+                elif default is None or (is_plain(default) and type_of(default, self.space) == declared[member]):
+                    defaults[member] = f" = {literal(default)}"
+                else:
+                    # No parameter without a default may follow one that has it.
+                    defaults = {}
+            # Past a parameter that is left out, a position would mean something else than in eager.
+            skipped |= not members or parameter.kind is _Parameter.VAR_POSITIONAL
+        texts = {name: f"{name}: {kind}{defaults.get(name, '')}" for name, kind in declared.items()}
+        last = [texts.pop(name) for name in keyword_only]
+        return [*texts.values(), *["*"] * bool(last), *last], declared
 
     def method(self, name: str) -> Any:
         traces = [trace for trace in self.captured.traces if trace.example.method == name]
         signature = inspect.signature(getattr(self.model, name, self.model))
         given = [_arguments(signature, trace) for trace in traces]
         texts, declared = self._parameters(signature, given)
+        returns = union(type_of(trace.outputs, self.space) for trace in traces)
         out, names, variants = Lines("    "), Names(declared), []
         for trace, arguments in zip(traces, given, strict=True):
             code = (
@@ -142,7 +149,9 @@ class _Builder:
                 repr((trace.outputs, trace.writes)),
                 [m if type(m) is tuple else id(m) for m in trace.members],
             )
-            variants.append(Variant(code, trace.input_examples, functools.partial(self._body, out, names, trace)))
+            variants.append(
+                Variant(code, trace.input_examples, functools.partial(self._body, out, names, trace, returns))
+            )
             for member in declared:
                 variants[-1].match(member, f"`{member}`", arguments[member], declared[member])
         # A flag that changes nothing in any trace need not be tested.
@@ -157,9 +166,7 @@ class _Builder:
             for path, filled in trace.filled.items():
                 words = f"{_dotted(path)} is {'set' if filled else 'as at the start'}"
                 variant.conditions.append((f"{_access(path)} is {'not ' * filled}None", words))
-        returns = union(type_of(trace.outputs, self.space) for trace in traces)
         with out.nested(f"def {name}({', '.join(['self', *texts])}) -> {returns}:"):
-            out.add("helpers.refuse_autocast()")
             self.assumptions += write_variants(out, variants, "")
         return self.space.define(name, str(out))
 

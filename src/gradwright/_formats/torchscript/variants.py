@@ -1,5 +1,6 @@
 """Writes a function that checks its arguments against several recordings and runs the one that fits."""
 
+import functools
 import typing
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -110,7 +111,7 @@ class Variant:
 
 
 def write_variants(out: Lines, variants: Sequence[Variant], subject: str) -> list[str]:
-    """Each body must end in `return`. The result is what the arguments are assumed to be.
+    """Each body must assign `result`, which is returned. This function returns what the arguments are assumed to be.
 
     Only the conditions make a variant right. Among variants with equal conditions, the one whose example the arguments
     resemble is the best guess, and its own guards check the rest.
@@ -120,30 +121,44 @@ def write_variants(out: Lines, variants: Sequence[Variant], subject: str) -> lis
         groups.setdefault(tuple(variant.conditions), []).append(variant)
     options = [" and ".join(words for _, words in conditions) for conditions in groups]
     assumption = "" if "" in options else f"{subject}{', or '.join(options)}"
-    for number, (conditions, group) in enumerate(groups.items(), 1):
-        test = " and ".join(test for test, _ in conditions) or "True"
-        if number < len(groups):
-            with out.nested(f"if {test}:"):
-                _write_group(out, group)
-            continue
-        if conditions:
-            out.add(f"helpers.guard({test}, {assuming(assumption or subject + options[-1])})")
-        _write_group(out, group)
+    arms: list[tuple[list[str], Callable[[], None]]] = []
+    for conditions, group in groups.items():
+        arms.append(([test for test, _ in conditions], functools.partial(_write_group, out, group)))
+    last_tests, last_body = arms.pop()
+
+    def guarded() -> None:
+        if last_tests:
+            out.add(f"helpers.guard({' and '.join(last_tests)}, {assuming(assumption or subject + options[-1])})")
+        last_body()
+
+    _write_chain(out, [*arms, ([], guarded)])
+    out.add("return result")
     return [assumption] if assumption else []
 
 
+def _write_chain(out: Lines, arms: Sequence[tuple[list[str], Callable[[], None]]]) -> None:
+    """An `if` statement that ends at the first arm without tests. Early returns beside `with` crash TorchScript."""
+    for position, (tests, body) in enumerate(arms):
+        if not tests and not position:
+            return body()
+        opening = f"{'elif' if position else 'if'} {' and '.join(dict.fromkeys(tests))}:" if tests else "else:"
+        with out.nested(opening):
+            body()
+        if not tests:
+            return None
+    return None
+
+
 def _write_group(out: Lines, group: list[Variant]) -> None:
+    arms: list[tuple[list[str], Callable[[], None]]] = []
     for position, variant in enumerate(group):
-        rivals = [other.facts() for other in group[position + 1 :] if other.code != variant.code]
-        if not rivals:
-            variant.body(variant.holes)
-            return
         own = variant.facts()
+        rivals = [other.facts() for other in group[position + 1 :] if other.code != variant.code]
         tests = [fact for facts in rivals if (fact := next((f for f in own if f not in facts), None))]
         if any(".size(" in test for test in tests):
             tests = [fact for fact in own if ".dim()" in fact] + tests
-        with out.nested(f"if {' and '.join(dict.fromkeys(tests)) or True}:"):
-            variant.body(variant.holes)
+        arms.append((tests, functools.partial(variant.body, variant.holes)))
+    _write_chain(out, arms)
 
 
 def parameter_type(templates: Sequence[Any], space: Namespace) -> str:

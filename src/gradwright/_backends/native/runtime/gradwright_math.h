@@ -64,6 +64,9 @@ GW_UNARY(trunc, trunc)
 // Both sides are computed before the choice, which lets the compiler make it a blend and not a branch.
 template <class T>
 GW_INLINE T where(bool condition, T a, T b) { return condition ? a : b; }
+// A plain cast from bool keeps GCC from vectorising the loop.
+template <class T>
+GW_INLINE T from_mask(bool mask) { return where(mask, T(1), T(0)); }
 // NaN wins, on either side.
 template <class T>
 GW_INLINE T maximum(T a, T b) { return where(a != a, a, where(a > b, a, b)); }

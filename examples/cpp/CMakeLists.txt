@@ -1,0 +1,9 @@
+# cmake -S examples/cpp -B build -DCMAKE_PREFIX_PATH="$(python -c 'import torch; print(torch.utils.cmake_prefix_path)')"
+# cmake --build build
+cmake_minimum_required(VERSION 3.18)
+project(host CXX)
+find_package(Torch REQUIRED)
+
+add_executable(host host.cpp)
+set_target_properties(host PROPERTIES CXX_STANDARD 20 CXX_STANDARD_REQUIRED ON)
+target_link_libraries(host PRIVATE torch ${CMAKE_DL_LIBS})

@@ -1,0 +1,151 @@
+import copy
+import pickle
+import warnings
+
+import pytest
+import torch
+from support import Spike, assert_equal, assert_matches, function, rand
+from torch.utils.checkpoint import checkpoint
+
+import gradwright as gw
+
+SETTINGS = {"slope": 1.0}
+
+
+@gw.compile
+class Leaky(torch.autograd.Function):
+    leak = 0.1
+
+    @staticmethod
+    def forward(x, gain, mode="hard"):
+        return x.relu() * gain if mode == "hard" else x * gain
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(inputs[0])
+
+    @staticmethod
+    def backward(ctx, grad):
+        return torch.where(ctx.saved_tensors[0] > 0, grad, grad * Leaky.leak) * SETTINGS["slope"], None, None
+
+
+def gradient(op, *args):
+    x = torch.tensor([-1.0, 1.0], requires_grad=True)
+    return torch.autograd.grad(op(x, *args).sum(), x)[0].tolist()
+
+
+@pytest.mark.parametrize("backend", ["auto", "native", "portable"])
+def test_it_compiles_again_for_arguments_that_it_has_not_met(backend):
+    op = gw.compile(Spike, backend=backend)
+    assert (op.backend, op.source) == (None, "")
+    for x in (rand(3), rand(2, 5, dtype=torch.float64), rand(), torch.randn(4)):
+        assert_matches(op.apply, Spike.apply, x)
+        assert op.backend == backend.replace("auto", "native")
+    assert "aten" in op.source
+
+
+def test_defaults_keywords_and_strings():
+    x = rand(5)
+    assert_equal(Leaky.apply(x, 2.0), x.relu() * 2)
+    assert_equal(Leaky(x, mode="soft", gain=2.0), x * 2)
+    assert Leaky.backend == "native"
+
+
+def test_a_changing_float_causes_no_new_recording():
+    op, x = gw.compile(Leaky), rand(3)
+    for step in range(5):
+        assert_equal(op(x, step / 4), x.relu() * step / 4)
+    assert op._recordings == 1
+
+
+def test_a_changed_global_or_attribute_is_never_served_stale(monkeypatch):
+    assert gradient(Leaky, 1.0) == pytest.approx([0.1, 1])
+    monkeypatch.setitem(SETTINGS, "slope", 2.0)
+    assert gradient(Leaky, 1.0) == pytest.approx([0.2, 2])
+    monkeypatch.setattr(Leaky, "leak", 0.25)
+    assert gradient(Leaky, 1.0) == [0.5, 2] and Leaky.backend == "native"
+
+
+def test_a_changed_config_object_closure_or_tensor_is_seen():
+    class Config:
+        slope = 1.0
+
+    config, scale, table = Config(), 1.0, torch.ones(2)
+
+    def forward(ctx, x, config):
+        ctx.config = config
+        return x.clone()
+
+    op = gw.compile(function(forward, lambda ctx, grad: (grad * ctx.config.slope * scale * table, None)))
+    assert gradient(op, config) == [1, 1]
+    config.slope, scale = 2.0, 3.0
+    table[0] = 5
+    assert gradient(op, config) == [30, 6] and op.backend == "native"
+
+
+def test_a_size_that_had_to_be_fixed_makes_another_recording():
+    fn = function(lambda ctx, x: x.clone(), lambda ctx, grad: grad * (1.0, 2.0, 3.0)[grad.size(0)])
+    op = gw.compile(fn)
+    for size in (1, 2, 1):
+        assert_matches(op, fn.apply, rand(size))
+        assert op.backend == "native"
+
+
+def test_what_cannot_be_compiled_runs_as_it_is_with_one_warning():
+    fn = function(lambda ctx, x: torch.from_numpy(x.detach().numpy() * 2))
+    op = gw.compile(fn)
+    with pytest.warns(UserWarning, match=r"(?s)runs Custom as it is.*numpy") as caught:
+        assert_matches(op, fn.apply, rand(3))
+        assert_matches(op, fn.apply, rand(3, 2))
+    assert (len(caught), op.backend) == (1, "eager")
+    with pytest.raises(gw.Unsupported):
+        gw.compile(fn, backend="native")(rand(3))
+
+
+def test_the_users_own_exception_comes_through():
+    def forward(ctx, x):
+        if (x < 0).any():
+            raise ValueError("negative")
+        return x.sqrt()
+
+    op = gw.compile(function(forward))
+    for _ in range(2):
+        with pytest.raises(ValueError, match="negative"):
+            op(-torch.ones(2))
+        assert op(torch.ones(2)).tolist() == [1, 1] and op.backend == "native"
+
+
+def test_the_first_call_may_come_under_any_mode():
+    x = rand(4, 4)
+    with torch.inference_mode():
+        assert_equal(gw.compile(Spike)(x * 1), Spike.apply(x))
+    op = gw.compile(Spike)
+    assert_matches(lambda x: checkpoint(lambda t: op(t * t), x, use_reentrant=False), lambda x: Spike.apply(x * x), x)
+    product = function(lambda ctx, x: x @ x)
+    with torch.autocast("cpu"):
+        assert_matches(gw.compile(product), product.apply, x)
+
+
+def test_transforms_get_the_original():
+    Leaky(rand(2), 1.0)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        assert torch.func.grad(lambda x: Leaky(x, 1.0).sum())(torch.tensor([-1.0, 1.0])).tolist() == pytest.approx(
+            [0.1, 1]
+        )
+
+
+def test_compiling_draws_no_random_numbers():
+    fn = function(lambda ctx, x: x + torch.rand_like(x))
+    assert_matches(gw.compile(fn), fn.apply, rand(3))
+
+
+def test_copies_and_pickles():
+    assert pickle.loads(pickle.dumps(Leaky)) is Leaky
+    for op in (copy.deepcopy(gw.compile(Spike)), pickle.loads(pickle.dumps(gw.compile(Spike)))):
+        assert_matches(op, Spike.apply, rand(3))
+
+
+def test_only_functions_are_compiled():
+    with pytest.raises(gw.Unsupported, match="takes a subclass"):
+        gw.compile(torch.nn.ReLU())

@@ -1,0 +1,108 @@
+"""Each of these fails when the private API behind it changes."""
+
+import pytest
+import torch
+from support import Spike, rand
+from torch import nn
+
+from gradwright import _torch_private as private
+
+aten = torch.ops.aten
+
+
+def test_schema():
+    schema = private.schema(aten.add.out)
+    assert (schema.name, schema.overload, schema.returns) == ("add", "out", ("Tensor",))
+    alpha, out = schema.formals[2:]
+    assert (alpha.type, alpha.keyword_only, alpha.default, alpha.written) == ("number", True, 1, False)
+    assert out.is_out and out.written and private.schema(aten.view.default).formals[0].aliased
+    types = [formal.type for formal in private.schema(aten.zeros.default).formals]
+    assert types[1:4] == ["Optional[ScalarType]", "Optional[Layout]", "Optional[Device]"]
+    assert private.schema(aten.conv2d.default).formals[3].length == 2
+    assert private.schema(aten.max.dim).return_names == ("values", "indices")
+
+
+def test_operators():
+    assert aten.add.Scalar in private.overloads("add") and aten.add.int not in private.overloads("add")
+    assert private.overloads("no_such_operator") == ()
+    assert private.operator_name(aten.add) == private.operator_name(aten.add.Tensor) == "aten::add"
+    assert private.is_composite(aten.dropout.default) and not private.is_composite(aten.add.Tensor)
+    assert private.direct_call(aten.neg.default)(torch.ones(())).item() == -1
+    assert int(torch.compiled_with_cxx11_abi()) == private.CXX11_ABI
+
+
+def test_torchs_c_functions():
+    functions = [torch.add, nn.functional.linear, torch.linalg.norm, torch.special.erf, torch.fft.fft]
+    assert all(map(private.is_torch_builtin, functions)) and not private.is_torch_builtin(len)
+    assert private.is_tensor_method(torch.Tensor.add) and not private.is_tensor_method(torch.add)
+
+
+def test_context():
+    x, seen = torch.ones(1), []
+    arguments = [((x,),), (x,), (x,), (), (x,), ()]
+    assert not any(query(*args) for query, args in zip(private.CONTEXT_QUERIES, arguments, strict=True))
+    with torch.device("cpu"):
+        assert private.function_mode_active()
+    torch.vmap(lambda t: seen.append(private.transforms_active()) or t)(x)
+    assert seen == [True] and not private.function_mode_active()
+    for assertion in private.ASSERTIONS:
+        with pytest.raises((AssertionError, RuntimeError, TypeError)):
+            assertion(False, "message")
+
+
+def test_versions_and_tensor_hooks():
+    x = torch.ones(1).add_(1)
+    assert private.version(x) == 1
+    private.set_version(x, 7)
+    assert private.version(x) == 7
+    x.requires_grad_().register_hook(print)
+    x.register_post_accumulate_grad_hook(repr)
+    assert private.tensor_hooks(x) == [print, repr]
+
+
+def test_modules():
+    module = nn.Linear(1, 1)
+    module.register_buffer("scratch", torch.ones(1), persistent=False)
+    module.register_full_backward_hook(print)
+    module.register_full_backward_pre_hook(len)
+    module.register_forward_pre_hook(repr, with_kwargs=True)
+    with nn.modules.module.register_module_forward_hook(str):
+        parts = private.module_parts(module)
+    assert (list(parts.parameters), list(parts.buffers), parts.non_persistent) == (
+        ["weight", "bias"],
+        ["scratch"],
+        {"scratch"},
+    )
+    assert (parts.backward_hooks, parts.pre_hooks, parts.post_hooks) == ([print, len], [(repr, True)], [(str, False)])
+    copy = private.copy_module(module, nn.Linear, {"child": nn.ReLU()})
+    assert copy.weight is module.weight and len(list(copy.children())) == 1 and not list(module.children())
+    empty = nn.Module()
+    private.fill_module(empty, {"a": module.weight}, {"b": module.scratch}, {"c": module})
+    assert list(empty.state_dict()) == ["a", "b", "c.weight", "c.bias"]
+
+
+def test_functions():
+    class Modern(torch.autograd.Function):
+        setup_context = staticmethod(print)
+
+    assert private.defines_setup_context(Modern) and not private.defines_setup_context(Spike)
+    wrapped = torch.autograd.function.once_differentiable(Spike.backward)
+    assert private.is_once_differentiable(wrapped) and not private.is_once_differentiable(Spike.backward)
+    alias = Spike.apply
+    with private.intercept_apply(lambda real, cls, args, kwargs: (cls, real(*args))):
+        assert alias(rand(1))[0] is Spike
+    assert torch.is_tensor(alias(rand(1)))
+
+
+def detached(x):
+    return x.detach()
+
+
+def test_torchscript():
+    scripted = torch.jit.script(detached)
+    assert private.python_original(scripted) is detached
+    (graph,) = private.script_graphs(scripted)
+    private.replace_operator(graph, "aten::detach", "prim::data")
+    assert "ops.prim.data(x)" in scripted.code
+    assert len(private.script_graphs(torch.jit.script(nn.ReLU()))) == 1
+    assert private.is_exported(torch.jit.export(lambda self: None)) and not private.is_exported(detached)

@@ -1,0 +1,63 @@
+"""The verifier, tested with planted faults."""
+
+import copy
+
+import pytest
+import torch
+from support import Net, function, rand
+
+import gradwright as gw
+from gradwright._capture.model_recording import Example
+from gradwright._compare import difference
+from gradwright._verify.oracle import Oracle
+
+
+class Faulty(Net):
+    def __init__(self, fault=None):
+        super().__init__()
+        self.fault = fault
+
+    def forward(self, x):
+        y = super().forward(x) + x.sum(-1, keepdim=True)
+        return y if self.fault is None else self.fault(self, x, y)
+
+
+def with_backward(backward):
+    return lambda model, x, y: function(lambda ctx, y: y.clone(), backward).apply(y)
+
+
+FAULTS = {
+    "the example.*outputs": lambda model, x, y: y * 1.001,
+    "the example.*gradients": with_backward(lambda ctx, grad: grad * 1.001),
+    "the example.*float64": lambda model, x, y: y.double(),
+    "the example.*state": lambda model, x, y: (model.second.bias.data.add_(1), y)[1],
+    "the example.*arguments": lambda model, x, y: (x.data.zero_(), y)[1],
+    "no_grad": lambda model, x, y: y + (not torch.is_grad_enabled()),
+    "eval": lambda model, x, y: y + (not model.training),
+    "16 times": lambda model, x, y: y + (x.abs().max() > 10),
+    "other sizes": lambda model, x, y: y + (len(x) != 2),
+    "other sizes.*raises": lambda model, x, y: y.view(2, 3),
+}
+
+
+@pytest.mark.parametrize("message", FAULTS)
+def test_a_planted_fault_is_caught(message):
+    model = Faulty()
+    oracle = Oracle(model, [Example((rand(2, 4),), {})], 1, [])
+    assert not oracle.verify_here(lambda: copy.deepcopy(model)).guarded
+    model.fault = FAULTS[message]
+    with pytest.raises(gw.Mismatch, match=message):
+        oracle.verify_here(lambda: copy.deepcopy(model))
+
+
+def test_a_guard_that_stops_a_trial_is_reported(tmp_path):
+    shipment = gw.ship(lambda x: x * {3: 2.0, 4: 3.0}[len(x)], rand(3), tmp_path / "model.pt")
+    (assumption,) = shipment.assumptions
+    assert assumption.startswith("x.size(0) is 3 (test_oracle.py")
+    assert shipment.verified.guarded == (f"other sizes: [4] (it assumes that {assumption})",)
+
+
+def test_rounding_noise_is_no_difference_but_nan_is():
+    expected = {"gradients": [torch.tensor([1e-8]), torch.tensor([3.0])]}
+    assert difference({"gradients": [torch.tensor([-2e-8]), torch.tensor([3.0])]}, expected) is None
+    assert "nan instead of 3" in difference({"gradients": [torch.tensor([1e-8]), torch.tensor([torch.nan])]}, expected)
