@@ -79,27 +79,30 @@ def time_case(contenders, size, calls):
 
 
 def first_call():
-    """Seconds from `gw.compile` to the first result, in a process that has imported only torch and gradwright."""
+    """In a new process: the seconds to import the compiler, and from `gw.compile` to the first result."""
     x = torch.randn(256, requires_grad=True)
     start = time.perf_counter()
-    op = gw.compile(Spike, backend="native")
-    op(x)
-    print(time.perf_counter() - start)
+    compile_function = gw.compile
+    imported = time.perf_counter()
+    compile_function(Spike, backend="native")(x)
+    print(imported - start, time.perf_counter() - imported)
 
 
 def time_builds(folder):
-    """The first call with an empty cache, with only the runtime in it, and with the Function too."""
-    command, cache = [sys.executable, __file__, "--first-call"], folder / "cache"
+    cache = folder / "cache"
 
-    def run():
-        return float(subprocess.check_output(command, env={**os.environ, "GRADWRIGHT_CACHE_DIR": str(cache)}))
-
-    empty, new = run(), []
-    for _ in range(5):
-        for library in cache.glob("*/libSpike_*.so"):
+    def run(forget):
+        for library in cache.glob("*/libSpike_*.so") if forget else ():
             library.unlink()
-        new.append(run())
-    return empty, statistics.median(new), statistics.median(run() for _ in range(5))
+        environment = {**os.environ, "GRADWRIGHT_CACHE_DIR": str(cache)}
+        printed = subprocess.check_output([sys.executable, __file__, "--first-call"], env=environment)
+        return [float(number) for number in printed.split()]
+
+    print("\n| first call in a process | seconds |\n|---|---|")
+    for label, forget, runs in [("empty cache", True, 1), ("new Function", True, 7), ("known Function", False, 7)]:
+        imports, calls = zip(*(run(forget) for _ in range(runs)), strict=True)
+        print(f"| {label} | {statistics.median(calls):.2f} |")
+    print(f"| importing the compiler, before any of these | {statistics.median(imports):.2f} |")
 
 
 def main():
@@ -126,10 +129,7 @@ def main():
             eager, *others = time_case(contenders, size, calls).values()
             print(f"| {label} | {eager * 1e6:,.0f} µs | " + " | ".join(f"{eager / t:.1f}x" for t in others) + " |")
         if not options.no_builds:
-            empty, new, known = time_builds(Path(scratch))
-            print(
-                f"\nFirst call: {empty:.0f} s with an empty cache, {new:.2f} s for a new Function, {known:.2f} s for a known one."
-            )
+            time_builds(Path(scratch))
 
 
 if __name__ == "__main__":

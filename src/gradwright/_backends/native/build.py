@@ -9,7 +9,6 @@ import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-import filelock
 import platformdirs
 import torch
 
@@ -58,6 +57,9 @@ def _cached(runtime: Runtime, name: str, build: Callable[[Path], None]) -> Path:
     path = root / runtime.name / name
     try:
         if not path.exists():
+            # Slow to import, and not needed for what is cached.
+            import filelock
+
             root.mkdir(mode=0o700, parents=True, exist_ok=True)
             path.parent.mkdir(exist_ok=True)
             with filelock.FileLock(f"{path}.lock"), tempfile.TemporaryDirectory(dir=path.parent) as scratch:
