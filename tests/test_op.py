@@ -149,3 +149,28 @@ def test_copies_and_pickles():
 def test_only_functions_are_compiled():
     with pytest.raises(gw.Unsupported, match="takes a subclass"):
         gw.compile(torch.nn.ReLU())
+
+
+def test_a_changed_default_dtype_is_seen():
+    fn = function(lambda ctx, x: torch.tensor([0.1]) + x.long())
+    op, x = gw.compile(fn), rand(3)
+    assert op(x).dtype is torch.float32
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert torch.equal(op(x), fn.apply(x)) and op.backend == "native"
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda ctx, x: x * getattr(x, "gain", 1),
+        lambda ctx, x: x * (2 if isinstance(x, torch.nn.Parameter) else 1),
+    ],
+)
+def test_what_belongs_to_one_tensor_object_is_not_compiled_away(forward):
+    weight = torch.nn.Parameter(torch.ones(2))
+    weight.gain = 2
+    with pytest.warns(UserWarning, match="as it is"):
+        assert gw.compile(function(forward))(weight).tolist() == [2, 2]

@@ -79,6 +79,7 @@ class _Tests:
 def matcher(template: tuple[Any, ...], examples: Sequence[Any], level: Depends, reads: Sequence[Read]) -> Matcher:
     """Accepts arguments like `examples` in what guards of this `level` can see, while all of `reads` still hold."""
     tests = _Tests(examples, level)
+    tests.tests.append(f"{tests.constant(torch.get_default_dtype)}() is {tests.constant(torch.get_default_dtype())}")
     for position, arg in enumerate(template):
         tests.fits(f"args[{position}]", arg)
     for read in {(id(read.owner), read.name): read for read in reads}.values():

@@ -239,3 +239,8 @@ def test_generated_code_says_where_each_line_came_from():
     source = generate(capture(Spike, rand(3)).programs[0]).source
     assert "return grad * (1 - x.abs()).clamp(min=0)" in source and "// support.py:" in source
     assert __file__.rpartition("/tests/")[0] not in source
+
+
+def test_an_in_place_product_rounds_as_eager_does():
+    fn = function(lambda ctx, x: x.clone().mul_(0.3))
+    assert_matches(recorded(fn, "native", rand(3)), fn.apply, rand(999, dtype=torch.bfloat16), rtol=0, atol=0)

@@ -409,3 +409,29 @@ def test_a_compiled_function_ships_like_the_original():
         return op(x) + op.apply(x * 2)
 
     assert_matches(converted(model, rand(3)), model, rand(5))
+
+
+def test_the_default_dtype_at_shipping_stays_in_the_file():
+    def forward(ctx, x):
+        ramp = torch.arange(x.size(0)) / 3 + torch.ones(x.shape) / 7 + torch.tensor(0.1)
+        return x * ramp + (x > 0) * 0.1 + torch.where(x > 1, 0.3, 0.7)
+
+    fn, x = function(forward), rand(5, dtype=torch.float64)
+    torch.set_default_dtype(torch.float64)
+    try:
+        loaded, expected = converted(lambda x: fn.apply(x), rand(3)), fn.apply(x)
+        assert torch.get_default_dtype() is torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert torch.equal(loaded(x), expected)
+
+
+def test_a_gradient_that_may_be_none():
+    def model(x, *unused):
+        return x * 2 if x.grad is None else x + x.grad
+
+    loaded, x = converted(model, rand(3)), rand(4)
+    assert_equal(loaded(x), x * 2)
+    x.grad = torch.ones(4)
+    with pytest.raises(torch.jit.Error, match="assuming that"):
+        loaded(x)

@@ -61,3 +61,15 @@ def test_rounding_noise_is_no_difference_but_nan_is():
     expected = {"gradients": [torch.tensor([1e-8]), torch.tensor([3.0])]}
     assert difference({"gradients": [torch.tensor([-2e-8]), torch.tensor([3.0])]}, expected) is None
     assert "nan instead of 3" in difference({"gradients": [torch.tensor([1e-8]), torch.tensor([torch.nan])]}, expected)
+
+
+def test_a_trial_on_which_eager_never_ends_is_dropped(monkeypatch):
+    monkeypatch.setattr("gradwright._verify.oracle.MIN_PATIENCE", 0.2)
+
+    def model(x):
+        while x.abs().max() > 10:
+            x = -x
+        return x * 2
+
+    labels = [trial.label for trial, _, _ in Oracle(model, [Example((torch.ones(3),), {})], 1, []).trials]
+    assert "perturbed values" in labels and "values 16 times as large" not in labels

@@ -112,6 +112,9 @@ class _FunctionRecorder(Recorder):
     def grad_enabled(self) -> Any:
         return super().grad_enabled() if self.in_backward else False
 
+    def read_identity(self, what: str) -> None:
+        self.refuse(codes.CONSTRUCT, f"{what} can't be seen from a compiled Function", "Pass it as an argument.")
+
     def use_autograd(self, what: str, create_graph: bool = False) -> None:
         raise self.stop(
             codes.CONSTRUCT,

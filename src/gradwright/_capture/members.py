@@ -22,14 +22,17 @@ def modules_of(model: Any, path: Path = (), seen: set[int] | None = None) -> Ite
             yield from modules_of(child, (*path, name), seen)
 
 
-def tensors_of(model: Any) -> dict[Path, torch.Tensor]:
-    """Parameters, buffers and plain tensor attributes. A tensor in two places is listed at the first."""
+def tensors_of(model: Any, *, persistent: bool = False) -> dict[Path, torch.Tensor]:
+    """Parameters, buffers and plain tensor attributes, or with `persistent` those of the state_dict.
+
+    A tensor in two places is listed at the first.
+    """
     found: dict[int, tuple[Path, torch.Tensor]] = {}
-    for registered in (True, False):
+    for registered in (True,) if persistent else (True, False):
         for path, module in modules_of(model):
             parts = private.module_parts(module)
             for name, value in ({**parts.parameters, **parts.buffers} if registered else vars(module)).items():
-                if isinstance(value, torch.Tensor):
+                if isinstance(value, torch.Tensor) and not (persistent and name in parts.non_persistent):
                     found.setdefault(id(value), ((*path, name), value))
     return dict(found.values())
 

@@ -85,6 +85,9 @@ class Recorder:
     def grad_enabled(self) -> Any:
         return self.prim("grad_enabled", text="torch.is_grad_enabled()") if self.grad_mode is None else self.grad_mode
 
+    def read_identity(self, what: str) -> None:
+        """Called before `what` is read: something that belongs to one tensor object, and not to its data."""
+
     def use_autograd(self, what: str, create_graph: bool = False) -> None:
         """Called before `what` records or runs autograd."""
         raise NotImplementedError

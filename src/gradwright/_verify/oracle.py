@@ -1,18 +1,18 @@
 """Eager PyTorch's answers to the trials, and the verdict on a converted model's."""
 
+import contextlib
 import os
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from .. import _torch_private as private
-from .._capture.members import modules_of, set_mode
+from .._capture.members import set_mode, tensors_of
 from .._capture.model_recording import Example
 from .._compare import difference
 from .._findings import codes
@@ -26,17 +26,31 @@ from . import probe
 from .trials import Trial, trials_for
 
 _Calls = list[dict[str, Any]]
+MIN_PATIENCE = 2.0
 
 
-def _registered(model: Any) -> dict[tuple[str, ...], torch.Tensor]:
-    """The tensors of the state_dict, each once."""
-    found: dict[int, tuple[tuple[str, ...], torch.Tensor]] = {}
-    for path, module in modules_of(model):
-        parts = private.module_parts(module)
-        for name, tensor in {**parts.parameters, **parts.buffers}.items():
-            if tensor is not None and name not in parts.non_persistent:
-                found.setdefault(id(tensor), ((*path, name), tensor))
-    return dict(found.values())
+class _TooSlow(BaseException):
+    pass
+
+
+@contextlib.contextmanager
+def _deadline(seconds: float | None) -> Iterator[None]:
+    """A loop that converges on the example may never do so on values that we made up."""
+    if seconds is None or sys.getprofile() is not None:
+        yield
+        return
+    end = time.monotonic() + seconds
+
+    def check(*event: Any) -> None:
+        if time.monotonic() > end:
+            raise _TooSlow
+
+    # Unlike a signal, this works in any thread and leaves the user's handlers alone.
+    sys.setprofile(check)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
 
 
 def check_runs(model: Any, example: Example, outside: list[torch.Tensor]) -> None:
@@ -55,17 +69,23 @@ class Oracle:
 
     def __init__(self, model: Any, examples: list[Example], order: int, outside: list[torch.Tensor]) -> None:
         self.order, self.where = order, defined_at(getattr(model, "forward", model))
-        members = _registered(model)
+        members = tensors_of(model, persistent=True)
         tensors = [*members.values(), *tensors_in([(example.args, example.kwargs) for example in examples])]
         self.devices = tuple(sorted({tensor.device.type for tensor in tensors})) or ("cpu",)
         self.trials: list[tuple[Trial, dict[str, Any], _Calls]] = []
-        start = time.monotonic()
+        start, patience = time.monotonic(), MIN_PATIENCE
         for trial in trials_for(examples, isinstance(model, torch.nn.Module)):
             data = trial.as_data(order, list(members))
-            with preserved(model, outside):
-                if trial.training is not None:
-                    set_mode(model, trial.training)
-                expected = probe.observe(model, data)
+            began = time.monotonic()
+            try:
+                with preserved(model, outside), _deadline(None if trial.required else patience):
+                    if trial.training is not None:
+                        set_mode(model, trial.training)
+                    expected = probe.observe(model, data)
+            except _TooSlow:
+                continue
+            if trial.required:
+                patience = max(patience, 20 * (time.monotonic() - began))
             if "outputs" in expected[0]:
                 self.trials.append((trial, data, expected))
             elif trial.required:
@@ -104,15 +124,22 @@ class Oracle:
         return Verification(self.order, self.devices, str(torch.__version__), tuple(matched), tuple(guarded))
 
     def verify_here(self, load: Callable[[], Any]) -> Verification:
-        with preserved():
-            return self._verdict(probe.observe_file(load, data) for _, data, _ in self.trials)
+        """Try the model in this process, but with the default dtype of a fresh one."""
+        default = torch.get_default_dtype()
+        torch.set_default_dtype(torch.float32)
+        try:
+            with preserved():
+                return self._verdict(probe.observe_file(load, data) for _, data, _ in self.trials)
+        finally:
+            torch.set_default_dtype(default)
 
     def verify_fresh(self, path: Path) -> Verification:
         """Try the file in a new process, started in an empty folder."""
         with tempfile.TemporaryDirectory() as scratch:
             job, results = Path(scratch, "trials"), Path(scratch, "results")
-            settings = {"threads": torch.get_num_threads(), "default_dtype": torch.get_default_dtype()}
-            torch.save({"trials": [probe.plain(data) for _, data, _ in self.trials], **settings}, job)
+            torch.save(
+                {"trials": [probe.plain(data) for _, data, _ in self.trials], "threads": torch.get_num_threads()}, job
+            )
             # Run by path, the probe would have its own folder on sys.path.
             command = [sys.executable, "-c", Path(probe.__file__).read_text("utf-8"), str(path), str(job), str(results)]
             # The child may have to find torch where we did.

@@ -67,7 +67,7 @@ def _digest(tensor: torch.Tensor) -> Any:
 def _pull_back(outputs: list[torch.Tensor], sources: list[torch.Tensor], create_graph: bool) -> list[torch.Tensor]:
     generator = torch.Generator().manual_seed(1)
     # One draw per output whether or not it is used, so that the others get the same weights on both sides.
-    weights = [torch.randn(output.shape, generator=generator) for output in outputs]
+    weights = [torch.randn(output.shape, generator=generator, dtype=torch.float32) for output in outputs]
     terms = [(o * w.to(o)).sum().real for o, w in zip(outputs, weights, strict=True) if o.requires_grad]
     grads: Any = [None] * len(sources)
     if terms and sources:
@@ -146,7 +146,6 @@ def main(path: str, trials_path: str, results_path: str) -> None:
             torch.ops.load_library(os.path.join(f"{path}.ops", name))
     job = torch.load(trials_path, weights_only=True)
     torch.set_num_threads(job["threads"])
-    torch.set_default_dtype(job["default_dtype"])
     torch.save([observe_file(lambda: torch.jit.load(path), trial) for trial in job["trials"]], results_path)
 
 

@@ -72,6 +72,8 @@ class Attributes(Machine):
         owner = present(owner)
         member = getattr(type(owner), name, None)
         if isinstance(owner, torch.Tensor):
+            if name == "__dict__" or not hasattr(torch.Tensor, name):
+                self.recorder.read_identity(f"a tensor's own attribute .{name}")
             if not inspect.isdatadescriptor(member) or name == "__dict__":
                 return getattr(owner, name)
             value = functions.get_attribute(self.recorder, owner, name)

@@ -178,6 +178,13 @@ def _getattr(m: Attributes, owner: Any, name: str, default: Any = MISSING) -> An
         return default
 
 
+def _isinstance(m: Attributes, value: Any, kinds: Any) -> bool:
+    value = present(value)
+    if isinstance(value, torch.Tensor) and issubclass(torch.nn.Parameter, kinds) != issubclass(torch.Tensor, kinds):
+        m.recorder.read_identity("whether a tensor is a Parameter")
+    return isinstance(value, kinds)
+
+
 def _type(m: Attributes, *args: Any) -> Any:
     value = present(args[0])
     return NotImplemented if len(args) > 1 else value.__class__ if isinstance(value, Symbolic) else type(value)
@@ -268,7 +275,7 @@ _TABLE: list[tuple[Any, Handler]] = [
     (hasattr, lambda m, owner, name: _getattr(m, owner, name, _TABLE) is not _TABLE),
     (setattr, lambda m, owner, name, value: m.store_attribute(owner, name, value)),
     (delattr, lambda m, owner, name: m.store_attribute(owner, name, MISSING)),
-    (isinstance, lambda m, value, kinds: isinstance(present(value), kinds)),
+    (isinstance, _isinstance),
     (bool, lambda m, value=False: m.truth(value)),
     (int, functools.partial(_cast, Kind.INT)),
     (float, functools.partial(_cast, Kind.FLOAT)),

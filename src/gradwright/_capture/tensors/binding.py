@@ -8,8 +8,10 @@ import torch
 
 from ..._findings import codes
 from ..._ir.graph import Kind
+from ..._ir.interpret import call_aten
+from ..._state import random_state_preserved
 from ..._torch_private import Formal, Overload, overloads, schema
-from ..._trees import is_sequence
+from ..._trees import is_sequence, leaves
 from ..recorder import Recorder
 from ..symbols import Maybe, Sym, SymIter, SymList, SymSeq, convert, number_kind, plain_number
 
@@ -144,8 +146,30 @@ def try_call(
             formals = schema(op).formals
             values = _arrange(formals, args, kwargs)
             if values is not None and (holders := _fit_all(recorder, formals, values, lenient)) is not None:
-                return _named(op, recorder.aten(op, holders))
+                return _named(op, recorder.aten(op, _with_default_dtype(recorder, op, holders)))
     return None
+
+
+def _with_default_dtype(recorder: Recorder, op: Overload, holders: list[Any]) -> list[Any]:
+    """Spell the default dtype out where it decides the result. It won't be set in the process that loads the file."""
+    default, formals = torch.get_default_dtype(), schema(op).formals
+    if default is torch.float32 or any(formal.written for formal in formals):
+        return holders
+    examples = recorder.example(holders)
+    if any(leaf is default or getattr(leaf, "dtype", None) is default for leaf in leaves(examples)):
+        return holders
+    if any(formal.name == "dtype" and given is not None for formal, given in zip(formals, holders, strict=True)):
+        return holders
+    with random_state_preserved():
+        if getattr(call_aten(op, examples), "dtype", None) is not default:
+            return holders
+    if any(formal.name == "dtype" for formal in formals):
+        return [default if formal.name == "dtype" else given for formal, given in zip(formals, holders, strict=True)]
+    # Integers or a mask, promoted by a float or by a function such as `sqrt`.
+    pairs = zip(formals, holders, strict=True)
+    return [
+        call(recorder, "to", h, default) if f.name in ("self", "other") and torch.is_tensor(h) else h for f, h in pairs
+    ]
 
 
 def _named(op: Overload, results: list[Any]) -> list[Any]:

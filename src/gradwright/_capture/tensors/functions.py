@@ -173,6 +173,12 @@ def call_function(recorder: Recorder, name: str, args: Sequence[Any], kwargs: di
         args[1] = call(recorder, "scalar_tensor", args[1], dtype=torch.float64)
     elif name == "full" and number_kind(kwargs.get("fill_value", args[-1] if args else None)) is Kind.BOOL:
         kwargs = {"dtype": torch.bool, **{key: value for key, value in kwargs.items() if value is not None}}
+    if (
+        name == "where"
+        and torch.get_default_dtype() is not torch.float32
+        and {*map(number_kind, args[1:])} == {Kind.FLOAT}
+    ):
+        args[1] = call(recorder, "scalar_tensor", args[1])
     requires_grad = kwargs.pop("requires_grad", False)
     results = try_call(recorder, overloads(name), args, kwargs)
     if results is not None:

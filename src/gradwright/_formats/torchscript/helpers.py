@@ -47,9 +47,8 @@ def gradients(
 
 
 def has_grad(tensor: Tensor) -> bool:
-    # TorchScript types `.grad` as a tensor, and gives an undefined one where Python has None.
-    grad: Tensor | None = tensor.grad
-    return grad is not None and torch.ops.prim.dtype(grad) == tensor.dtype
+    # Where Python has None, TorchScript has an undefined tensor. Its optimiser fails on most other questions about one.
+    return tensor.grad.numel() == tensor.numel()  # type: ignore[union-attr]
 
 
 def follow(tensor: Tensor, anchor: Tensor, anchor_dtype: int) -> Tensor:

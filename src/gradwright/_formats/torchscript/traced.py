@@ -9,7 +9,7 @@ import torch
 
 from ... import _torch_private as private
 from ..._capture.function import Captured
-from ..._capture.members import Path, modules_of
+from ..._capture.members import Path, modules_of, tensors_of
 from ..._capture.model import CapturedModel
 from ..._capture.model_recording import Trace
 from ..._capture.signature import is_plain
@@ -53,13 +53,8 @@ class _Builder:
         self.outside: dict[int, tuple[str, torch.Tensor]] = {}
         # The plain attributes that the traces use.
         self.attributes: set[Path] = set(captured.states)
-        registered = [
-            ((*path, name), tensor)
-            for path, parts in ((path, private.module_parts(module)) for path, module in self.modules.items())
-            for name, tensor in {**parts.parameters, **parts.buffers}.items()
-            if tensor is not None and tensor.is_floating_point() and name not in parts.non_persistent
-        ]
-        self.anchor = registered[0] if registered else None
+        moved = tensors_of(model, persistent=True).items()
+        self.anchor = next(((path, tensor) for path, tensor in moved if tensor.is_floating_point()), None)
 
     def _is_non_persistent(self, path: Path) -> bool:
         return path[-1] in private.module_parts(self.modules[path[:-1]]).non_persistent
