@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import Spike, rand
+from support import Spike, function, rand
 from torch import nn
 
 from gradwright import _torch_private as private
@@ -90,7 +90,10 @@ def test_functions():
     assert private.is_once_differentiable(wrapped) and not private.is_once_differentiable(Spike.backward)
     alias = Spike.apply
     with private.intercept_apply(lambda real, cls, args, kwargs: (cls, real(*args))):
-        assert alias(rand(1))[0] is Spike
+        assert Spike.apply(rand(1))[0] is Spike and private.function_of(Spike.apply) is Spike
+        assert (alias(rand(1))[0] is Spike) == private.INTERCEPTS_ALIASES
+    assert private.function_of(alias) is Spike and private.function_of(Spike.forward) is None
+    assert function(lambda ctx: torch.tensor(private.inside_forward())).apply() and not private.inside_forward()
     assert torch.is_tensor(alias(rand(1)))
 
 

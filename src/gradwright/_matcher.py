@@ -1,5 +1,6 @@
 """Decides, on every call of an `Op`, whether a recording still applies. It is generated, to keep that cheap."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -39,7 +40,7 @@ class _Tests:
                 add(f"list({name}) == {constant(list(template))}")
             for key, item in template.items() if type(template) is dict else enumerate(template):
                 self.fits(f"{name}[{constant(key)}]", item, (*seen, id(template)))
-        elif (is_plain(template) and template == template) or type(template).__name__ == "method":
+        elif (is_plain(template) and template == template) or inspect.isroutine(template):
             add(f"type({name}) is {constant(type(template))} and {name} == {constant(template)}")
         elif type(template) is set:
             add(f"{name} == {constant(set(template))}")

@@ -108,7 +108,9 @@ class Snapshot:
             self.tensors.append(value)
             return [vars(value)]
         if kind is types.FunctionType:
-            return [value.__closure__, value.__defaults__, value.__kwdefaults__]
+            # Our stand-in for `apply` leads to the recording itself.
+            ours = value.__module__ == private.__name__
+            return [] if ours else [value.__closure__, value.__defaults__, value.__kwdefaults__]
         if kind is types.MethodType:
             return [value.__self__, value.__func__]
         if kind is functools.partial:

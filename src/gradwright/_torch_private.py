@@ -189,15 +189,31 @@ def is_once_differentiable(function: Any) -> bool:
 
 
 _apply_lock = threading.RLock()
+# Up to torch 2.13, `Function.apply` is Python that calls its base class. Later it is C, which nothing can get behind.
+INTERCEPTS_ALIASES = isinstance(vars(torch.autograd.Function)["apply"], classmethod)
+
+
+def function_of(callee: Any) -> Any:
+    """The Function whose own `apply` this is, or None."""
+    owner = callee.__self__ if type(callee) in (types.MethodType, types.BuiltinMethodType) else None
+    if not (isinstance(owner, type) and issubclass(owner, torch.autograd.Function) and callee.__name__ == "apply"):
+        return None
+    inner = getattr(callee, "__func__", None)
+    return owner if inner is None or inner.__module__ in (__name__, "torch.autograd.function") else None
+
+
+def inside_forward() -> bool:
+    """Whether a Function's forward is running, which turns forward-mode differentiation off."""
+    return not torch._C._is_fwd_grad_enabled()
 
 
 @contextlib.contextmanager
 def intercept_apply(handler: Callable[..., Any]) -> Iterator[None]:
     """Send this thread's calls of any Function's `apply` to `handler(real_apply, cls, args, kwargs)`.
 
-    Patching a Function's own `apply` would miss aliases such as `spike = Spike.apply`. They all end up here.
+    With INTERCEPTS_ALIASES, that includes calls through an earlier `spike = Spike.apply`.
     """
-    base: Any = torch.autograd.function._SingleLevelFunction
+    base: Any = torch.autograd.function._SingleLevelFunction if INTERCEPTS_ALIASES else torch.autograd.Function
     thread = threading.get_ident()
 
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:

@@ -12,6 +12,7 @@ from torch import nn
 
 import gradwright as gw
 from gradwright._files import RECORDS
+from gradwright._torch_private import INTERCEPTS_ALIASES
 
 spike = Spike.apply
 both = pytest.mark.parametrize("backend", ["portable", "native"])
@@ -435,3 +436,13 @@ def test_a_gradient_that_may_be_none():
     x.grad = torch.ones(4)
     with pytest.raises(torch.jit.Error, match="assuming that"):
         loaded(x)
+
+
+@pytest.mark.parametrize("call", ["Spike.apply(x)", "spike(x)"])
+def test_a_function_called_by_code_without_source_is_never_dropped(call):
+    model = eval(f"lambda x: {call} + x", {"Spike": Spike, "spike": spike})
+    if call == "spike(x)" and not INTERCEPTS_ALIASES:
+        with pytest.raises(gw.Unsupported, match="through an alias"):
+            gw.script(model, rand(3))
+    else:
+        assert_matches(converted(model, rand(3)), model, rand(5))

@@ -20,6 +20,7 @@ from .policy import Policy
 from .python.attributes import present
 from .python.interpreter import Interpreter
 from .recorder import Recorder, Refused
+from .sequences import SymList, SymSeq
 from .signature import (
     Hole,
     argument_template,
@@ -32,7 +33,7 @@ from .signature import (
     punch,
     template_key,
 )
-from .symbols import Maybe, Sym, SymList, SymSeq, concrete, convert, number_kind, usable
+from .symbols import Maybe, Sym, concrete, convert, number_kind, usable
 from .world import World
 
 

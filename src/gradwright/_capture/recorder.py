@@ -17,7 +17,8 @@ from .._state import TensorBackup
 from .._torch_private import Overload, schema
 from .._trees import is_sequence
 from .policy import Policy, Site
-from .symbols import Maybe, Sym, Symbolic, SymList, SymSeq, plain_number
+from .sequences import SymList, SymSeq
+from .symbols import Maybe, Sym, Symbolic, plain_number
 
 MAX_NODES = 50_000
 _RETURN_KINDS = {

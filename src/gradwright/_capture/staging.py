@@ -17,7 +17,8 @@ from .._state import MISSING, Slot, Snapshot
 from .._trees import is_sequence, rebuild
 from .policy import Restart, Site
 from .recorder import Recorder, Refused, Scope
-from .symbols import Maybe, Poison, Sym, SymSeq, convert, negate, number_kind
+from .sequences import SymSeq
+from .symbols import Maybe, Poison, Sym, convert, negate, number_kind
 
 _MAX_ROUNDS = 8
 

@@ -1,4 +1,4 @@
-"""Stand-ins for Python values that differ from call to call: sizes, float arguments, dtypes, lists of those.
+"""Stand-ins for Python values that differ from call to call: sizes, float arguments, dtypes, device types.
 
 Arithmetic on them is recorded. Whatever asks for the actual value gets the example's, under a guard. None of them
 subclasses the type that it stands for, since C code would then read the example's value unseen; they only claim that
@@ -10,14 +10,14 @@ from __future__ import annotations
 import contextvars
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from .._ir.graph import NUMBERS, Kind, Value
-from .._trees import is_sequence, tree_map
-from .policy import Restart, Site
+from .._trees import tree_map
+from .policy import Site
 
 if TYPE_CHECKING:
     from .recorder import Recorder
@@ -56,7 +56,7 @@ def plain_number(value: Any) -> Any:
 
 
 def describe(value: Any) -> str:
-    return value.text if type(value) is Sym or type(value) is SymSeq else repr(value)
+    return str(getattr(value, "text", "")) if isinstance(value, Symbolic) else repr(value)
 
 
 def compute(name: str, *operands: Any) -> Any:
@@ -221,171 +221,9 @@ class Sym(Symbolic):
     __lt__, __le__, __gt__, __ge__ = _operator("lt"), _operator("le"), _operator("gt"), _operator("ge")
 
 
-class SymSeq(Symbolic):
-    """A shape or a tuple of tensors, whose length stays open until something iterates over it."""
-
-    __slots__ = ("example", "recorder", "text", "value")
-
-    def __init__(self, recorder: Recorder, value: Value, example: list[Any], text: str) -> None:
-        self.recorder, self.value, self.example, self.text = recorder, value, example, text
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return torch.Size if self.value.kind is Kind.INTS else tuple
-
-    def length(self) -> Any:
-        return self.recorder.prim("length", self, text=f"len({self.text})")
-
-    def concrete(self) -> Any:
-        return torch.Size(concrete(tuple(self))) if self.value.kind is Kind.INTS else tuple(self)
-
-    def numel(self) -> Any:
-        return math.prod(self)
-
-    def __len__(self) -> int:
-        return int(self.length())
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter([self[index] for index in range(len(self))])
-
-    def __getitem__(self, index: Any) -> Any:
-        if not isinstance(index, slice):
-            if type(index) is int and not -len(self.example) <= index < len(self.example):
-                len(self)
-                raise IndexError("tuple index out of range")
-            return self.recorder.prim("get", self, index, text=f"{self.text}[{describe(index)}]")
-        if index.step is not None:
-            return tuple(self)[index]
-        start, stop = 0 if index.start is None else index.start, 2**62 if index.stop is None else index.stop
-        return self.recorder.prim("slice", self, start, stop, text=f"a part of {self.text}")
-
-    def _like(self, other: Any) -> Any:
-        """`other` as a sequence of this kind, or None."""
-        if type(other) is SymSeq:
-            return other if other.value.kind is self.value.kind else None
-        ints = self.value.kind is Kind.INTS
-        if not isinstance(other, tuple):
-            return None
-        fits = all(number_kind(item) is Kind.INT if ints else isinstance(item, torch.Tensor) for item in other)
-        return self.recorder.prim(self.value.kind.value, tuple(other), text=repr(len(other))) if fits else None
-
-    def __add__(self, other: Any) -> Any:
-        right = self._like(other)
-        return tuple(self) + other if right is None else self.recorder.prim("concat", self, right, text="a shape")
-
-    def __radd__(self, other: Any) -> Any:
-        left = self._like(other)
-        return other + tuple(self) if left is None else self.recorder.prim("concat", left, self, text="a shape")
-
-    def __mul__(self, count: Any) -> Any:
-        return tuple(self) * count
-
-    def __eq__(self, other: Any) -> Any:
-        right = self._like(other) if self.value.kind is Kind.INTS else None
-        if right is None:
-            return is_sequence(other) and tuple(self) == other
-        return self.recorder.prim("same_ints", self, right, text=f"{self.text} == {describe(concrete_hint(other))}")
-
-    def __ne__(self, other: Any) -> Any:
-        return negate(self == other)
-
-    def __hash__(self) -> int:
-        return hash(self.concrete())
-
-    def __repr__(self) -> str:
-        return repr(self.concrete())
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in ("index", "count"):
-            raise AttributeError(f"'tuple' object has no attribute {name!r}")
-        return getattr(tuple(self), name)
-
-
 def concrete_hint(tree: Any) -> Any:
     """The example's numbers, unguarded: for messages only."""
     return tree_map(lambda leaf: leaf.example if type(leaf) is Sym else leaf, tree)
-
-
-class SymList(Symbolic):
-    """A list of tensors that grows in staged code. Any other use makes the next attempt treat it as a plain list."""
-
-    # Staging sees, and rolls back, only what is in `__dict__`.
-    __slots__ = ("__dict__", "_origin", "_policy")
-
-    def __init__(self, recorder: Recorder, origin: object) -> None:
-        self._policy, self._origin = recorder.policy, origin
-        self.items: SymSeq = recorder.prim("tensors", (), text="a list")
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return list
-
-    def _plain(self, *args: Any) -> Any:
-        self._policy.growing_lists[self._origin] = False
-        raise Restart
-
-    def concrete(self) -> Any:
-        return self._plain()
-
-    def append(self, item: Any) -> None:
-        self.items = self.items + (item,) if isinstance(item, torch.Tensor) else self._plain()  # noqa: RUF005
-
-    def __len__(self) -> int:
-        return len(self.items)
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.items)
-
-    def __getitem__(self, index: Any) -> Any:
-        return self.items[index]
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or not hasattr(list, name):
-            raise AttributeError(f"'list' object has no attribute {name!r}")
-        return self._plain()
-
-    __add__ = __radd__ = __iadd__ = __mul__ = __setitem__ = __delitem__ = __eq__ = _plain
-
-
-class SymIter(Symbolic):
-    """What a `for` loop can run over a symbolic number of times: a `range`, the rows of a tensor, a `zip` of those."""
-
-    __slots__ = ("_clamped", "_position", "item", "length")
-
-    def __init__(self, length: Any, item: Callable[[Any], Any], *, clamped: bool = True, once: bool = False) -> None:
-        """Unless `clamped`, `length` may be negative. With `once` it stands for an iterator, which gets used up."""
-        self.length, self.item, self._clamped = length, item, clamped
-        self._position: Iterator[Any] | bool = once
-
-    def count(self) -> Any:
-        return self.length if self._clamped else compute("max", self.length, 0)
-
-    def take(self) -> bool:
-        """Hand all the items to a staged loop. False if some are gone already."""
-        if self._position is True:
-            self._position = iter(())
-            return True
-        return self._position is False
-
-    def concrete(self) -> Any:
-        return list(self)
-
-    def __len__(self) -> int:
-        return max(int(self.length), 0)
-
-    def __iter__(self) -> Iterator[Any]:
-        if not isinstance(self._position, bool):
-            return self._position
-        items = map(self.item, range(len(self)))
-        if self._position:
-            self._position = items
-        return items
-
-    def __next__(self) -> Any:
-        return next(iter(self))
-
-    def __getitem__(self, index: Any) -> Any:
-        return self.concrete()[index]
 
 
 class DeviceType(Symbolic):

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from .._state import MISSING, Snapshot
+from .._torch_private import function_of
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _IMPURE_MODULES = frozenset(("random", "_random", "secrets", "time", "datetime", "_datetime", "uuid"))
@@ -82,7 +83,8 @@ class World:
 
     def read(self, owner: Any, name: str, value: Any, *, is_global: bool = False) -> Any:
         home = owner.get("__name__", "") if is_global else owner.__name__ if type(owner) is types.ModuleType else ""
-        if not is_library(home) and not isinstance(value, types.ModuleType):
+        is_apply = name == "apply" and function_of(value) is not None
+        if not (is_library(home) or isinstance(value, types.ModuleType) or is_apply):
             self.reads.setdefault((id(owner), name), Read(owner, name, value, is_global))
         return self.add(value)
 
@@ -108,6 +110,8 @@ class World:
             if id(value) in seen or value is MISSING or isinstance(value, torch.Tensor):
                 continue
             seen[id(value)] = value
+            if function_of(value) is not None:
+                continue
             if callable(value) and not isinstance(value, type) and is_impure(value):
                 return value
             inner = getattr(value, "__func__", value)

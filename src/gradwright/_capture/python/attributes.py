@@ -12,7 +12,8 @@ from ..._findings import codes
 from ..._ir.graph import Kind
 from ..._state import MISSING, Slot
 from ..._trees import leaves
-from ..symbols import DeviceType, Maybe, Sym, Symbolic, SymList, SymSeq, concrete, convert, negate, usable
+from ..sequences import SymList, SymSeq
+from ..symbols import DeviceType, Maybe, Sym, Symbolic, concrete, convert, negate, usable
 from ..tensors import functions
 from .machine import OURS, Frame, Machine
 

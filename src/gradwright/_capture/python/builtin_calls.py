@@ -21,19 +21,8 @@ from ..._findings import codes
 from ..._ir.graph import Kind
 from ..._ir.primitives import MATH
 from ..._state import MISSING
-from ..symbols import (
-    Sym,
-    Symbolic,
-    SymIter,
-    SymList,
-    SymSeq,
-    both,
-    common_kind,
-    compute,
-    convert,
-    negate,
-    number_kind,
-)
+from ..sequences import SymIter, SymList, SymSeq
+from ..symbols import Sym, Symbolic, both, common_kind, compute, convert, negate, number_kind
 from ..tensors import autograd, creation, functions
 from .attributes import Attributes, present, python_method
 

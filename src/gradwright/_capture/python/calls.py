@@ -29,14 +29,13 @@ _MUTATORS = frozenset(("append", "appendleft", "extend", "insert", "pop", "pople
 _MUTATORS |= {"sort", "reverse", "update", "setdefault", "add", "discard", "__setitem__", "__delitem__"}
 _TORCH_QUERIES = ("get_", "_get_", "is_", "_is_", "_has_", "_cuda_get", "_log_api")
 _TORCH_VALUES = (torch.device, torch.finfo, torch.iinfo, torch.promote_types, torch.can_cast)
-_APPLY = vars(torch.autograd.Function)["apply"].__func__
 
 
 def applied_function(callee: Any) -> Any:
     """The Function that `callee` applies, if it is a Function's `apply`, or an `Op`, or an `Op`'s `apply`."""
+    if (function := private.function_of(callee)) is not None:
+        return function
     if type(callee) is types.MethodType:
-        if callee.__func__ is _APPLY:
-            return callee.__self__
         callee = callee.__self__ if callee.__func__ is getattr(type(callee.__self__), "apply", None) else None
     return callee._function if getattr(type(callee), "_stands_for_function", False) else None
 

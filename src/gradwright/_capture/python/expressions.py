@@ -13,7 +13,8 @@ from ... import _torch_private as private
 from ..._ir.graph import Kind
 from ..._state import Slot
 from ..policy import Site, Staging
-from ..symbols import DeviceType, Sym, SymList, both, concrete, negate, number_kind, usable
+from ..sequences import SymList
+from ..symbols import DeviceType, Sym, both, concrete, negate, number_kind, usable
 from .attributes import present
 from .builtin_calls import OUTPUT
 from .calls import Calls

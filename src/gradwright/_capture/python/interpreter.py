@@ -9,7 +9,8 @@ from typing import Any
 
 from ..._findings import codes
 from ..policy import Site, Staging
-from ..symbols import Sym, SymIter, both, usable
+from ..sequences import SymIter
+from ..symbols import Sym, both, usable
 from .attributes import present
 from .builtin_calls import staged_iterable
 from .calls import bind_arguments

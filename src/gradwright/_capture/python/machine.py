@@ -58,6 +58,7 @@ class _Watcher(TorchFunctionMode):
     def __init__(self, machine: "Machine") -> None:
         super().__init__()
         self.machine = machine
+        self.started_inside_forward = private.inside_forward()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         machine = self.machine
@@ -66,6 +67,9 @@ class _Watcher(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         machine.unseen_at = _running_line()
         try:
+            if private.inside_forward() and not self.started_inside_forward:
+                message = "this Function is called through an alias of its `apply`, by code that can't be interpreted"
+                raise machine.recorder.stop(codes.CONSTRUCT, message, "Write Function.apply(...) at that call.")
             with self, machine.recorder.watch(False):
                 if name == "__get__":
                     name = getattr(func.__self__, "__name__", "")

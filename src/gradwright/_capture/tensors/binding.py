@@ -13,7 +13,8 @@ from ..._state import random_state_preserved
 from ..._torch_private import Formal, Overload, overloads, schema
 from ..._trees import is_sequence, leaves
 from ..recorder import Recorder
-from ..symbols import Maybe, Sym, SymIter, SymList, SymSeq, convert, number_kind, plain_number
+from ..sequences import SymIter, SymList, SymSeq
+from ..symbols import Maybe, Sym, convert, number_kind, plain_number
 
 _ALIASES = {
     "input": "self",

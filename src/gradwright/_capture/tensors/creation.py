@@ -8,7 +8,8 @@ from ..._findings import codes
 from ..._ir.graph import Kind
 from ..._trees import is_sequence, leaves
 from ..recorder import Recorder
-from ..symbols import DeviceType, SymIter, SymList, SymSeq, concrete_hint, convert, number_kind, plain_number
+from ..sequences import SymIter, SymList, SymSeq
+from ..symbols import DeviceType, concrete_hint, convert, number_kind, plain_number
 from .binding import as_dtype, call, item
 
 MAX_LITERAL = 65_536

@@ -11,7 +11,8 @@ from ..._ir.graph import Kind
 from ..._torch_private import overloads
 from ..._trees import tree_map
 from ..recorder import Recorder
-from ..symbols import DeviceType, SymIter, convert, number_kind, plain_number
+from ..sequences import SymIter
+from ..symbols import DeviceType, convert, number_kind, plain_number
 from . import autograd, creation
 from .binding import call, item, no_overload, try_call
 from .indexing import get_item, set_item

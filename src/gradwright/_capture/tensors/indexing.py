@@ -8,7 +8,8 @@ from ..._findings import codes
 from ..._ir.graph import Kind
 from ..._trees import is_sequence
 from ..recorder import Recorder
-from ..symbols import Maybe, SymIter, SymSeq, concrete, negate, number_kind, plain_number
+from ..sequences import SymIter, SymSeq
+from ..symbols import Maybe, concrete, negate, number_kind, plain_number
 from .binding import call, item
 from .creation import from_data
 

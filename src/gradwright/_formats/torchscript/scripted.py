@@ -60,7 +60,7 @@ class _Shadows:
     def of(self, value: Any, names: set[str], seen: tuple[Any, ...] = ()) -> Any:
         """`names` are the attributes that the code in question could ask `value` for."""
         function = applied_function(value)
-        if function is not None and (inspect.ismethod(value) or "apply" not in names):
+        if function is not None and (inspect.isroutine(value) or "apply" not in names):
             return self.applies.get(function, value)
         if isinstance(value, types.FunctionType):
             return self.function(value)

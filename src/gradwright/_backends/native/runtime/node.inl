@@ -200,7 +200,12 @@ void attach_any(const Function& function, const c10::intrusive_ptr<FunctionNode>
   }
   auto no_jvp = [](variable_list, variable_list) { return variable_list(); };
   auto view = [](Tensor tensor) { return tensor.view_as(tensor); };
+#if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 14
   auto wrapped = autograd::_wrap_outputs(tracked, non_differentiable, dirty, raw, node, no_jvp, {}, view, false);
+#else
+  c10::intrusive_ptr<autograd::Node> attached;
+  auto wrapped = autograd::_wrap_outputs(tracked, non_differentiable, dirty, raw, node, no_jvp, {}, view, false, attached);
+#endif
   for (auto& tensor : wrapped) boxed(*outputs++) = std::move(*tensor);
 }
 
