@@ -1,10 +1,12 @@
+import collections
 import copy
+import os
 import pickle
 import warnings
 
 import pytest
 import torch
-from support import Spike, assert_equal, assert_matches, function, rand
+from support import Spike, assert_equal, assert_matches, function, rand, run_python
 from torch.utils.checkpoint import checkpoint
 
 import gradwright as gw
@@ -174,3 +176,65 @@ def test_what_belongs_to_one_tensor_object_is_not_compiled_away(forward):
     weight.gain = 2
     with pytest.warns(UserWarning, match="as it is"):
         assert gw.compile(function(forward))(weight).tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("config", [collections.OrderedDict({0: 1.0}), collections.deque([1.0])])
+def test_any_container_is_compared_by_its_contents(config):
+    op, x = gw.compile(function(lambda ctx, x: x * config[0])), torch.ones(1)
+    assert op(x).item() == 1
+    config[0] = 3.0
+    assert op(x).item() == 3 and op.backend == "native"
+
+
+def test_the_environment_is_read_anew(monkeypatch):
+    op = gw.compile(function(lambda ctx, x: x * float(os.environ.get("GAIN", "1"))))
+    assert op(torch.ones(1)).item() == 1
+    monkeypatch.setenv("GAIN", "3")
+    assert op(torch.ones(1)).item() == 3
+
+
+@pytest.mark.parametrize("passed", [True, False])
+def test_a_value_that_changes_before_backward_raises_once(passed):
+    def forward(ctx, x, given):
+        ctx.given = given
+        return x.clone()
+
+    box = {"gain": 1.0}
+    op = gw.compile(function(forward, lambda ctx, grad: (grad * (ctx.given or box)["gain"], None)))
+
+    def step(gain):
+        x = rand(1)
+        y = op(x, box if passed else None)
+        box["gain"] = gain
+        return torch.autograd.grad(y, x)[0].item()
+
+    assert step(1.0) == 1 and op.backend == "native"
+    with pytest.raises(gw.Unsupported, match="changed after the compiled forward"):
+        step(5.0)
+    assert step(7.0) == 7 and op.backend == "eager"
+
+
+def test_one_tensor_passed_twice_is_recognised():
+    op, x = gw.compile(function(lambda ctx, a, b: a * (2 if a is b else 3), lambda ctx, g: (g, g))), torch.ones(1)
+    assert (op(x, x.clone()).item(), op(x, x).item(), op.backend) == (3, 2, "native")
+
+
+def test_an_integer_that_overflows_is_left_to_python():
+    fn = function(lambda ctx, x: x + x.numel() ** 4 / 1e20)
+    op = gw.compile(fn)
+    for size in (2, 100_000):
+        assert_matches(op, fn.apply, rand(size))
+
+
+def test_a_first_call_in_a_fresh_process():
+    """Under a trace, and with an operator whose overloads PyTorch has not looked up yet."""
+    code = """
+    import torch, gradwright as gw
+    from support import Spike, function
+    spike = gw.compile(Spike)
+    print(torch.jit.trace(lambda x: spike(x), torch.ones(1), check_trace=False)(-torch.ones(1)).item())
+    ones = torch.ones(1, 1, 1, 1)
+    op = gw.compile(function(lambda ctx, x: torch.nn.grad.conv2d_input((1, 1, 1, 1), x, x * 2)), backend="native")
+    print(op(ones).item())
+    """
+    assert run_python(code, cwd=os.path.dirname(__file__)).split() == ["0.0", "2.0"]

@@ -104,8 +104,9 @@ def detached(x):
 def test_torchscript():
     scripted = torch.jit.script(detached)
     assert private.python_original(scripted) is detached
-    (graph,) = private.script_graphs(scripted)
+    loaded, (graph,) = private.load_with_graphs(scripted.save_to_buffer())
+    private.fence_operators(graph)
     private.replace_operator(graph, "aten::detach", "prim::data")
-    assert "ops.prim.data(x)" in scripted.code
-    assert len(private.script_graphs(torch.jit.script(nn.ReLU()))) == 1
+    assert "ops.prim.data(x)" in loaded.code and "is_grad_enabled" in loaded.code
+    assert len(private.load_with_graphs(torch.jit.script(nn.ReLU()).save_to_buffer())[1]) == 2
     assert private.is_exported(torch.jit.export(lambda self: None)) and not private.is_exported(detached)

@@ -6,6 +6,7 @@ import importlib
 import importlib.util
 import sys
 from collections.abc import Iterator, Sequence
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +44,7 @@ def _usage(message: str) -> GradwrightError:
 
 def _import(place: str) -> Any:
     """Imports as `python file.py` or `python -m module` would find things."""
-    if not place.endswith(".py"):
+    if not place.lower().endswith(".py"):
         sys.path.insert(0, "")
         try:
             return importlib.import_module(place)
@@ -56,7 +57,7 @@ def _import(place: str) -> Any:
         raise _usage(f"there is no file {place}")
     sys.path.insert(0, str(path.parent))
     name = path.stem if path.stem.isidentifier() and path.stem not in sys.modules else "gradwright_target"
-    spec = importlib.util.spec_from_file_location(name, path)
+    spec = importlib.util.spec_from_file_location(name, path, loader=SourceFileLoader(name, str(path)))
     assert spec is not None and spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

@@ -13,12 +13,14 @@ from ._capture.model import CapturedModel, capture_model
 from ._capture.model_recording import Example
 from ._findings import codes
 from ._findings.errors import GradwrightError, Mismatch, Unsupported, summary
-from ._findings.finding import Finding, defined_at
+from ._findings.finding import Finding, Location, defined_at
 from ._formats.torchscript import convert
-from ._ir.effects import draws, is_random
+from ._ir.effects import draws, is_random, written
 from ._ir.graph import Call, walk
+from ._passes.aliases import Aliases
 from ._progress import report
 from ._shipment import ShippedFunction, Verification
+from ._state import preserved
 from ._verify.oracle import Oracle, check_runs
 
 
@@ -43,11 +45,28 @@ def _draws_once(captured: CapturedModel) -> bool:
     return True
 
 
+def _overwrites(captured: CapturedModel) -> dict[Captured, Location]:
+    """For each Function whose arguments or results the model may overwrite after calling it: where."""
+    found = {}
+    for trace in captured.traces:
+        aliases, calls = Aliases(trace.block), []
+        for node in walk(trace.block):
+            if isinstance(node, Call):
+                calls.append(node)
+            for target in written(node):
+                touched = [call for call in calls if aliases.overlap(target, call.results)]
+                found.update({trace.uses[call].captured: node.location for call in touched})
+    return found
+
+
 def _lower_all(captured: CapturedModel, backend: str, order: int) -> dict[Captured, Lowered]:
     lowered, findings, alone = {}, [], _draws_once(captured)
+    overwrites = _overwrites(captured)
     for function in dict.fromkeys(use.captured for use in captured.uses):
         try:
-            lowered[function] = lower(function.programs, backend, order, draws_alone=alone)
+            lowered[function] = lower(
+                function.programs, backend, order, draws_alone=alone, overwritten_at=overwrites.get(function)
+            )
         except Unsupported as refusal:
             findings += refusal.findings
     if findings or captured.fatal:
@@ -59,7 +78,7 @@ def _lowerings(captured: CapturedModel, backend: str, order: int) -> Iterator[di
     order += any(trace.differentiates for trace in captured.traces)
     first = _lower_all(captured, backend, order)
     yield first
-    # Such as where the model overwrites a tensor that a Function has kept on ctx.
+    # Native operators follow eager step by step, so they may match where the transposition did not.
     if backend == "auto" and any(lowered.backend == "portable" for lowered in first.values()):
         yield _lower_all(captured, "native", order)
 
@@ -88,7 +107,9 @@ def convert_model(model: Any, examples: list[Example], backend: str, order: int)
         for route in (convert.scripted, convert.traced)[: 1 if captured.findings else 2]:
             report(f"Converting ({route.__name__})")
             try:
-                converted = route(model, captured, lowered)
+                # TorchScript evaluates a module's properties, and those may have effects.
+                with preserved(model):
+                    converted = route(model, captured, lowered)
             except BuildFailed:
                 if failure is None:
                     raise

@@ -1,15 +1,17 @@
 """Decides, on every call of an `Op`, whether a recording still applies. It is generated, to keep that cheap."""
 
+import collections
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from ._capture.function import Captured
 from ._capture.signature import Hole, is_plain
 from ._capture.world import Read
 from ._ir.graph import Depends, Kind
-from ._state import MISSING
+from ._state import MISSING, Snapshot
 from ._trees import is_sequence
 
 # From the arguments to the values for the holes, or None if they don't fit.
@@ -32,6 +34,10 @@ class _Tests:
 
     def fits(self, name: str, template: Any, seen: tuple[int, ...] = ()) -> None:
         add, constant = self.tests.append, self.constant
+        if is_sequence(template) or type(template) is dict:
+            # Its items are looked up one by one, so it gets a name.
+            add(f"({(alias := f'i{len(self.tests)}')} := {name}) is not MISSING")
+            name = alias
         if type(template) is Hole:
             self.hole(name, template)
         elif (is_sequence(template) or type(template) is dict) and id(template) not in seen:
@@ -42,6 +48,10 @@ class _Tests:
                 self.fits(f"{name}[{constant(key)}]", item, (*seen, id(template)))
         elif (is_plain(template) and template == template) or inspect.isroutine(template):
             add(f"type({name}) is {constant(type(template))} and {name} == {constant(template)}")
+        elif isinstance(template, Mapping | collections.deque) and id(template) not in seen:
+            add(f"{name} is {constant(template)}")
+            kind = dict if isinstance(template, Mapping) else list
+            self.fits(f"{constant(kind)}({name})", kind(template), (*seen, id(template)))
         elif type(template) is set:
             add(f"{name} == {constant(set(template))}")
         elif type(template).__name__ == "ndarray":
@@ -89,3 +99,25 @@ def matcher(template: tuple[Any, ...], examples: Sequence[Any], level: Depends, 
     source = f"lambda args: ({values}) if {' and '.join([f'len(args) == {len(template)}', *tests.tests])} else None"
     made: Matcher = eval(source, tests.constants)
     return made
+
+
+def late_watch(captured: Captured, count: int, on_change: Callable[[], None]) -> Callable[[tuple[Any, ...], Any], Any]:
+    """Generated code has the values that backward reads as they were at forward. This calls `on_change` if, when
+    backward runs, they no longer are. `count` is the number of arguments.
+    """
+    unchanged = matcher((), (), Depends.TYPES, captured.late_reads)
+    positions = sorted(position for position in captured.kept_arguments if position < count)
+
+    def watch(args: tuple[Any, ...], output: Any) -> Any:
+        snapshot = Snapshot().add(*(args[position] for position in positions)) if positions else None
+
+        def check(grads: Any) -> None:
+            if unchanged(()) is None or (snapshot is not None and snapshot.changes()):
+                on_change()
+
+        for tensor in output if type(output) is tuple else (output,):
+            if getattr(tensor, "grad_fn", None) is not None:
+                tensor.grad_fn.register_prehook(check)
+        return output
+
+    return watch

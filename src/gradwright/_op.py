@@ -16,16 +16,18 @@ from . import _torch_private as private
 from ._backends.choice import check_backend, lower
 from ._backends.native import loading
 from ._backends.native.generate import generate
+from ._backends.portable import always_raises
 from ._capture.function import Captured, capture_function
-from ._capture.function_recording import Request
+from ._capture.function_recording import Request, backward_of
 from ._capture.signature import Hole, argument_template, fill, positional_arguments
 from ._findings import codes
 from ._findings.errors import GradwrightError, Unsupported
+from ._findings.finding import defined_at
 from ._ir.effects import draws
 from ._ir.graph import Depends
 from ._ir.interpret import choose
 from ._ir.program import Program
-from ._matcher import Matcher, matcher
+from ._matcher import Matcher, late_watch, matcher
 from ._passes.aliases import overwritten_inputs
 from ._torch_private import function_mode_active
 
@@ -43,6 +45,8 @@ class _Entry:
     source: str = ""
     # Whether a call that failed half-way has changed nothing, so that the Function can take over.
     repeatable: bool = True
+    # Given the arguments and the outputs, has backward check that what it reads is still as it was.
+    watch: Callable[[tuple[Any, ...], Any], Any] | None = None
 
 
 _EAGER = _Entry(lambda args: None)
@@ -54,7 +58,17 @@ class Op:
     It compiles on first use, and again for arguments that it has not met or after a global that it reads has changed.
     """
 
-    __slots__ = ("__weakref__", "_entries", "_function", "_last", "_lock", "_recordings", "_requested", "_warned")
+    __slots__ = (
+        "__weakref__",
+        "_entries",
+        "_function",
+        "_last",
+        "_lock",
+        "_reads_late",
+        "_recordings",
+        "_requested",
+        "_warned",
+    )
     _stands_for_function = True
 
     def __init__(self, function: type[torch.autograd.Function], backend: str = "auto") -> None:
@@ -63,6 +77,8 @@ class Op:
         self._last: _Entry | None = None
         self._lock = threading.RLock()
         self._recordings, self._warned = 0, False
+        # Set once backward has been caught reading a value that changed after forward.
+        self._reads_late = False
 
     @property
     def backend(self) -> str | None:
@@ -88,7 +104,7 @@ class Op:
         if entry.run is not None:
             _set_last(self, entry)
             try:
-                return entry.run(*values)
+                return entry.run(*values) if entry.watch is None else entry.watch(args, entry.run(*values))
             except (RuntimeError, IndexError, torch.jit.Error) as error:
                 # Eager has the user's own exception, and serves what we can't: torch.func and forward mode.
                 if not (entry.repeatable or isinstance(error, NotImplementedError) or private.transforms_active()):
@@ -102,7 +118,12 @@ class Op:
         values: list[Any] = []
         template = argument_template(args, lambda leaf: None, values)
         on_cpu = all(value.is_cpu for value in values if isinstance(value, torch.Tensor))
-        if private.transforms_active() or (self._requested == "auto" and not on_cpu):
+        if (
+            private.transforms_active()
+            or private.is_tracing()
+            or self._reads_late
+            or (self._requested == "auto" and not on_cpu)
+        ):
             return _EAGER, ()
         with self._lock:
             try:
@@ -137,7 +158,15 @@ class Op:
         entry.backend = "portable" if self._requested == "portable" else "native"
         entry.repeatable = not any(overwritten_inputs(p) or draws(p.forward) for p in captured.programs)
         entry.run = _runner(captured, entry, values)
+        if captured.late_reads or captured.kept_arguments:
+            entry.watch = late_watch(captured, len(template), self._changed_late)
         return entry
+
+    def _changed_late(self) -> None:
+        self._entries, self._reads_late = [], True
+        message = f"a value that {self._function.__name__}.backward reads was changed after the compiled forward ran"
+        advice = "Keep it in a tensor and update that in place, or don't compile this Function. It now runs as it is."
+        raise Unsupported(codes.SIDE_EFFECT(message, defined_at(backward_of(self._function)), help=advice))
 
     def __getattr__(self, name: str) -> Any:
         """As a class decorator, this stands where the class stood, and its methods may use the class's attributes."""
@@ -168,6 +197,12 @@ def _decorated(module: str, name: str) -> Any:
 
 def _check_general(captured: Captured) -> None:
     """Raises if the generated code would raise on a call that the Function itself can serve."""
+    if all(map(always_raises, captured.programs)):
+        raise Unsupported(
+            codes.CONSTRUCT(
+                "backward raises, perhaps for want of a value that is set later", captured.programs[0].location
+            )
+        )
     for program in captured.programs:
         for guard in program.guards:
             if getattr(guard.args[0], "depends", None) is Depends.DATA:

@@ -10,7 +10,7 @@ import torch
 from . import _torch_private as private
 from ._backends.choice import check_backend
 from ._capture.function import neutral_context
-from ._capture.members import modules_of
+from ._capture.members import modules_of, places_of
 from ._capture.model_recording import Example
 from ._capture.signature import is_ordinary
 from ._conversion import Conversion, convert_model
@@ -66,11 +66,13 @@ def script(
     """
     conversion = _convert(model, inputs, kwargs, backend, order)
     module: torch.jit.ScriptModule = conversion.converted.module
-    for path, original in modules_of(model):
-        parts, copy = private.module_parts(original), functools.reduce(getattr, path, module)
-        for name, tensor in {**parts.parameters, **parts.buffers}.items():
-            if tensor is not None and hasattr(copy, name):
-                setattr(copy, name, tensor)
+    places = places_of(model)
+    for first, original in modules_of(model):
+        parts = private.module_parts(original)
+        for copy in (functools.reduce(getattr, path, module) for path in places[first]):
+            for name, tensor in {**parts.parameters, **parts.buffers}.items():
+                if tensor is not None and hasattr(copy, name) and name not in parts.non_persistent:
+                    setattr(copy, name, tensor)
     RECORDS[module] = to_record(_shipment(conversion, Path()))
     return module
 

@@ -18,7 +18,7 @@ from . import _torch_private as private
 MISSING: Any = type("Missing", (), {"__repr__": lambda self: "<missing>"})()
 _ATOMS = (int, float, bool, str, bytes, complex, type(None), torch.dtype, torch.device)
 # Too much hangs off these to follow. Their own attributes can be watched with `add_shallow`.
-_OPAQUE = (type, types.ModuleType, logging.Logger)
+_OPAQUE = (type, types.ModuleType, logging.Logger, private.Overload, private.Packet)
 _LARGEST_ARRAY = 1 << 20
 
 

@@ -15,6 +15,7 @@ Packet: TypeAlias = torch._ops.OpOverloadPacket
 
 function_mode_active: Callable[[], bool] = torch._C._is_torch_function_mode_enabled
 transforms_active: Callable[[], bool] = torch._C._are_functorch_transforms_active
+is_tracing: Callable[[], bool] = torch._C._is_tracing
 CXX11_ABI = int(torch._C._GLIBCXX_USE_CXX11_ABI)
 
 # Questions about the context of a call, whose answer is "no" wherever a shipped file runs.
@@ -232,12 +233,23 @@ def intercept_apply(handler: Callable[..., Any]) -> Iterator[None]:
                 base.apply = previous
 
 
-def script_graphs(module: Any) -> list[Any]:
-    """The graphs of a script module's own methods, or of a script function."""
-    if not isinstance(module, torch.jit.ScriptModule):
-        return [module.graph]
-    inner: Any = module._c
-    return [inner._get_method(name).graph for name in inner._method_names()]
+def load_with_graphs(data: bytes) -> tuple[torch.jit.ScriptModule, list[Any]]:
+    """A saved script module, and the graphs of all its methods and of the functions that they call."""
+    # The stubs of both are out of date.
+    unit: Any = torch._C.CompilationUnit()
+    read: Any = torch._C.import_ir_module_from_buffer
+    loaded = read(unit, data, None, {}, False)
+    return torch.jit._recursive.wrap_cpp_module(loaded), [function.graph for function in unit.get_functions()]
+
+
+def fence_operators(graph: Any) -> None:
+    """Put a node with a side effect after each tensor operator, so that the optimiser can't group operators."""
+    pending = [graph]
+    while pending:
+        for node in list(pending.pop().nodes()):
+            pending += node.blocks()
+            if node.kind().startswith("aten::") and any("Tensor" in str(value.type()) for value in node.outputs()):
+                graph.create("aten::is_grad_enabled").insertAfter(node).output().setType(torch.BoolType.get())
 
 
 def replace_operator(graph: Any, old: str, new: str) -> None:

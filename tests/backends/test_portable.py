@@ -141,3 +141,38 @@ def test_overwriting_a_saved_input_cannot_change_the_gradient():
     y = recorded(fn, "portable", x)(h)
     h.data.zero_()
     assert torch.equal(torch.autograd.grad(y.sum(), x)[0], x)
+
+
+def test_a_guarded_division_stays_finite_after_optimisation():
+    def backward(ctx, grad):
+        (x,) = ctx.saved_tensors
+        return torch.where(x != 0, grad * 3 / x, torch.zeros_like(x)) * 2 * 3 * 4
+
+    fn = function(saves, backward)
+    assert_matches(recorded(fn, "portable", rand(3)), fn.apply, torch.tensor([0.0, 2.0], requires_grad=True))
+
+
+def scattered(ctx, grad):
+    return torch.zeros_like(grad).scatter_(0, ctx.saved_tensors[0].long(), grad)
+
+
+def put(ctx, grad):
+    out = grad * 2
+    out[ctx.saved_tensors[0].long()] = grad
+    return out
+
+
+@pytest.mark.parametrize("backward", [scattered, put])
+def test_a_repeated_index_overwrites(backward):
+    fn = function(saves, backward)
+    apply = recorded(fn, "portable", torch.tensor([0.0, 1.0], requires_grad=True))
+    assert_matches(apply, fn.apply, torch.tensor([2.0, 0.0, 2.0, 2.0], requires_grad=True))
+
+
+def test_backward_may_view_its_gradient_or_make_it_contiguous():
+    def backward(ctx, grad):
+        flat = grad.view(-1) if grad.is_contiguous() else grad.contiguous().view(-1)
+        return flat.view(grad.shape) * 2
+
+    fn = function(saves, backward)
+    assert_matches(recorded(fn, "portable", rand(3, 4)), fn.apply, rand(4, 3).T)

@@ -2,9 +2,12 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from support import ENGINES, assert_matches, capture, function, rand, recorded
+
+import gradwright as gw
 
 
 def early_return(ctx, x):
@@ -158,7 +161,25 @@ def shapes(ctx, x):
     return flat.view(x.shape) * (2 if x.shape == (3, 4) else 1) + torch.ones(x.shape, dtype=x.dtype, device=x.device)
 
 
+def sums_over_time(ctx, x):
+    steps = []
+    for row in x:
+        steps += [row * 2]
+    return x + sum(steps) + sum(row.sin() for row in x)
+
+
+def numpy_on_sizes(ctx, x):
+    return x / np.sqrt(x.numel()) + np.prod(x.shape[1:])
+
+
+def power_of_two_scale(ctx, x):
+    return x / 2 ** math.ceil(math.log2(x.abs().max().item())) + min(x.sum(), x.max())
+
+
 GENERAL = [
+    sums_over_time,
+    numpy_on_sizes,
+    power_of_two_scale,
     early_return,
     merged_variables,
     in_place_in_one_branch,
@@ -273,3 +294,25 @@ def test_the_device_stays_open():
 
     for engine in ENGINES:
         assert recorded(function(forward), engine, rand(3))(torch.empty(5, device="meta")).is_meta
+
+
+def test_a_choice_between_two_lists_is_guarded():
+    def forward(ctx, x):
+        first, second = [x], [x]
+        chosen = first if x.abs().max() > 100 else second
+        chosen[0] = x * 2
+        return first[0] + 0
+
+    with pytest.raises(RuntimeError, match="assuming that"):
+        recorded(function(forward), "interpreter", rand(3))(rand(3, scale=1e6))
+
+
+def test_a_number_whose_type_decides_a_dtype_is_refused():
+    with pytest.raises(gw.Unsupported, match="an int in some calls"):
+        capture(function(lambda ctx, x: x.long() * (1 if x.sum() > 0 else 0.5)), rand(3))
+
+
+def test_a_legacy_type_check_guards_the_dtype():
+    fn = function(lambda ctx, x: x * (2 if isinstance(x, torch.DoubleTensor) else 1))
+    with pytest.raises(RuntimeError, match=r"dtype is torch\.float32"):
+        recorded(fn, "interpreter", rand(3))(rand(3, dtype=torch.float64))

@@ -3,6 +3,7 @@
 import collections
 import copy
 import io
+import logging
 from typing import NamedTuple
 
 import pytest
@@ -377,13 +378,14 @@ def test_auto_goes_native_when_portable_would_differ():
     def model(x):
         gain = torch.ones_like(x)
         y = late.apply(x, gain)
-        gain.mul_(3)
+        if x.abs().max() > 1000:
+            gain.mul_(3)
         return y
 
     scripted = gw.script(model, rand(3))
     assert [f["backend"] for f in RECORDS[scripted]["functions"]] == ["native"]
-    assert_matches(scripted, model, rand(4))
-    with pytest.raises(gw.Mismatch, match="gradients"):
+    assert_matches(scripted, model, rand(4, scale=1e6))
+    with pytest.raises(gw.Unsupported, match="this overwrites a tensor"):
         gw.script(model, rand(3), backend="portable")
 
 
@@ -446,3 +448,102 @@ def test_a_function_called_by_code_without_source_is_never_dropped(call):
             gw.script(model, rand(3))
     else:
         assert_matches(converted(model, rand(3)), model, rand(5))
+
+
+class Ties(nn.Module):
+    def forward(self, x):
+        level = torch.min(torch.relu(x * 2 - 1) + 0.5, x * 0 + 1.5) * 3
+        return nn.functional.hardtanh(level / 4.5 - x * 0) * torch.max(Spike.apply(x), Spike.apply(x * 2)) + level
+
+
+@routes(Ties)
+def test_the_optimiser_never_swaps_in_its_own_derivatives(make, method):
+    model = make()
+    loaded, x = converted(model, rand(3), method), torch.tensor([1.0, 0.5, 0.25], requires_grad=True)
+    assert_matches(loaded, model, x)
+    assert_matches(torch.jit.freeze(loaded.eval()), model, x)
+
+
+class Counter(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x * self.calls
+
+
+class Twice(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer, self.net = layer, nn.Sequential(layer)
+
+    def forward(self, x):
+        return self.net(Spike.apply(x)) if x.abs().max() > 1000 else self.layer(x)
+
+
+def test_a_module_that_is_registered_twice_stays_one():
+    model = Twice(nn.Linear(4, 4))
+    scripted = gw.script(model, rand(2, 4))
+    assert getattr(scripted.net, "0").weight is scripted.layer.weight is model.layer.weight
+    model = Twice(Counter())
+    loaded = converted(model, rand(3))
+    for x in (rand(3), rand(3, scale=1e6), rand(3)):
+        assert_matches(loaded, model, x)
+
+
+def test_a_property_with_effects_leaves_the_model_alone():
+    model = nn.Sequential(nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)))
+    before = copy.deepcopy(model.state_dict())
+    gw.script(model, rand(2, 4))
+    assert_equal(dict(model.state_dict()), dict(before), rtol=0, atol=0)
+
+
+def test_an_input_that_is_not_saved_may_be_overwritten():
+    def forward(ctx, x):
+        y = x.exp()
+        ctx.save_for_backward(y)
+        return y
+
+    fn = function(forward, lambda ctx, grad: grad * ctx.saved_tensors[0])
+
+    def model(x):
+        h = x * 2
+        return fn.apply(h) + h.mul_(3)
+
+    assert_matches(converted(model, rand(3), backend="portable"), model, rand(4))
+
+
+def test_a_container_that_changes_before_backward_is_refused():
+    def forward(ctx, x, box):
+        ctx.box = box
+        return x.clone()
+
+    fn = function(forward, lambda ctx, grad: (grad * ctx.box["gain"], None))
+
+    def model(x):
+        box = {"gain": torch.ones_like(x)}
+        y = fn.apply(x, box)
+        box["gain"] = 1 + (x > 1000).float()
+        return y
+
+    with pytest.raises(gw.Unsupported, match="changes after the call"):
+        gw.script(model, rand(3))
+
+
+def test_one_tensor_passed_twice_is_recognised():
+    def model(query, key, *unused):
+        return Spike.apply(query) * (2 if query is key else 3)
+
+    x = rand(3)
+    loaded = converted(model, (x, x), "traced")
+    assert_equal([loaded(x, x), loaded(x, x * 1)], [model(x, x), model(x, x * 1)])
+
+
+def test_logging_is_left_out():
+    def model(x):
+        logging.getLogger("a new logger").debug("%s", x)
+        return Spike.apply(x)
+
+    assert_matches(converted(model, rand(3)), model, rand(4))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from .._findings import codes
 from .._findings.errors import GradwrightError, Unsupported
+from .._findings.finding import Location
 from .._ir.effects import draws
 from .._ir.program import Program
 from . import portable
@@ -35,7 +36,7 @@ def check_backend(backend: str) -> None:
         raise GradwrightError(codes.USAGE(f"there is no back end {backend!r}", help=f"Use one of {BACKENDS}."))
 
 
-def _portable(programs: Sequence[Program], order: int, draws_alone: bool) -> Lowered:
+def _portable(programs: Sequence[Program], order: int, draws_alone: bool, overwritten_at: Location | None) -> Lowered:
     first = programs[0]
     if all(map(portable.always_raises, programs)):
         raise Unsupported(
@@ -44,11 +45,27 @@ def _portable(programs: Sequence[Program], order: int, draws_alone: bool) -> Low
     if not draws_alone and any(draws(program.backward) for program in programs):
         reason = f"the backward of {first.name} draws random numbers, and would do so in another order than in eager"
         raise Unsupported(codes.NOT_PORTABLE(reason, first.location))
-    return Lowered("portable", tuple((program, portable.plan(program, order)) for program in programs))
+    plans = [portable.plan(program, order) for program in programs]
+    if overwritten_at is not None and any(plan.misses_writes for plan in plans):
+        reason = (
+            f"this overwrites a tensor that {first.name} returns or keeps on ctx, and stock operators would miss it"
+        )
+        raise Unsupported(codes.NOT_PORTABLE(reason, overwritten_at))
+    return Lowered("portable", tuple(zip(programs, plans, strict=True)))
 
 
-def lower(programs: Sequence[Program], backend: str, order: int, *, draws_alone: bool = False) -> Lowered:
-    """`draws_alone` says that nothing else in the model draws random numbers, so it is no matter when these do."""
+def lower(
+    programs: Sequence[Program],
+    backend: str,
+    order: int,
+    *,
+    draws_alone: bool = False,
+    overwritten_at: Location | None = None,
+) -> Lowered:
+    """`draws_alone` says that nothing else in the model draws random numbers, so it is no matter when these do.
+
+    `overwritten_at` is where the model overwrites an argument or result after the call, if it does.
+    """
     for program in programs:
         if order > 1 and program.nested_call:
             message = f"the backward of {program.name} calls a Function, whose own backward is not recorded"
@@ -57,7 +74,7 @@ def lower(programs: Sequence[Program], backend: str, order: int, *, draws_alone:
             )
     if backend != "native":
         try:
-            return _portable(programs, order, draws_alone)
+            return _portable(programs, order, draws_alone, overwritten_at)
         except Unsupported:
             if backend == "portable":
                 raise

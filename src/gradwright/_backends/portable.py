@@ -54,6 +54,8 @@ class Plan:
     copied: frozenset[int]
     higher: Higher
     notes: tuple[str, ...]
+    # Whether it has a copy where eager has the tensor itself, and would see that being overwritten.
+    misses_writes: bool
 
 
 def _refusal(program: Program, reason: str, where: Location | None) -> Unsupported:
@@ -127,8 +129,8 @@ def _check(program: Program) -> None:
     if program.dirty:
         raise _refusal(program, "it marks an input dirty", None)
     for node in (*walk(program.forward), *walk(program.backward)):
-        if isinstance(node, Prim) and node.name in ("requires_grad", "grad_enabled", "is_present"):
-            raise _refusal(program, "it asks about the state of autograd", node.location)
+        if isinstance(node, Prim) and node.name in ("requires_grad", "grad_enabled", "is_present", "is_same"):
+            raise _refusal(program, "it asks about a tensor's identity or the state of autograd", node.location)
         if isinstance(node, Aten) and node.op is torch.ops.aten.view.dtype:
             raise _refusal(program, "TorchScript has no view(dtype)", node.location)
     if any(value.dtype and value.dtype.is_complex for value in program.inputs + program.outputs):
@@ -170,8 +172,18 @@ def plan(program: Program, order: int) -> Plan:
             "an infinite incoming gradient gives NaN",
         ],
     }[higher]
-    if any(not program.saved[index] for index in copied):
+    keeps = any(not program.saved[index] for index in copied)
+    views = any(aliases.overlap(output, program.inputs) for output in program.outputs)
+    if keeps:
         notes.append("an input or output that is kept on ctx is not overwritten before backward")
+    if views:
+        notes.append("an input that is returned, or viewed by an output, is not overwritten while that is in use")
     if any(map(is_random, walk(program.backward))):
         notes.append("backward's random numbers are drawn during forward")
-    return Plan(replace(program, backward=_without_cuts(program.backward)), frozenset(copied), higher, tuple(notes))
+    return Plan(
+        replace(program, backward=_without_cuts(program.backward)),
+        frozenset(copied),
+        higher,
+        tuple(notes),
+        keeps or views,
+    )

@@ -38,6 +38,8 @@ class Captured:
     lifted: list[torch.Tensor] = field(default_factory=list)
     output_template: Any = MISSING
     reads: list[Read] = field(default_factory=list)
+    late_reads: list[Read] = field(default_factory=list)
+    kept_arguments: set[int] = field(default_factory=set)
     ran_unseen: bool = False
 
     @property
@@ -166,6 +168,8 @@ class _Capture:
             failure = TypeError("what forward returns depends on requires_grad")
         captured.output_template = recording.output_template
         captured.reads += recording.world.reads.values()
+        captured.late_reads += recording.late_reads
+        captured.kept_arguments.update(recording.kept_arguments)
         captured.ran_unseen |= recording.world.ran_unseen
         return self._checked(program, flags, failure or recording.backward_error)
 

@@ -1,7 +1,7 @@
 """One run of a Function's forward and backward under the interpreter."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Collection, MutableMapping, MutableSequence, MutableSet, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ from .._ir.program import Program
 from .._ir.text import block_text
 from .._passes.dead_code import prune, prune_program
 from .._state import MISSING, Snapshot
-from .._trees import leaves
+from .._trees import is_sequence, leaves
 from .context import Context, Needs
 from .policy import Policy
 from .python.attributes import present
@@ -32,7 +32,7 @@ from .signature import (
     positional_arguments,
 )
 from .symbols import Maybe, concrete, negate, usable
-from .world import World
+from .world import Read, World
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,14 @@ def backward_of(function: Any) -> Any:
 
 def _several(value: Any) -> tuple[Any, ...]:
     return tuple(map(usable, value)) if isinstance(value, tuple) else (value,)
+
+
+def _changeable(arg: Any) -> list[Any]:
+    """The containers in an argument whose items could be replaced. Reads of an object's attributes are logged."""
+    if is_sequence(arg) or type(arg) is dict:
+        inner = [part for item in (arg.values() if type(arg) is dict else arg) for part in _changeable(item)]
+        return inner if isinstance(arg, tuple) else [arg, *inner]
+    return [arg] if issubclass(type(arg), MutableMapping | MutableSequence | MutableSet) else []
 
 
 class _FunctionRecorder(Recorder):
@@ -134,6 +142,9 @@ class FunctionRecording(Interpreter):
         self.request = request
         self.suspect = defined_at(request.function.forward)
         self.nested_call: Location | None = None
+        # What backward may find changed, since it runs later: values from outside, and containers among the arguments.
+        self.late_reads: list[Read] = []
+        self.kept_arguments: list[int] = []
         self.backward_error: Exception | None = None
         # What `apply` returns, with a hole for each tensor, and the example's tensors.
         self.output_template: Any = MISSING
@@ -233,7 +244,9 @@ class FunctionRecording(Interpreter):
             forward.results = list(recorder.arg(outputs))
             # An absent tensor goes into backward as it is, beside the flag that says so.
             to_save = [(item, recorder.arg(item.tensor if type(item) is Maybe else item)) for item in context.to_save]
+            kept, start = Snapshot().add(context), len(self.world.log)
             backward = self._backward_twice(context, to_save, differentiable, materialize)
+            self._note_late_reads(args, kept, start)
 
         for node in walk(forward):
             node.grad_mode = None
@@ -255,6 +268,17 @@ class FunctionRecording(Interpreter):
             notes=tuple(dict.fromkeys(recorder.notes)),
         )
         return prune_program(program)
+
+    def _note_late_reads(self, args: tuple[Any, ...], kept: Snapshot, start: int) -> None:
+        """`kept` is all that `ctx` led to, and `start` the number of reads, when backward began."""
+        late = set(self.world.log[start:])
+        for key, read in self.world.reads.items():
+            is_kept = isinstance(read.value, Collection) and not torch.is_tensor(read.value) and read.value in kept
+            if (key in late and not callable(read.value)) or is_kept:
+                self.late_reads.append(read)
+        for position, (arg, given) in enumerate(zip(args, self.request.template, strict=True)):
+            if type(given) is not Hole and not callable(arg) and any(part in kept for part in _changeable(arg)):
+                self.kept_arguments.append(position)
 
     def _guard_integer_outputs(self, outputs: list[torch.Tensor]) -> None:
         """An output that is an integer only because an input is would need a gradient for other inputs."""

@@ -22,6 +22,23 @@ def modules_of(model: Any, path: Path = (), seen: set[int] | None = None) -> Ite
             yield from modules_of(child, (*path, name), seen)
 
 
+def places_of(model: Any) -> dict[Path, list[Path]]:
+    """For each path of `modules_of`, every path that leads to the same module."""
+    modules = dict(modules_of(model))
+    first = {id(module): path for path, module in modules.items()}
+    places: dict[Path, list[Path]] = {path: [] for path in modules}
+
+    def visit(module: Any, path: Path, above: tuple[int, ...]) -> None:
+        places[first[id(module)]].append(path)
+        for name, child in private.module_parts(module).children.items():
+            if child is not None and id(child) not in above:
+                visit(child, (*path, name), (*above, id(child)))
+
+    if modules:
+        visit(model, (), (id(model),))
+    return places
+
+
 def tensors_of(model: Any, *, persistent: bool = False) -> dict[Path, torch.Tensor]:
     """Parameters, buffers and plain tensor attributes, or with `persistent` those of the state_dict.
 

@@ -8,10 +8,10 @@ import torch
 
 from .. import _torch_private as private
 from .._findings import codes
-from .._findings.finding import Finding, defined_at
+from .._findings.finding import Finding, Location, defined_at
 from .._ir.graph import NUMBERS, Block, Call, Depends, Kind, Value
 from .._passes.dead_code import prune
-from .._state import MISSING
+from .._state import MISSING, Snapshot
 from .._trees import is_sequence, leaves, rebuild
 from .function import Captured, FunctionRefused, capture_function
 from .function_recording import Request
@@ -161,6 +161,8 @@ class ModelRecording(Interpreter):
         # Those that have been assigned for certain, and those that may have been, in staged code.
         self._assigned: set[Path] = set()
         self._touched: set[Path] = set()
+        # For each call of a Function: the model's own objects that its backward will read, as they were.
+        self._kept: list[tuple[Snapshot, Location]] = []
         self.roots.append(self.overlay)
 
     def _real(self, path: Path) -> Any:
@@ -204,7 +206,8 @@ class ModelRecording(Interpreter):
     def apply_function(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         recorder = self.recorder
         holders: list[Any] = []
-        template = argument_template(_settled(positional_arguments(function, args, kwargs)), self._kind_of, holders)
+        given = positional_arguments(function, args, kwargs)
+        template = argument_template(_settled(given), self._kind_of, holders)
         examples = [recorder.example(holder) for holder in holders]
         try:
             use = self._capture(function, template, examples)
@@ -216,6 +219,9 @@ class ModelRecording(Interpreter):
             return refusal.output
         captured = use.captured
         self.world.ran_unseen |= captured.ran_unseen or any(read.name == "training" for read in captured.reads)
+        kept = [given[position] for position in captured.kept_arguments]
+        kept += [read.owner for read in captured.late_reads if not read.is_global]
+        self._kept.append((Snapshot(exclude=self.world.snapshot).add(*kept), self.location()))
         for tensor in captured.lifted:
             if recorder.known_value(tensor) is None:
                 self.world.add(tensor)
@@ -301,6 +307,11 @@ class ModelRecording(Interpreter):
                     trace.writes[path] = None if emptied else self._output(value, block.results)
                     if state.optional and path not in self._assigned:
                         trace.filled[path] = path in self.seeds
+        for where in [where for snapshot, where in self._kept if snapshot.changes()]:
+            message = "this Function's backward reads an object that the model changes after the call"
+            finding = codes.SIDE_EFFECT(message, where, help="Keep the value in a tensor, and update that in place.")
+            trace.function_findings.append(finding)
+            recorder.findings.append(finding)
         if self.world.ran_unseen:
             trace.training = {path: m.training for path, m in self.modules.items() if "training" in vars(m)}
         trace.block = prune(block)

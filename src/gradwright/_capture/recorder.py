@@ -21,6 +21,7 @@ from .sequences import SymList, SymSeq
 from .symbols import Maybe, Sym, Symbolic, plain_number
 
 MAX_NODES = 50_000
+_KEEPING_INT = ("add", "sub", "mul", "floordiv", "mod", "neg", "abs", "min", "max")
 _RETURN_KINDS = {
     "Tensor": Kind.TENSOR,
     "List[Tensor]": Kind.TENSORS,
@@ -62,6 +63,8 @@ class Recorder:
         self.watching = False
         # Tensors that were made from constants alone.
         self.constants: set[Value] = set()
+        # Numbers that are recorded as floats, though in some calls Python has an int.
+        self.int_or_float: set[Value] = set()
         self.examples: dict[Value, Any] = {}
         self.locate: Callable[[], Location] = lambda: NOWHERE
         self._values: dict[int, tuple[Any, Value]] = {}
@@ -247,6 +250,8 @@ class Recorder:
             depends = Depends.TYPES if primitive.reads is Depends.TYPES else max(depends, primitive.reads)
         node.results.append(Value(kind, max(depends, Depends.SIZES) if kind is Kind.TENSOR else depends))
         holder = self.define(node.results[0], example, text)
+        if name in _KEEPING_INT and self.int_or_float.intersection(operands):
+            self.int_or_float.add(holder.value)
         if name == "not":
             self._negated[holder.value] = holders[0].value
         if primitive.stable or (name == "get" and kind is Kind.INT):
@@ -265,6 +270,7 @@ class Recorder:
         if not set(signature.returns) <= set(_RETURN_KINDS):
             raise self.stop(codes.CONSTRUCT, f"the result of {op} can't be recorded")
         node = Aten(self.arg(holders), [], self.locate(), op)
+        self._check_promotion(node)
         results = self.run(node)
         pairs = list(zip(signature.formals, holders, strict=True))
         targets = [holder for formal, holder in pairs if formal.written]
@@ -286,6 +292,14 @@ class Recorder:
             self.constants.update(node.results)
         text = f"{signature.name}(...)"
         return [self.define(value, result, text) for value, result in zip(node.results, results, strict=False)]
+
+    def _check_promotion(self, node: Aten) -> None:
+        values = list(values_in(node.args))
+        if not self.int_or_float.intersection(values) or node.named.get("dtype") is not None:
+            return
+        if not any(value.dtype is not None and value.dtype.is_floating_point for value in values):
+            message = "a number here is an int in some calls and a float in others, which decides the result's dtype"
+            self.refuse(codes.CONSTRUCT, message, "Make it a float in every case, as in 1.0.")
 
     def guard(self, condition: Any, text: str, *, mirrors_raise: bool = False) -> None:
         """From here on, `condition` holds or the program has raised."""

@@ -121,6 +121,14 @@ class SymList(Symbolic):
     def append(self, item: Any) -> None:
         self.items = self.items + (item,) if isinstance(item, torch.Tensor) else self._plain()  # noqa: RUF005
 
+    def extend(self, items: Any) -> None:
+        for item in items:
+            self.append(item)
+
+    def __iadd__(self, items: Any) -> Any:  # type: ignore[misc]
+        self.extend(items)
+        return self
+
     def __len__(self) -> int:
         return len(self.items)
 
@@ -135,7 +143,7 @@ class SymList(Symbolic):
             raise AttributeError(f"'list' object has no attribute {name!r}")
         return self._plain()
 
-    __add__ = __radd__ = __iadd__ = __mul__ = __setitem__ = __delitem__ = __eq__ = _plain
+    __add__ = __radd__ = __mul__ = __setitem__ = __delitem__ = __eq__ = _plain
 
 
 class SymIter(Symbolic):

@@ -65,6 +65,7 @@ class _Arm:
     result: Any
     # By slot: the slot, its value before, and its value after.
     changes: dict[Any, tuple[Slot, Any, Any]]
+    before: Snapshot
 
 
 class Stager:
@@ -80,7 +81,9 @@ class Stager:
         try:
             with self.recorder.inside(scope, speculative=speculative):
                 result = body()
-            return _Arm(scope, result, {slot.identity: (slot, old, slot.read()) for slot, old in before.changes()})
+            return _Arm(
+                scope, result, {slot.identity: (slot, old, slot.read()) for slot, old in before.changes()}, before
+            )
         finally:
             before.restore()
 
@@ -138,7 +141,7 @@ class Stager:
             for key, (slot, old, new) in arm.changes.items():
                 if key not in carried:
                     settled = False
-                    carried[key] = slot, _can_carry(old, new)
+                    carried[key] = slot, _can_carry(old, new) and not (type(new) in (list, dict) and new in arm.before)
             for slot, fits in carried.values():
                 if not fits and not _holds_one_value(slot):
                     raise self._resized(slot, site)
@@ -254,6 +257,9 @@ class _Merge:
         key = id(a), id(b)
         if key not in self.merged:
             self.alive += [a, b]
+            if any(type(side) in (list, dict) and side in self.own.before for side in (a, b)):
+                # A merged copy would not see what is done to it under its other name.
+                raise _Unmergeable
             if type(a) is dict and _same_structure(a, b):
                 self.merged[key] = {name: self.merge(a[name], b[name]) for name in a}
             elif _same_structure(a, b):
@@ -273,7 +279,10 @@ class _Merge:
         kind = Kind.FLOAT if kinds == {Kind.INT, Kind.FLOAT} else kinds.pop() if len(kinds) == 1 else None
         if kind is None:
             raise _Unmergeable
-        return self.result(kind, a, b)
+        merged = self.result(kind, a, b)
+        if len(kinds) == 2:
+            self.recorder.int_or_float.add(merged.value)
+        return merged
 
     def result(self, kind: Kind, a: Any, b: Any) -> Any:
         recorder, args, examples = self.recorder, [], []

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .._ir.graph import NUMBERS, Kind, Value
+from .._ir.graph import NUMBERS, Depends, Kind, Value
 from .._trees import tree_map
 from .policy import Site
 
@@ -89,6 +89,11 @@ def arithmetic(name: str, left: Any, right: Any) -> Any:
     if number_kind(left) is None or number_kind(right) is None:
         return NotImplemented
     kind = Kind.FLOAT if name == "truediv" else common_kind(left, right)
+    if name == "pow" and kind is Kind.INT and type(right) is Sym and right.value.depends is Depends.DATA:
+        # Such as a scale of `2 ** ceil(log2(peak))`. A guard would tie it to the example's values.
+        result = compute(name, convert(left, Kind.FLOAT), convert(right, Kind.FLOAT))
+        result.recorder.int_or_float.add(result.value)
+        return result
     if name == "pow" and kind is Kind.INT:
         # The type of the result depends on the sign of the exponent, and a float would lose digits.
         exponent = concrete(right)

@@ -72,6 +72,8 @@ class World:
         self.reads: dict[tuple[int, str], Read] = {}
         # Whether code ran whose reads of attributes we could not see.
         self.ran_unseen = False
+        # The keys of `reads`, in the order of every read.
+        self.log: list[tuple[int, str]] = []
         self._scanned: set[Any] = set()
 
     def __contains__(self, value: Any) -> bool:
@@ -84,8 +86,9 @@ class World:
     def read(self, owner: Any, name: str, value: Any, *, is_global: bool = False) -> Any:
         home = owner.get("__name__", "") if is_global else owner.__name__ if type(owner) is types.ModuleType else ""
         is_apply = name == "apply" and function_of(value) is not None
-        if not (is_library(home) or isinstance(value, types.ModuleType) or is_apply):
+        if value is os.environ or not (is_library(home) or isinstance(value, types.ModuleType) or is_apply):
             self.reads.setdefault((id(owner), name), Read(owner, name, value, is_global))
+            self.log.append((id(owner), name))
         return self.add(value)
 
     def scan(self, function: types.FunctionType, owners: list[Any]) -> Any:

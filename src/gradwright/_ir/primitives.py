@@ -39,7 +39,8 @@ def _backward(outputs: Sequence[torch.Tensor], seeds: Sequence[Any], retain: boo
 
 
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-MATH = ("sqrt", "exp", "log", "log10", "log1p", "sin", "cos", "tan", "tanh", "atan", "erf")
+MATH: tuple[str, ...] = ("sqrt", "exp", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "tanh", "atan", "erf")
+MATH += ("expm1", "sinh", "cosh", "asin", "acos")
 
 PRIMITIVES: dict[str, Primitive] = {
     # Numbers. The operands of one operation have one kind.
@@ -70,6 +71,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "numel": Primitive(torch.Tensor.numel, Kind.INT, Depends.SIZES),
     "stride": Primitive(torch.Tensor.stride, Kind.INT, Depends.DATA),
     "is_contiguous": Primitive(torch.Tensor.is_contiguous, Kind.BOOL, Depends.DATA),
+    "is_same": Primitive(operator.is_, Kind.BOOL, Depends.DATA),
     "is_present": Primitive(lambda t: t is not None, Kind.BOOL, Depends.DATA),
     "requires_grad": Primitive(lambda t: t.requires_grad, Kind.BOOL, Depends.DATA, stable=False),
     "item_float": Primitive(lambda t: float(t.item()), Kind.FLOAT, Depends.DATA, stable=False),

@@ -40,7 +40,7 @@ _ADDITIVE = _table(
         "cat concat concatenate stack hstack vstack": "tensors",
         "masked_fill index_fill constant_pad_nd pad": "self value",
         "index_put": "self values",
-        "index_add index_copy masked_scatter": "self source",
+        "index_add masked_scatter": "self source",
         "scatter scatter_add select_scatter slice_scatter": "self src value",
         "masked_select": "self",
         "lerp": "self end",
@@ -48,7 +48,8 @@ _ADDITIVE = _table(
         "fill": "value",
         "_softmax_backward_data _log_softmax_backward_data threshold_backward sigmoid_backward tanh_backward "
         "gelu_backward silu_backward convolution_backward": "grad_output",
-        "linalg_solve linalg_solve_triangular": "B",
+        "linalg_solve linalg_solve_triangular linalg_lu_solve": "B",
+        "upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d": "input self",
         "cholesky_solve": "self",
         "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d linear": "bias",
         "addcmul addcdiv addmm baddbmm addmv": "self",
@@ -82,6 +83,7 @@ _SHAPE_ONLY = _table(
     }
 )
 METADATA = frozenset(("dim", "dtype", "device", "is_floating_point", "is_complex", "size", "sizes", "numel", "length"))
+METADATA |= {"is_contiguous"}
 _PASSED_ON = frozenset(("data", "get", "slice", "concat", "tensors"))
 
 

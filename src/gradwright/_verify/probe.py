@@ -82,14 +82,17 @@ def _member(model: Any, path: list[str]) -> Any:
 
 def _call(model: Any, trial: dict[str, Any], seen: dict[str, Any]) -> None:
     sources: dict[str, torch.Tensor] = {}
+    made: dict[int, torch.Tensor] = {}
     leaves = iter(trial["leaves"])
 
     def fresh(tensor: torch.Tensor) -> torch.Tensor:
-        copy, is_leaf = _copy(tensor), next(leaves)
-        if not (tensor.requires_grad and trial["grad"] == "on"):
-            return copy
-        sources[f"input {len(sources)}"] = copy.requires_grad_()
-        return copy if is_leaf else copy.clone()
+        is_leaf = next(leaves)
+        if id(tensor) not in made:
+            copy = made[id(tensor)] = _copy(tensor)
+            if tensor.requires_grad and trial["grad"] == "on":
+                sources[f"input {len(sources)}"] = copy.requires_grad_()
+                made[id(tensor)] = copy if is_leaf else copy.clone()
+        return made[id(tensor)]
 
     args, kwargs = _map(fresh, (trial["args"], trial["kwargs"]))
     modes: dict[str, Any] = {"on": torch.enable_grad, "no_grad": torch.no_grad, "inference": torch.inference_mode}

@@ -25,9 +25,9 @@ class Trial:
 
     def as_data(self, order: int, members: list[tuple[str, ...]]) -> dict[str, Any]:
         inputs = (self.example.args, self.example.kwargs)
-        args, kwargs = tree_map(
-            lambda t: t.detach().requires_grad_(t.requires_grad) if torch.is_tensor(t) else t, inputs
-        )
+        # A tensor that is passed twice stays one tensor.
+        plain = {id(tensor): tensor.detach().requires_grad_(tensor.requires_grad) for tensor in tensors_in(inputs)}
+        args, kwargs = tree_map(lambda leaf: plain.get(id(leaf), leaf), inputs)
         settings = {"method": self.example.method, "grad": self.grad, "training": self.training, "calls": self.calls}
         leaves = [tensor.is_leaf for tensor in tensors_in(inputs)]
         return {"args": args, "kwargs": kwargs, "leaves": leaves, "order": order, "members": members, **settings}

@@ -19,12 +19,12 @@ from .syntax import SCALAR_TYPES, UNBOX, literal, string
 
 # Each kernel adds to the time of the build, so a very long Function leaves its tail to ATen.
 MAX_KERNELS = 48
-_INFIX = {"add": "+", "sub": "-", "mul": "*", "and": "&&", "or": "||"}
+_INFIX = {"add": "+", "sub": "-", "and": "&&", "or": "||"}
 _INFIX |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 # Any other primitive is the runtime's function of its name.
 _PRIMITIVES = {name: f"{{}} {sign} {{}}" for name, sign in _INFIX.items()}
 _PRIMITIVES |= {name: f"__builtin_{name}({{}})" for name in MATH}
-_PRIMITIVES |= {name: f"gw::py::{name}({{}}, {{}})" for name in ("truediv", "floordiv", "mod", "min", "max")}
+_PRIMITIVES |= {name: f"gw::py::{name}({{}}, {{}})" for name in ("truediv", "mul", "floordiv", "mod", "min", "max")}
 _PRIMITIVES |= {
     "neg": "-{}",
     "not": "!{}",
@@ -225,7 +225,7 @@ class FunctionWriter:
 
     def primitive(self, node: Prim) -> None:
         args = [self.arg(arg, _LIST_PRIMITIVES.get(node.name, "")) for arg in node.args]
-        if node.name in ("floordiv", "mod", "min", "max") and node.results[0].kind is Kind.INT:
+        if node.name in ("mul", "floordiv", "mod", "min", "max") and node.results[0].kind is Kind.INT:
             args = [
                 text if isinstance(arg, Value) else f"int64_t{{{text}}}"
                 for arg, text in zip(node.args, args, strict=True)

@@ -153,7 +153,11 @@ class Attributes(Machine):
                 return negate(self.recorder.decided(one.present))
             if type(one) is Sym and isinstance(one, bool | torch.dtype) and isinstance(other, one.__class__):
                 return one == other
-        return present(left) is present(right)
+        left, right = present(left), present(right)
+        if left is not right and isinstance(left, torch.Tensor) and isinstance(right, torch.Tensor):
+            # They may be one tensor in another call, or even in this one: `x.contiguous()` always gets a new stand-in.
+            return self.recorder.prim("is_same", left, right, text="`is` between two tensors")
+        return left is right
 
     def unary(self, name: str, operand: Any) -> Any:
         operand = present(operand)

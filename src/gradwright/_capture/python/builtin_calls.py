@@ -6,10 +6,11 @@ Each takes the machine first. One that returns `NotImplemented` leaves the call 
 from __future__ import annotations
 
 import functools
+import logging
 import math
 import operator
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,14 +22,16 @@ from ..._findings import codes
 from ..._ir.graph import Kind
 from ..._ir.primitives import MATH
 from ..._state import MISSING
+from ..._trees import leaves
 from ..sequences import SymIter, SymList, SymSeq
 from ..symbols import Sym, Symbolic, both, common_kind, compute, convert, negate, number_kind
 from ..tensors import autograd, creation, functions
+from . import stand_ins
 from .attributes import Attributes, present, python_method
 
 Handler = Callable[..., Any]
 # Calls whose only effect is on the terminal. They are left out, and their arguments aren't evaluated.
-OUTPUT = (print, warnings.warn)
+OUTPUT = (print, warnings.warn, logging.debug, logging.info, logging.warning, logging.error)
 
 
 @dataclass(frozen=True)
@@ -67,11 +70,16 @@ def _extreme(name: str, *numbers: Any) -> Any:
     if not any(type(number) is Sym for number in numbers):
         return (min if name == "min" else max)(numbers)
     kind = common_kind(*numbers)
-    return functools.reduce(functools.partial(compute, name), [convert(number, kind) for number in numbers])
+    result = functools.reduce(functools.partial(compute, name), [convert(number, kind) for number in numbers])
+    if kind is Kind.FLOAT and Kind.INT in map(number_kind, numbers):
+        result.recorder.int_or_float.add(result.value)
+    return result
 
 
 def _min_max(name: str, m: Attributes, *args: Any, **options: Any) -> Any:
     items = list(args) if len(args) > 1 else list(args[0]) if isinstance(args[0], tuple | list) else []
+    if len(items) == 2 and not options and all(isinstance(item, torch.Tensor) for item in items):
+        return m.interpret_stand_in(stand_ins.smaller if name == "min" else stand_ins.larger, *items)
     if options or not items or None in map(number_kind, items):
         return NotImplemented
     return _extreme(name, *items)
@@ -144,6 +152,8 @@ def _math(name: str, m: Attributes, *args: Any) -> Any:
 
 
 def _fold(name: str, start: Any, m: Attributes, iterable: Any, *args: Any, **options: Any) -> Any:
+    if name == "add" and type(getattr(staged_iterable(m, iterable), "length", None)) is Sym:
+        return m.interpret_stand_in(stand_ins.total, iterable, *args, **options)
     items = m.natively(list, iterable)
     if not any(isinstance(item, torch.Tensor | Symbolic) for item in items):
         return (sum if name == "add" else math.prod)(items, *args, **options)
@@ -169,7 +179,9 @@ def _getattr(m: Attributes, owner: Any, name: str, default: Any = MISSING) -> An
 
 def _isinstance(m: Attributes, value: Any, kinds: Any) -> bool:
     value = present(value)
-    if isinstance(value, torch.Tensor) and issubclass(torch.nn.Parameter, kinds) != issubclass(torch.Tensor, kinds):
+    if isinstance(value, torch.Tensor) and any(type(kind) is type(torch.FloatTensor) for kind in leaves(kinds)):
+        creation.legacy_type(m.recorder, value)
+    elif isinstance(value, torch.Tensor) and issubclass(torch.nn.Parameter, kinds) != issubclass(torch.Tensor, kinds):
         m.recorder.read_identity("whether a tensor is a Parameter")
     return isinstance(value, kinds)
 
@@ -240,6 +252,17 @@ def _checkpoint(m: Attributes, function: Any, *args: Any, **options: Any) -> Any
     return m.call(function, args, {key: value for key, value in options.items() if key not in own})
 
 
+def numpy_on_symbols(m: Attributes, name: str, args: Sequence[Any]) -> Any:
+    """NumPy's functions, where people use them on a size for want of `math`."""
+    if name == "prod" and len(args) == 1 and isinstance(args[0], tuple | list) and any(type(n) is Sym for n in args[0]):
+        return math.prod(args[0])
+    if len(args) != 1 or type(args[0]) is not Sym:
+        return NotImplemented
+    if name in ("floor", "ceil"):
+        return convert(getattr(math, name)(args[0]), common_kind(args[0]))
+    return _math(name, m, *args) if name in MATH else NotImplemented
+
+
 def _legacy_tensor(dtype: torch.dtype | None, m: Attributes, *args: Any) -> Any:
     return creation.legacy_new(m.recorder, dtype or torch.get_default_dtype(), None, *args)
 
@@ -262,6 +285,8 @@ _TABLE: list[tuple[Any, Handler]] = [
     (super, _super),
     (getattr, _getattr),
     (hasattr, lambda m, owner, name: _getattr(m, owner, name, _TABLE) is not _TABLE),
+    (vars, lambda m, *args: m.load_attribute(args[0], "__dict__") if args else NotImplemented),
+    (logging.getLogger, lambda m, *args: logging.getLogger(*args)),
     (setattr, lambda m, owner, name, value: m.store_attribute(owner, name, value)),
     (delattr, lambda m, owner, name: m.store_attribute(owner, name, MISSING)),
     (isinstance, _isinstance),

@@ -18,7 +18,7 @@ from ..symbols import Sym, Symbolic, concrete
 from ..tensors import binding, functions
 from ..world import home_of, in_torch, is_impure
 from .attributes import Attributes, present, python_method
-from .builtin_calls import HANDLERS
+from .builtin_calls import HANDLERS, numpy_on_symbols
 from .machine import OURS
 from .source import Source, source_of
 
@@ -46,6 +46,14 @@ class Calls(Attributes):
     ) -> Any:
         raise NotImplementedError
 
+    def interpret_stand_in(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+        source = source_of(function)
+        return (
+            self.natively(function, *args, **kwargs)
+            if source is None
+            else self.interpret(function, source, args, kwargs)
+        )
+
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if (handler := HANDLERS.get(id(function))) is not None:
             result = handler(self, *args, **kwargs)
@@ -53,6 +61,10 @@ class Calls(Attributes):
         if (applied := applied_function(function)) is not None:
             return self.apply_function(applied, args, kwargs)
         kind = type(function)
+        if kind.__module__.startswith("numpy") and not kwargs:
+            result = numpy_on_symbols(self, getattr(function, "__name__", ""), args)
+            if result is not NotImplemented:
+                return result
         if kind is types.MethodType:
             return self.call(function.__func__, [function.__self__, *args], kwargs)
         if kind is functools.partial:

@@ -13,7 +13,7 @@ from ... import _torch_private as private
 from ..._ir.graph import Kind
 from ..._state import Slot
 from ..policy import Site, Staging
-from ..sequences import SymList
+from ..sequences import SymIter, SymList
 from ..symbols import DeviceType, Sym, both, concrete, negate, number_kind, usable
 from .attributes import present
 from .builtin_calls import OUTPUT
@@ -263,7 +263,10 @@ class Expressions(Calls):
     _ListComp = _collect
 
     def _GeneratorExp(self, node: ast.GeneratorExp) -> Any:
-        return iter(self._collect(node))
+        items = self._collect(node)
+        if type(items) is SymList:
+            return SymIter(items.items.length(), items.items.__getitem__, once=True)
+        return iter(items)
 
     def _SetComp(self, node: ast.SetComp) -> Any:
         return self.natively(set, self._collect(node))

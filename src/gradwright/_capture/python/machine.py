@@ -110,6 +110,10 @@ class Machine:
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
 
+    def interpret_stand_in(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+        """Interpret a function of our own, which `call` would just run."""
+        raise NotImplementedError
+
     def apply_function(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """`function.apply(*args, **kwargs)`."""
         raise NotImplementedError
@@ -124,7 +128,8 @@ class Machine:
 
     def location(self) -> Location:
         """The innermost line outside torch, or failing that the innermost."""
-        own = [frame for frame in self.frames if not in_torch(frame.function.__code__)] or self.frames
+        frames = [frame for frame in self.frames if not frame.location.file.startswith(OURS)]
+        own = [frame for frame in frames if not in_torch(frame.function.__code__)] or frames
         return self.unseen_at or (own[-1].location if own else self.suspect)
 
     def _snapshot(self) -> Snapshot:

@@ -42,6 +42,8 @@ _PRIMITIVES |= {
     "length": "len({0})",
     "get": "{0}[{1}]",
     "slice": "{0}[{1}:{2}]",
+    "is_same": "{0} is {1}",
+    "log2": "float(torch.log2(torch.tensor({0}, dtype=torch.float64)))",
     "absent": "helpers.absent()",
     "from_floats": "torch.tensor({0}, dtype=torch.float64)",
     "from_ints": "torch.tensor({0}, dtype=torch.int64)",
@@ -141,4 +143,8 @@ class BlockWriter:
             plain = formal.type[9:-1] if formal.type.startswith("Optional[") else formal.type
             text = self.arg(arg, plain.replace("SymInt", "int"))
             args.append(f"{formal.name}={text}" if formal.keyword_only else text)
+        self.adjust(node, args)
         return f"aten.{node.name}({', '.join(args)})"
+
+    def adjust(self, node: Aten, args: list[str]) -> None:
+        """A chance to change the text of an operator's arguments."""

@@ -12,6 +12,7 @@ import torch
 from ... import _torch_private as private
 from ..._backends.choice import Lowered
 from ..._capture.function import Captured
+from ..._capture.members import places_of
 from ..._capture.model import CapturedModel
 from ..._ir.graph import guards
 from ..._ir.text import program_text
@@ -51,11 +52,34 @@ def _callees(lowered: Mapping[Captured, Lowered], space: Namespace) -> dict[Capt
     return callees
 
 
-def _modules(module: Any) -> list[Any]:
-    return list(module.modules()) if isinstance(module, torch.jit.ScriptModule) else [module]
+def _finished(module: Any, *, from_users_source: bool = False) -> torch.jit.ScriptModule:
+    """A copy of `module` that TorchScript's optimiser can't make differ from eager.
+
+    The copy has graphs of its own to change. Saving it also fails on any Function that is still Python.
+    """
+    with quietly():
+        copy, graphs = private.load_with_graphs(save(module))
+    for graph in graphs:
+        if from_users_source and any(graph.findAllNodes(f"aten::{kind}Implicit") for kind in ("Float", "Int")):
+            raise Inexpressible("TorchScript would turn a tensor into a number")
+        # From its second run, a group of operators gets TorchScript's own derivatives, which differ from autograd's at
+        # ties, at kinks and on infinities.
+        private.fence_operators(graph)
+        # Freezing removes `detach`, which would change the model's gradients.
+        private.replace_operator(graph, "aten::detach", "prim::data")
+    return copy
+
+
+def _check_unshared(model: Any, captured: CapturedModel) -> None:
+    """TorchScript makes two modules of one that is registered twice. Only their tensors stay shared."""
+    changing = {path[:-1] for path in captured.states} | {path for trace in captured.traces for path in trace.training}
+    places = places_of(model)
+    if any(len(places[path]) > 1 for path in changing):
+        raise Inexpressible("a module with state or modes is registered twice")
 
 
 def scripted(model: Any, captured: CapturedModel, lowered: Mapping[Captured, Lowered]) -> Converted:
+    _check_unshared(model, captured)
     space = Namespace()
     callees, applies, assumptions = _callees(lowered, space), {}, {}
     for function in dict.fromkeys(use.captured.function for use in captured.uses):
@@ -63,15 +87,7 @@ def scripted(model: Any, captured: CapturedModel, lowered: Mapping[Captured, Low
         applies[function], assumptions[function] = define_apply(uses, callees, space)
     with quietly():
         module = script_model(model, applies)
-        # A copy, with graphs of its own to change. Saving also fails on any Function that is still Python.
-        copy = load(save(module))
-    graphs = [graph for part in _modules(copy) for graph in private.script_graphs(part)]
-    if any(graph.findAllNodes(f"aten::{kind}Implicit") for graph in graphs for kind in ("Float", "Int")):
-        raise Inexpressible("TorchScript would turn a tensor into a number")
-    for graph in graphs:
-        # Freezing removes `detach`, which would change the model's gradients.
-        private.replace_operator(graph, "aten::detach", "prim::data")
-    return Converted(copy, "scripted", [], assumptions)
+    return Converted(_finished(module, from_users_source=True), "scripted", [], assumptions)
 
 
 def traced(model: Any, captured: CapturedModel, lowered: Mapping[Captured, Lowered]) -> Converted:
@@ -81,19 +97,18 @@ def traced(model: Any, captured: CapturedModel, lowered: Mapping[Captured, Lower
     callees = _callees(lowered, space)
     with quietly():
         module, assumptions = trace_model(model, captured, callees, space)
-        copy = load(save(module))
     assumptions += [guard.message for trace in captured.traces for guard in guards(trace.block)]
     assumptions += [note for trace in captured.traces for note in trace.notes]
     if isinstance(model, torch.nn.Module):
         assumptions.append("attributes that aren't tensors, and that the model doesn't assign, keep their values")
-    return Converted(copy, "traced", list(dict.fromkeys(assumptions)))
+    return Converted(_finished(module), "traced", list(dict.fromkeys(assumptions)))
 
 
 def function(lowered: Lowered) -> tuple[Any, str]:
     """One Function on its own, and its source."""
     space = Namespace()
     with quietly():
-        return torch.jit.script(space.names[define_function(lowered, space)]), "\n\n".join(space.sources)
+        return _finished(torch.jit.script(space.names[define_function(lowered, space)])), "\n\n".join(space.sources)
 
 
 def save(module: Any, extra_files: dict[str, str] | None = None) -> bytes:

@@ -1,10 +1,12 @@
 """Writes a lowered Function as a TorchScript function from its varying arguments to a tuple of tensors."""
 
+import torch
+
 from ..._backends.choice import Lowered
 from ..._backends.native import loading
 from ..._backends.native.library import Library
 from ..._backends.portable import Higher, Plan
-from ..._ir.graph import Kind, Value
+from ..._ir.graph import Aten, Kind, Value, values_in
 from ..._ir.program import Program
 from ..._ir.text import Names, identifier
 from ..._lines import Lines
@@ -20,11 +22,21 @@ def _returns(program: Program) -> str:
     return f"Tuple[{', '.join(['Tensor'] * len(program.outputs))}]"
 
 
+class _BackwardWriter(BlockWriter):
+    def adjust(self, node: Aten, args: list[str]) -> None:
+        name, named = node.name.removesuffix("_"), node.named
+        if name == "scatter" and "src" in named and "reduce" not in named:
+            args[3] = f"helpers.last_scattered({', '.join(args[:4])})"
+        by_number = any(index.dtype is not torch.bool for index in values_in(named.get("indices")))
+        if name == "index_put" and by_number and named["accumulate"] is False:
+            args[2] = f"helpers.last_put({', '.join(args[:3])})"
+
+
 def _backward(plan: Plan, flowing: list[int], space: Namespace) -> str:
     name, out, names = space.unique(f"{identifier(plan.program.name)}_backward"), Lines("    "), Names()
     block = plan.program.backward
     with out.nested(_header(name, block.params, names, "List[Tensor]")):
-        writer = BlockWriter(out, names)
+        writer = _BackwardWriter(out, names)
         writer.nodes(block)
         out.add(f"return {writer.arg(tuple(block.results[index] for index in flowing), 'List[Tensor]')}")
     space.define(name, str(out))

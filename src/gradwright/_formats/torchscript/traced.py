@@ -9,7 +9,7 @@ import torch
 
 from ... import _torch_private as private
 from ..._capture.function import Captured
-from ..._capture.members import Path, modules_of, tensors_of
+from ..._capture.members import Path, modules_of, places_of, tensors_of
 from ..._capture.model import CapturedModel
 from ..._capture.model_recording import Trace
 from ..._capture.signature import is_plain
@@ -47,7 +47,7 @@ def _arguments(signature: inspect.Signature, trace: Trace) -> dict[str, Any]:
 class _Builder:
     def __init__(self, model: Any, captured: CapturedModel, callees: Mapping[Captured, str], space: Namespace) -> None:
         self.model, self.captured, self.callees, self.space = model, captured, callees, space
-        self.modules = dict(modules_of(model))
+        self.modules, self.places = dict(modules_of(model)), places_of(model)
         self.assumptions: list[str] = []
         # Tensors that the model reads from elsewhere, as attributes of the root.
         self.outside: dict[int, tuple[str, torch.Tensor]] = {}
@@ -62,8 +62,10 @@ class _Builder:
     def _store(self, out: Lines, names: Names, path: Path, value: str) -> None:
         if not path[-1].isidentifier():
             raise Inexpressible(f"the attribute {path[-1]!r} can't be assigned")
-        owner = names.fresh("owner")
-        out.add(f"{owner} = {_access(path[:-1])}", f"{owner}.{path[-1]} = {value}")
+        # TorchScript makes two modules of one that is registered twice.
+        for place in self.places[path[:-1]]:
+            owner = names.fresh("owner")
+            out.add(f"{owner} = {_access(place)}", f"{owner}.{path[-1]} = {value}")
 
     def _read_member(self, out: Lines, names: Names, name: str, source: Path | torch.Tensor) -> None:
         if isinstance(source, torch.Tensor):
@@ -153,7 +155,7 @@ class _Builder:
         modal = len({repr(variant.code) for variant in variants}) > 1 or len({repr(t.training) for t in traces}) == 1
         for trace, variant in zip(traces, variants, strict=True):
             for flag, words in ((True, "in training mode"), (False, "in evaluation mode")):
-                paths = [path for path, training in trace.training.items() if training is flag and modal]
+                paths = [p for path, on in trace.training.items() if on is flag and modal for p in self.places[path]]
                 if paths:
                     test = " and ".join(f"{'' if flag else 'not '}{_access(path)}.training" for path in paths)
                     others = f" and {len(paths) - 1} more are" if len(paths) > 1 else " is"

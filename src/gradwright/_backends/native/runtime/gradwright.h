@@ -88,6 +88,7 @@ bool is_complex(const Value& tensor);
 bool is_contiguous(const Value& tensor);
 bool is_floating_point(const Value& tensor);
 bool is_present(const Value& tensor);
+bool is_same(const Value& tensor, const Value& other);
 bool requires_grad(const Value& tensor);
 bool item_bool(const Value& tensor);
 int64_t item_int(const Value& tensor);

@@ -26,6 +26,12 @@ T divisor(T b) {
   guard(b != 0, "division by zero");
   return b;
 }
+inline double mul(double a, double b) { return a * b; }
+inline int64_t mul(int64_t a, int64_t b) {
+  int64_t product;
+  guard(!__builtin_mul_overflow(a, b, &product), "an integer doesn't fit in 64 bits");
+  return product;
+}
 inline double truediv(double a, double b) { return a / divisor(b); }
 inline int64_t mod(int64_t a, int64_t b) {
   int64_t rest = a % divisor(b);

@@ -134,6 +134,7 @@ bool is_complex(const Value& tensor) { return tensor_of(tensor).is_complex(); }
 bool is_contiguous(const Value& tensor) { return tensor_of(tensor).is_contiguous(); }
 bool is_floating_point(const Value& tensor) { return tensor_of(tensor).is_floating_point(); }
 bool is_present(const Value& tensor) { return tensor_of(tensor).defined(); }
+bool is_same(const Value& tensor, const Value& other) { return tensor_of(tensor).is_same(tensor_of(other)); }
 bool requires_grad(const Value& tensor) { return tensor_of(tensor).requires_grad(); }
 bool item_bool(const Value& tensor) { return tensor_of(tensor).is_nonzero(); }
 int64_t item_int(const Value& tensor) { return tensor_of(tensor).item().toLong(); }
