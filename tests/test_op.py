@@ -238,3 +238,11 @@ def test_a_first_call_in_a_fresh_process():
     print(op(ones).item())
     """
     assert run_python(code, cwd=os.path.dirname(__file__)).split() == ["0.0", "2.0"]
+
+
+def test_asking_a_tensor_for_an_attribute_that_it_lacks_compiles():
+    op, x = gw.compile(function(lambda ctx, x: x * getattr(x, "gain", 1))), torch.ones(1)
+    assert (op(x).item(), op.backend) == (1, "native")
+    x.gain = 2
+    with pytest.warns(UserWarning, match="as it is"):
+        assert op(x).item() == 2

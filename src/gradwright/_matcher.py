@@ -2,7 +2,7 @@
 
 import collections
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -87,14 +87,25 @@ class _Tests:
             self.fits(f"getattr({owner}, {name}, MISSING)" if read.name else f"{owner}.cell_contents", read.value)
 
 
-def matcher(template: tuple[Any, ...], examples: Sequence[Any], level: Depends, reads: Sequence[Read]) -> Matcher:
-    """Accepts arguments like `examples` in what guards of this `level` can see, while all of `reads` still hold."""
+def matcher(
+    template: tuple[Any, ...],
+    examples: Sequence[Any],
+    level: Depends,
+    reads: Sequence[Read],
+    absent: Collection[str] = (),
+) -> Matcher:
+    """Accepts arguments like `examples` in what guards of this `level` can see, while all of `reads` still hold.
+
+    No tensor among them may have an attribute in `absent`.
+    """
     tests = _Tests(examples, level)
     tests.tests.append(f"{tests.constant(torch.get_default_dtype)}() is {tests.constant(torch.get_default_dtype())}")
     for position, arg in enumerate(template):
         tests.fits(f"args[{position}]", arg)
     for read in {(id(read.owner), read.name): read for read in reads}.values():
         tests.read(read)
+    tensors = [name for index, name in tests.holes.items() if isinstance(examples[index], torch.Tensor)]
+    tests.tests += [f"not hasattr({name}, {tests.constant(attribute)})" for name in tensors for attribute in absent]
     values = "".join(f"{tests.holes[index]}, " for index in sorted(tests.holes))
     source = f"lambda args: ({values}) if {' and '.join([f'len(args) == {len(template)}', *tests.tests])} else None"
     made: Matcher = eval(source, tests.constants)

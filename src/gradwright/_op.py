@@ -19,7 +19,7 @@ from ._backends.native.generate import generate
 from ._backends.portable import always_raises
 from ._capture.function import Captured, capture_function
 from ._capture.function_recording import Request, backward_of
-from ._capture.signature import Hole, argument_template, fill, positional_arguments
+from ._capture.signature import Hole, argument_template, fill, own_attributes, positional_arguments
 from ._findings import codes
 from ._findings.errors import GradwrightError, Unsupported
 from ._findings.finding import defined_at
@@ -150,11 +150,11 @@ class Op:
     def _compile(self, template: tuple[Any, ...], values: list[Any]) -> _Entry:
         # With `setup_context`, `apply` fills in defaults. They are constants here.
         complete = positional_arguments(self._function, template, {})
-        captured = capture_function(Request(self._function, complete, values))
+        captured = capture_function(Request(self._function, complete, values, attributes=own_attributes(values)))
         if self._requested == "auto":
             _check_general(captured)
         level = min(captured.specific_to, Depends.SIZES)
-        entry = _Entry(matcher(template, values, level, captured.reads))
+        entry = _Entry(matcher(template, values, level, captured.reads, captured.absent))
         entry.backend = "portable" if self._requested == "portable" else "native"
         entry.repeatable = not any(overwritten_inputs(p) or draws(p.forward) for p in captured.programs)
         entry.run = _runner(captured, entry, values)

@@ -132,6 +132,10 @@ def numpy_numbers(ctx, x):
     return np.float32(2) * x / np.sqrt(2.0) + np.pi
 
 
+def compared_with_none(ctx, x):
+    return x * 2 if x != None and not None == x else x  # noqa: E711, SIM201, SIM300
+
+
 def nested_function(ctx, x):
     return Spike.apply(x) + x
 
@@ -155,6 +159,7 @@ def left_to_python(ctx, x):
         generators,
         outside_tensors,
         numpy_numbers,
+        compared_with_none,
         nested_function,
         left_to_python,
     ],

@@ -238,11 +238,14 @@ def test_wrong_arguments(tmp_path, monkeypatch, arguments, message):
     assert os.listdir() == []
 
 
-@pytest.mark.parametrize("name", ["portable-1.pt", "native-1.pt"])
+@pytest.mark.parametrize("name", ["portable-1.zip", "native-1.zip"])
 def test_files_of_earlier_formats_still_open(name, tmp_path):
     """Each sample is `Net()` after `torch.manual_seed(0)`. The native one has its sources, and no binaries."""
+    shutil.unpack_archive(SAMPLES / name, tmp_path)
     torch.manual_seed(0)
     expected = eager_gradient(Net())
-    assert_equal(tensor(run_python(GW_LOAD, SAMPLES / name)), expected)
-    described = run_python("import sys, gradwright._cli as cli; cli.main(['inspect', sys.argv[1]])", SAMPLES / name)
+    assert_equal(tensor(run_python(GW_LOAD, tmp_path / "model.pt")), expected)
+    described = run_python(
+        "import sys, gradwright._cli as cli; cli.main(['inspect', sys.argv[1]])", tmp_path / "model.pt"
+    )
     assert f"Spike: {name.partition('-')[0]}" in described

@@ -40,6 +40,8 @@ class Captured:
     reads: list[Read] = field(default_factory=list)
     late_reads: list[Read] = field(default_factory=list)
     kept_arguments: set[int] = field(default_factory=set)
+    # Attributes that no tensor among the arguments may have.
+    absent: set[str] = field(default_factory=set)
     ran_unseen: bool = False
 
     @property
@@ -170,6 +172,7 @@ class _Capture:
         captured.reads += recording.world.reads.values()
         captured.late_reads += recording.late_reads
         captured.kept_arguments.update(recording.kept_arguments)
+        captured.absent |= recording.recorder.absent
         captured.ran_unseen |= recording.world.ran_unseen
         return self._checked(program, flags, failure or recording.backward_error)
 

@@ -44,6 +44,8 @@ class Request:
     examples: Sequence[Any]
     # The attributes, by `id(module)` and name, that the calling model keeps in its own recording.
     model_state: frozenset[tuple[int, str]] = frozenset()
+    # The names of the attributes that the user has set on these tensors.
+    attributes: frozenset[str] = frozenset()
 
     @property
     def tracked(self) -> list[int]:
@@ -72,6 +74,9 @@ class _FunctionRecorder(Recorder):
         super().__init__(policy)
         self.world, self.flags, self.lifted = world, flags, lifted
         self.forward = self.scopes[0]
+        # The attributes that the user's tensors have and our copies don't, and those that were asked for in vain.
+        self.attributes: frozenset[str] = frozenset()
+        self.absent: set[str] = set()
         self.flags_read: dict[int, bool] = {}
         # Each residual's value in forward, its parameter in backward, and whether it was saved.
         self.residuals: list[tuple[Value, Value, bool]] = []
@@ -123,6 +128,11 @@ class _FunctionRecorder(Recorder):
     def read_identity(self, what: str) -> None:
         self.refuse(codes.CONSTRUCT, f"{what} can't be seen from a compiled Function", "Pass it as an argument.")
 
+    def read_attribute(self, name: str) -> None:
+        if name == "__dict__" or name in self.attributes:
+            self.read_identity(f"a tensor's own attribute .{name}")
+        self.absent.add(name)
+
     def use_autograd(self, what: str, create_graph: bool = False) -> None:
         raise self.stop(
             codes.CONSTRUCT,
@@ -139,7 +149,7 @@ class FunctionRecording(Interpreter):
     def __init__(self, request: Request, policy: Policy, flags: dict[int, bool], lifted: list[torch.Tensor]) -> None:
         world = World()
         super().__init__(_FunctionRecorder(policy, world, flags, lifted), world)
-        self.request = request
+        self.request, self.recorder.attributes = request, request.attributes
         self.suspect = defined_at(request.function.forward)
         self.nested_call: Location | None = None
         # What backward may find changed, since it runs later: values from outside, and containers among the arguments.

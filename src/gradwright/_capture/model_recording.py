@@ -29,6 +29,7 @@ from .signature import (
     holes,
     is_ordinary,
     is_plain,
+    own_attributes,
     positional_arguments,
     punch,
     template_key,
@@ -210,7 +211,7 @@ class ModelRecording(Interpreter):
         template = argument_template(_settled(given), self._kind_of, holders)
         examples = [recorder.example(holder) for holder in holders]
         try:
-            use = self._capture(function, template, examples)
+            use = self._capture(function, template, examples, own_attributes(holders))
         except FunctionRefused as refusal:
             self.trace.function_findings += refusal.findings
             recorder.findings += refusal.findings
@@ -237,14 +238,18 @@ class ModelRecording(Interpreter):
             return leaf.value.kind
         return Kind.DEVICE if type(leaf) is torch.device and self.recorder.known_value(leaf) is not None else None
 
-    def _capture(self, function: Any, template: tuple[Any, ...], examples: list[Any]) -> Use:
+    def _capture(
+        self, function: Any, template: tuple[Any, ...], examples: list[Any], attributes: frozenset[str]
+    ) -> Use:
         state = frozenset((id(self.modules[path[:-1]]), path[-1]) for path in self.knowledge.states)
-        known = self.knowledge.functions.setdefault((function, template_key(template), len(state)), [])
+        known = self.knowledge.functions.setdefault((function, template_key(template), len(state), attributes), [])
         for use in known:
             level = use.captured.specific_to
             if level < Depends.DATA and specifics(use.examples, level) == specifics(examples, level):
                 return use
-        use = Use(capture_function(Request(function, template, examples, state)), list(map(outline, examples)))
+        use = Use(
+            capture_function(Request(function, template, examples, state, attributes)), list(map(outline, examples))
+        )
         # An object that the model has just made may be changed before the next call, and so may what it holds.
         lasting = all(is_plain(leaf) or leaf in self.world.snapshot for leaf in leaves(template))
         if lasting and not use.captured.lifted:

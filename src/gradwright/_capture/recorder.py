@@ -92,6 +92,9 @@ class Recorder:
     def read_identity(self, what: str) -> None:
         """Called before `what` is read: something that belongs to one tensor object, and not to its data."""
 
+    def read_attribute(self, name: str) -> None:
+        """Called before an attribute is looked up that tensors don't usually have."""
+
     def use_autograd(self, what: str, create_graph: bool = False) -> None:
         """Called before `what` records or runs autograd."""
         raise NotImplementedError

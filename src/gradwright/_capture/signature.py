@@ -84,6 +84,10 @@ def example_copy(tensor: torch.Tensor, requires_grad: bool | None = None) -> tor
     return tensor.detach().clone().requires_grad_(tensor.requires_grad if requires_grad is None else requires_grad)
 
 
+def own_attributes(values: Sequence[Any]) -> frozenset[str]:
+    return frozenset(name for value in values if isinstance(value, torch.Tensor) for name in vars(value))
+
+
 def is_ordinary(tensor: torch.Tensor) -> bool:
     plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
     return plain and tensor.layout is torch.strided and not tensor.is_quantized and not tensor.is_nested

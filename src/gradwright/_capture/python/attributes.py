@@ -74,7 +74,7 @@ class Attributes(Machine):
         member = getattr(type(owner), name, None)
         if isinstance(owner, torch.Tensor):
             if name == "__dict__" or not hasattr(torch.Tensor, name):
-                self.recorder.read_identity(f"a tensor's own attribute .{name}")
+                self.recorder.read_attribute(name)
             if not inspect.isdatadescriptor(member) or name == "__dict__":
                 return getattr(owner, name)
             value = functions.get_attribute(self.recorder, owner, name)
@@ -174,6 +174,12 @@ class Attributes(Machine):
             return self.tensor_method(own, left, right)
         if isinstance(right, torch.Tensor) and _is_operand(left):
             return self.tensor_method(reflected, right, left)
+        if (
+            name in ("eq", "ne")
+            and (left is None or right is None)
+            and torch.is_tensor(right if left is None else left)
+        ):
+            return name == "ne"
         if own != f"__{name}__" and left in self.world:
             self.outside_write(f"this {type(left).__name__}")
             return left
