@@ -1,5 +1,6 @@
 """From a model to a script module that has matched eager: tries each way in turn, the most general first."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,7 @@ from ._capture.model import CapturedModel, capture_model
 from ._capture.model_recording import Example
 from ._findings import codes
 from ._findings.errors import GradwrightError, Mismatch, Unsupported, summary
-from ._findings.finding import Finding, Location, defined_at
+from ._findings.finding import Finding, Location, method_at
 from ._formats.torchscript import convert
 from ._ir.effects import draws, is_random, written
 from ._ir.graph import Call, walk
@@ -120,9 +121,8 @@ def convert_model(model: Any, examples: list[Example], backend: str, order: int)
                 continue
             report("Comparing with eager")
             oracle = oracle or Oracle(model, captured.examples, order, outside)
-            data = convert.save(converted.module)
             try:
-                verified = oracle.verify_here(lambda data=data: convert.load(data))  # type: ignore[misc]
+                verified = oracle.verify_here(functools.partial(convert.load, convert.save(converted.module)))
             except Mismatch as mismatch:
                 failure, mismatched = mismatch, True
             else:
@@ -133,5 +133,5 @@ def convert_model(model: Any, examples: list[Example], backend: str, order: int)
 
 
 def _inexpressible(model: Any, error: Exception) -> Finding:
-    where = defined_at(getattr(model, "forward", model))
+    where = method_at(model)
     return codes.SIGNATURE(f"TorchScript can't express this model ({summary(error)})", where)

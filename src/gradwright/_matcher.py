@@ -34,18 +34,16 @@ class _Tests:
 
     def fits(self, name: str, template: Any, seen: tuple[int, ...] = ()) -> None:
         add, constant = self.tests.append, self.constant
-        if is_sequence(template) or type(template) is dict:
-            # Its items are looked up one by one, so it gets a name.
-            add(f"({(alias := f'i{len(self.tests)}')} := {name}) is not MISSING")
-            name = alias
         if type(template) is Hole:
             self.hole(name, template)
         elif (is_sequence(template) or type(template) is dict) and id(template) not in seen:
-            add(f"type({name}) is {constant(type(template))} and len({name}) == {len(template)}")
+            # Its items are looked up one by one, so it gets a name.
+            items = f"i{len(self.tests)}"
+            add(f"type({items} := {name}) is {constant(type(template))} and len({items}) == {len(template)}")
             if type(template) is dict:
-                add(f"list({name}) == {constant(list(template))}")
+                add(f"list({items}) == {constant(list(template))}")
             for key, item in template.items() if type(template) is dict else enumerate(template):
-                self.fits(f"{name}[{constant(key)}]", item, (*seen, id(template)))
+                self.fits(f"{items}[{constant(key)}]", item, (*seen, id(template)))
         elif (is_plain(template) and template == template) or inspect.isroutine(template):
             add(f"type({name}) is {constant(type(template))} and {name} == {constant(template)}")
         elif isinstance(template, Mapping | collections.deque) and id(template) not in seen:

@@ -17,7 +17,7 @@ from ._conversion import Conversion, convert_model
 from ._files import RECORDS, target_path, writing
 from ._findings import codes
 from ._findings.errors import GradwrightError, Mismatch, Unsupported
-from ._findings.finding import defined_at
+from ._findings.finding import method_at
 from ._progress import report
 from ._shipment import Shipment, to_record
 from ._trees import leaves
@@ -36,7 +36,7 @@ def _examples(model: Any, inputs: Any, kwargs: dict[str, Any] | None) -> list[Ex
     examples = [Example((item,) if torch.is_tensor(item) else tuple(item), dict(kwargs or {})) for item in several]
     for leaf in leaves([(example.args, example.kwargs) for example in examples]):
         if not (is_ordinary(leaf) if torch.is_tensor(leaf) else type(leaf) in (int, float, bool, str, type(None))):
-            where = defined_at(getattr(model, "forward", model))
+            where = method_at(model)
             raise Unsupported(
                 codes.SIGNATURE(f"an input is a {type(leaf).__name__} that TorchScript can't take", where)
             )

@@ -197,13 +197,6 @@ def random_state_preserved() -> Iterator[None]:
             sys.modules["numpy.random"].set_state(numpy)
 
 
-def seed_torch(seed: int) -> None:
-    """Like `torch.manual_seed`, but leaves no seed queued for a device that hasn't started."""
-    torch.default_generator.manual_seed(seed)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed_all(seed)
-
-
 @contextlib.contextmanager
 def preserved(*roots: Any) -> Iterator[None]:
     """On exit, all that can be reached from `roots` is as it was, and so are the random generators."""

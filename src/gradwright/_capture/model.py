@@ -9,7 +9,7 @@ import torch
 from .. import _torch_private as private
 from .._findings import codes
 from .._findings.errors import summary
-from .._findings.finding import Finding, defined_at
+from .._findings.finding import Finding, method_at
 from .._state import Snapshot, random_state_preserved
 from .attempts import settled
 from .members import Path, modules_of, registered_hooks, set_mode
@@ -55,7 +55,7 @@ class _Explorer:
             second, again = self._attempt(example, seeds, Policy(concrete=True))
             if again is None:
                 return second
-            where = getattr(error, "raised_at", defined_at(getattr(self.model, example.method, self.model)))
+            where = getattr(error, "raised_at", method_at(self.model, example.method))
             trace.findings.append(codes.CONSTRUCT(f"this can't be recorded ({summary(error)})", where))
             trace.raised = True
         return trace

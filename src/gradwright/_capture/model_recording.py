@@ -8,7 +8,7 @@ import torch
 
 from .. import _torch_private as private
 from .._findings import codes
-from .._findings.finding import Finding, Location, defined_at
+from .._findings.finding import Finding, Location, method_at
 from .._ir.graph import NUMBERS, Block, Call, Depends, Kind, Value
 from .._passes.dead_code import prune
 from .._state import MISSING, Snapshot
@@ -155,7 +155,7 @@ class ModelRecording(Interpreter):
         self.model, self.trace, self.knowledge, self.seeds = world.add(model), trace, knowledge, seeds
         self.modules = dict(modules_of(model))
         self.paths = {id(module): path for path, module in self.modules.items()}
-        self.suspect = defined_at(getattr(model, trace.example.method, model))
+        self.suspect = method_at(model, trace.example.method)
         trace.findings, trace.notes = self.recorder.findings, self.recorder.notes
         # Assigned attributes live here, so the model itself is never written to.
         self.overlay: dict[Path, Any] = {}

@@ -40,6 +40,11 @@ def defined_at(function: Any) -> Location:
     return Location(code.co_filename, line)
 
 
+def method_at(model: Any, method: str = "forward") -> Location:
+    """The `def` line of a model's method, or of the model itself if it is a function."""
+    return defined_at(getattr(model, method, model))
+
+
 def blame(error: BaseException) -> Location | None:
     """The innermost line of a traceback that is neither ours, nor torch's, nor the import system's."""
     frames = list(traceback.walk_tb(error.__traceback__))

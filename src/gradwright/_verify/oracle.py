@@ -17,7 +17,7 @@ from .._capture.model_recording import Example
 from .._compare import difference
 from .._findings import codes
 from .._findings.errors import GradwrightError, Mismatch, summary
-from .._findings.finding import blame, defined_at
+from .._findings.finding import blame, method_at
 from .._ir.graph import GUARD_PREFIX
 from .._shipment import Verification
 from .._state import preserved
@@ -60,7 +60,7 @@ def check_runs(model: Any, example: Example, outside: list[torch.Tensor]) -> Non
         with preserved(model, outside):
             example.callee(model)(*args, **kwargs)
     except Exception as error:
-        where = blame(error) or defined_at(getattr(model, example.method, model))
+        where = blame(error) or method_at(model, example.method)
         raise GradwrightError(codes.EAGER_FAILS(f"the model fails on its example: {summary(error)}", where)) from error
 
 
@@ -68,7 +68,7 @@ class Oracle:
     """`outside` are the tensors that the model reads from elsewhere, and might change."""
 
     def __init__(self, model: Any, examples: list[Example], order: int, outside: list[torch.Tensor]) -> None:
-        self.order, self.where = order, defined_at(getattr(model, "forward", model))
+        self.order, self.where = order, method_at(model)
         members = tensors_of(model, persistent=True)
         tensors = [*members.values(), *tensors_in([(example.args, example.kwargs) for example in examples])]
         self.devices = tuple(sorted({tensor.device.type for tensor in tensors})) or ("cpu",)
