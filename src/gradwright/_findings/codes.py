@@ -9,13 +9,20 @@ from .finding import NOWHERE, Finding, Location
 class Code:
     number: str
     kind: str
-    help: str
+    help: str = ""
+    severity: str = "error"
 
     def __call__(
-        self, message: str, cause: Location | None = None, *, help: str = "", related: tuple[Location, ...] = ()
+        self,
+        message: str,
+        cause: Location | None = None,
+        *,
+        help: str = "",
+        related: tuple[Location, ...] = (),
+        severity: str = "",
     ) -> Finding:
         cause = None if cause == NOWHERE else cause
-        return Finding(self.kind, self.number, "error", message, cause, related, help or self.help)
+        return Finding(self.kind, self.number, severity or self.severity, message, cause, related, help or self.help)
 
 
 ESCAPE = Code("GW101", "unsupported", "Compute this with torch operations, so that it can be recorded.")

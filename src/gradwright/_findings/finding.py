@@ -66,9 +66,13 @@ class Finding:
     cause: Location | None = None
     related: tuple[Location, ...] = ()
     help: str = ""
+    # Where in a training run the doctor saw it. The rank is None outside a distributed run.
+    step: int | None = None
+    rank: int | None = None
 
     def __str__(self) -> str:
-        lines = [f"{self.severity}[{self.code}]: {self.message}"]
+        rank = "" if self.rank is None else f" on rank {self.rank}"
+        lines = [f"{self.severity}[{self.code}]{rank}: {self.message}"]
         for place in filter(None, (self.cause, *self.related)):
             lines.append(f"  --> {place.file}:{place.line}" + (f": {place.note}" if place.note else ""))
             if place.text:

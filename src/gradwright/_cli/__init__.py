@@ -10,11 +10,12 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any
 
-from ._findings import codes
-from ._findings.errors import GradwrightError, summary
-from ._findings.finding import blame
-from ._progress import listening
-from ._version import __version__
+from .._findings import codes
+from .._findings.errors import GradwrightError, summary
+from .._findings.finding import blame
+from .._progress import listening
+from .._version import __version__
+from . import doctor
 
 _TARGET_HELP = "Give file.py:name or package.module:name, where name() returns (model, inputs)."
 
@@ -35,6 +36,7 @@ def _parser() -> argparse.ArgumentParser:
     inspect = commands.add_parser("inspect", help="say what is inside a shipped file, and what loading it needs")
     inspect.add_argument("file", metavar="FILE", type=Path)
     inspect.set_defaults(run=_inspect)
+    doctor.add_to(commands)
     return parser
 
 
@@ -103,8 +105,8 @@ def _progress() -> Iterator[None]:
 
 
 def _ship(options: argparse.Namespace) -> None:
-    from ._files import target_path
-    from ._ship import ship
+    from .._files import target_path
+    from .._ship import ship
 
     target_path(options.out)
     model, inputs = _build(options.target)
@@ -114,7 +116,7 @@ def _ship(options: argparse.Namespace) -> None:
 
 
 def _inspect(options: argparse.Namespace) -> None:
-    from ._inspect import describe_file
+    from .._inspect import describe_file
 
     for line in describe_file(options.file):
         print(line)
@@ -134,10 +136,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """The exit status is 0 for success, 1 for a refusal or failure, and 2 for wrong usage."""
     options = _parser().parse_args(arguments)
     try:
-        options.run(options)
+        return int(options.run(options) or 0)
     except GradwrightError as error:
         _show(error)
         return 2 if error.findings[0].kind == codes.USAGE.kind else 1
     except KeyboardInterrupt:
         return 130
-    return 0
