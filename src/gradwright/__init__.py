@@ -1,14 +1,17 @@
-"""Ship PyTorch models with their custom gradients inside."""
+"""Check, debug and ship hand-written gradients in PyTorch."""
 
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 from ._findings.errors import GradwrightError, Mismatch, Unsupported
 from ._findings.finding import Finding
+from ._report.report import Report
 from ._version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from ._doctor.watch import watch
     from ._files import load, save
+    from ._late import Late
     from ._op import Op, compile
     from ._ship import script, ship
     from ._shipment import Shipment
@@ -16,8 +19,10 @@ if TYPE_CHECKING:
 __all__ = [
     "Finding",
     "GradwrightError",
+    "Late",
     "Mismatch",
     "Op",
+    "Report",
     "Shipment",
     "Unsupported",
     "compile",
@@ -25,10 +30,12 @@ __all__ = [
     "save",
     "script",
     "ship",
+    "watch",
 ]
 
 # Imported on first use, so that `gradwright --help` doesn't wait for torch.
 _LAZY = {
+    "Late": "._late",
     "Op": "._op",
     "Shipment": "._shipment",
     "compile": "._op",
@@ -36,6 +43,7 @@ _LAZY = {
     "save": "._files",
     "script": "._ship",
     "ship": "._ship",
+    "watch": "._doctor.watch",
 }
 
 

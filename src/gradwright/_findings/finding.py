@@ -80,5 +80,5 @@ class Finding:
                 if place is self.cause:
                     lines.append(f"      | {'^' * len(place.text)}")
         if self.help:
-            lines.append(f"  help: {self.help}")
+            lines.append("  help: " + self.help.replace("\n", "\n        "))
         return "\n".join(lines)

@@ -11,6 +11,8 @@ class Curve:
     label: str
     x: Sequence[float]
     y: Sequence[float]
+    # For a curve that may lie exactly on another.
+    dashed: bool = False
 
 
 @dataclass(frozen=True)

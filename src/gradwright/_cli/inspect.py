@@ -1,0 +1,18 @@
+"""`gradwright inspect`."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+
+def add_to(commands: Any) -> None:
+    parser = commands.add_parser("inspect", help="say what is inside a shipped file, and what loading it needs")
+    parser.add_argument("file", metavar="FILE", type=Path)
+    parser.set_defaults(run=_run)
+
+
+def _run(options: argparse.Namespace) -> None:
+    from .._inspect import describe_file
+
+    for line in describe_file(options.file):
+        print(line)

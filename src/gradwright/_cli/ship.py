@@ -1,0 +1,32 @@
+"""`gradwright ship`."""
+
+import argparse
+from typing import Any
+
+from .progress import progress
+from .target import add_target, build
+
+_RETURNS = "(model, inputs)"
+
+
+def add_to(commands: Any) -> None:
+    parser = commands.add_parser("ship", help="write a model to a file, and verify the file in a fresh process")
+    add_target(parser, _RETURNS)
+    parser.add_argument("out", metavar="OUT", help="the file to write, ending in .pt")
+    parser.add_argument("--backend", default="auto", metavar="B", help="auto (the default), portable or native")
+    parser.add_argument(
+        "--order", type=int, default=1, metavar="N", help="the highest derivative to verify (default: 1)"
+    )
+    parser.add_argument("--vjp", action="store_true", help="for formats without autograd; not for .pt")
+    parser.set_defaults(run=_run)
+
+
+def _run(options: argparse.Namespace) -> None:
+    from .._files import target_path
+    from .._ship import ship
+
+    target_path(options.out)
+    model, inputs = build(options.target, _RETURNS)
+    with progress():
+        shipment = ship(model, inputs, options.out, backend=options.backend, order=options.order, vjp=options.vjp)
+    print(shipment)

@@ -1,0 +1,71 @@
+"""Finds and calls the function that a TARGET names."""
+
+import argparse
+import importlib
+import importlib.util
+import sys
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from typing import Any
+
+from .._findings import codes
+from .._findings.errors import GradwrightError, summary
+from .._findings.finding import blame
+
+
+def add_target(parser: argparse.ArgumentParser, returns: str) -> None:
+    parser.add_argument(
+        "target", metavar="TARGET", help=f"file.py:name or package.module:name; name() returns {returns}"
+    )
+
+
+def _usage(message: str, returns: str) -> GradwrightError:
+    advice = f"Give file.py:name or package.module:name, where name() returns {returns}."
+    return GradwrightError(codes.USAGE(message, help=advice))
+
+
+def _import(place: str, returns: str) -> Any:
+    """Imports as `python file.py` or `python -m module` would find things."""
+    if not place.lower().endswith(".py"):
+        sys.path.insert(0, "")
+        try:
+            return importlib.import_module(place)
+        except ModuleNotFoundError as error:
+            if f"{place}.".startswith(f"{error.name}."):
+                raise _usage(f"there is no module {place}", returns) from None
+            raise
+    path = Path(place).absolute()
+    if not path.is_file():
+        raise _usage(f"there is no file {place}", returns)
+    sys.path.insert(0, str(path.parent))
+    name = path.stem if path.stem.isidentifier() and path.stem not in sys.modules else "gradwright_target"
+    spec = importlib.util.spec_from_file_location(name, path, loader=SourceFileLoader(name, str(path)))
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def build(target: str, returns: str) -> tuple[Any, Any]:
+    """The pair that the target's function returns. `returns` describes it, for errors."""
+    place, _, name = target.rpartition(":")
+    if not place or not name:
+        raise _usage(f"{target} doesn't name a function", returns)
+    # The user's file may parse its own command line when it is imported.
+    arguments, sys.argv = sys.argv, [place]
+    try:
+        builder = getattr(_import(place, returns), name, None)
+        if not callable(builder):
+            raise _usage(f"{place} has no function {name}", returns)
+        built = builder()
+    except GradwrightError:
+        raise
+    except Exception as error:
+        raise GradwrightError(
+            codes.EAGER_FAILS(f"{target} raised {summary(error)}", blame(error), help="Make it run first.")
+        ) from error
+    finally:
+        sys.argv = arguments
+    if not isinstance(built, tuple | list) or len(built) != 2:
+        raise _usage(f"{target} returned a {type(built).__name__}", returns)
+    return built[0], built[1]

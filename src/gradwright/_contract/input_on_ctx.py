@@ -1,0 +1,33 @@
+"""An input kept on ctx escapes the version check, so a change to it before backward goes unnoticed."""
+
+from collections.abc import Iterator
+
+import torch
+
+from .._findings.finding import Finding
+from .._torch_private.functions import storage_id
+from . import codes
+from .call import ForwardCall
+from .kept import kept_tensors, stored_at
+from .output_on_ctx import closes_cycle
+
+
+def input_behind(call: ForwardCall, kept: torch.Tensor) -> str | None:
+    """The name of the input whose memory `kept` shares."""
+    inputs, storage = call.named_inputs(), storage_id(kept)
+    same = [name for name, tensor in inputs if tensor is kept]
+    sharing = [name for name, tensor in inputs if storage is not None and storage_id(tensor) == storage]
+    return next(iter(same or sharing), None)
+
+
+def judge(call: ForwardCall) -> Iterator[Finding]:
+    for name, tensor in kept_tensors(call.ctx):
+        argument = input_behind(call, tensor)
+        if argument is not None and not closes_cycle(call, tensor):
+            what = "its input" if any(tensor is arg for arg in call.args) else "a view of its input"
+            yield codes.INPUT_ON_CTX(
+                f"{call.function.__name__} keeps {what} {argument} as {name}. If {argument} is changed in place before "
+                "backward, the gradient is wrong and nothing raises",
+                stored_at(call.function, name),
+                help=f"Use ctx.save_for_backward({argument}), and read it from ctx.saved_tensors in backward.",
+            )

@@ -1,0 +1,127 @@
+"""Lines in a Function's source. Rules are decided by running; the text only says where to point."""
+
+import ast
+import functools
+import inspect
+import linecache
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from .. import _torch_private as private
+from .._findings.finding import Location, defined_at
+
+
+def code_of(method: Any) -> types.CodeType | None:
+    return getattr(inspect.unwrap(method), "__code__", None)
+
+
+@functools.lru_cache(maxsize=16)
+def _parse(text: str) -> ast.Module | None:
+    try:
+        return ast.parse(text)
+    except (SyntaxError, ValueError):
+        return None
+
+
+@functools.lru_cache(maxsize=256)
+def _nodes(code: types.CodeType, file: str) -> tuple[ast.AST, ...]:
+    # Code objects from different files can be equal, so the file is part of the key.
+    tree = _parse("".join(linecache.getlines(file)))
+    for node in ast.walk(tree) if tree else ():
+        if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
+            first = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
+            if first == code.co_firstlineno:
+                return tuple(inner for statement in node.body for inner in _walk(statement))
+    return ()
+
+
+def _walk(node: ast.AST) -> Iterator[ast.AST]:
+    if not isinstance(node, ast.FunctionDef | ast.ClassDef):
+        yield node
+        for child in ast.iter_child_nodes(node):
+            yield from _walk(child)
+
+
+def nodes(method: Any) -> tuple[ast.AST, ...]:
+    """The syntax nodes of a function's body in the order of the text, less nested functions. Empty with no source."""
+    code = code_of(method)
+    return _nodes(code, code.co_filename) if code else ()
+
+
+def at(method: Any, node: ast.AST | None, note: str = "") -> Location:
+    """The line of `node`, or the `def` line."""
+    place = defined_at(method)
+    return Location(place.file, getattr(node, "lineno", place.line), note)
+
+
+def returns(method: Any) -> list[ast.Return]:
+    return [node for node in nodes(method) if isinstance(node, ast.Return)]
+
+
+def return_that_ran(method: Any, last_line: int | None, count: int | None = None) -> ast.Return | None:
+    """The `return` around the last line that ran, if that is known; else the last one that could give `count` items."""
+    found = returns(method)
+    ran = [node for node in found if last_line and node.lineno <= last_line <= (node.end_lineno or 0)]
+    fitting = [node for node in found if len(returned_items(node)) == count]
+    return next(reversed(ran or fitting or found), None)
+
+
+def returned_items(node: ast.Return | None) -> list[ast.expr]:
+    if node is None or node.value is None:
+        return []
+    return node.value.elts if isinstance(node.value, ast.Tuple) else [node.value]
+
+
+def targets(node: ast.AST) -> list[ast.expr]:
+    """What a statement assigns to."""
+    if isinstance(node, ast.Assign):
+        return [item for t in node.targets for item in (t.elts if isinstance(t, ast.Tuple | ast.List) else [t])]
+    return [node.target] if isinstance(node, ast.AugAssign | ast.AnnAssign) else []
+
+
+def computed_at(method: Any, returned: ast.Return | None, position: int, note: str = "") -> Location:
+    """The line that last assigns item `position` of a `return`, or the line of that item itself."""
+    items = returned_items(returned)
+    if position >= len(items) or any(isinstance(item, ast.Starred) for item in items):
+        return at(method, returned, note)
+    item = items[position]
+    assignments = [
+        node
+        for node in nodes(method)
+        if isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign)
+        and node.lineno < item.lineno
+        and not isinstance(node.value, ast.Constant)
+        and any(isinstance(item, ast.Name) and ast.unparse(target) == item.id for target in targets(node))
+    ]
+    return at(method, assignments[-1] if assignments else item, note)
+
+
+def first_write(method: Any) -> Location:
+    """The first line that looks like an in-place operation, for a write that we could not follow line by line."""
+    for node in nodes(method):
+        called = node.func.attr if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) else ""
+        if (
+            (called.endswith("_") and not called.endswith("__"))
+            or (isinstance(node, ast.keyword) and node.arg in ("out", "inplace"))
+            or isinstance(node, ast.AugAssign)
+            or any(isinstance(target, ast.Subscript) for target in targets(node))
+        ):
+            return at(method, node)
+    return at(method, None)
+
+
+def parameter_names(method: Any, count: int, skip: int) -> list[str]:
+    """Names for `count` positional arguments, after the first `skip` parameters."""
+    try:
+        parameters = list(inspect.signature(method).parameters.values())
+    except (TypeError, ValueError):
+        parameters = []
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)][skip:]
+    rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "args")
+    return [*names, *(f"{rest}[{i}]" for i in range(count - len(names)))][:count]
+
+
+def argument_names(function: Any, count: int) -> list[str]:
+    """The names that forward gives to the arguments of `apply`."""
+    return parameter_names(function.forward, count, 0 if private.defines_setup_context(function) else 1)

@@ -1,0 +1,53 @@
+"""A report as HTML."""
+
+import functools
+import linecache
+import uuid
+from pathlib import Path
+
+import jinja2
+
+from .._findings.finding import Finding, Location
+from . import drawing
+from .plot import Plot
+from .table import Table
+from .terminal import neutral
+
+
+def _excerpt(place: Location, around: int) -> list[tuple[int, str]]:
+    numbers = range(max(place.line - around, 1), place.line + around + 1)
+    lines = [(number, linecache.getline(place.file, number).rstrip()) for number in numbers]
+    while lines and not lines[-1][1]:
+        lines.pop()
+    while lines and not lines[0][1]:
+        lines.pop(0)
+    return lines
+
+
+@functools.cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    return environment.get_template("report.html", globals={"excerpt": _excerpt, "box": drawing})
+
+
+def render(
+    subject: str, verdict: str, findings: list[Finding], tables: list[Table], plots: list[Plot], page: bool
+) -> str:
+    """A whole page, or a part for a notebook, where several reports share one page and so one set of ids."""
+    return neutral(
+        _template().render(
+            subject=subject,
+            verdict=verdict,
+            findings=findings,
+            tables=tables,
+            drawings=[drawing.Drawing(plot) for plot in plots],
+            page=page,
+            anchor="finding" if page else f"finding-{uuid.uuid4().hex[:8]}",
+        )
+    )
