@@ -17,7 +17,13 @@ from ._findings.errors import GradwrightError
 from ._findings.finding import Location
 from ._torch_private import functions as private
 from ._torch_private import inside_forward
+from ._trees import leaves
 
+# What `ship` and `compile` say, and the way out.
+REFUSAL = (
+    "a gw.Late is set from Python after forward, which generated code can't carry",
+    "Keep this Function in eager PyTorch. To ship the model for inference, call its forward computation directly.",
+)
 _ONE_EACH = "Give each call of apply a gw.Late() of its own, and set it once."
 
 
@@ -56,7 +62,6 @@ class Late:
     def __init__(self) -> None:
         self._values: list[_Value] = []
         self._from_backward: _Value | None = None
-        self._finished = 0
 
     def set(self, value: torch.Tensor) -> None:
         """Keep a copy of `value`, with no graph, for the latest forward."""
@@ -67,20 +72,18 @@ class Late:
             # A hook, or another backward. This may be the engine's thread, which numbers its nodes apart.
             self._from_backward = _Value(copy, range(private.node_number(running[-1]) + 1))
             return
+        alive = [old for old in self._values if not old.finished]
         last = self._values[-1] if self._values else None
-        self._finished += sum(old.finished for old in self._values)
-        # Each ctx that keeps this Late holds a reference to it. So this grows if a forward came since the last `set`.
-        references = sys.getrefcount(self)
-        nodes = range(last.nodes.stop if last else 0, private.next_node_number())
-        new = _Value(copy, nodes, references + self._finished)
-        if last is not None and not nodes:
-            new.nodes = last.nodes
-        if last is not None and (not nodes or new.holders <= last.holders):
-            self._values.pop()
-            if last.owner is not None:
-                # A new value for a second backward, unless it turns out to be a later forward's.
-                new.nodes = range(last.owner, nodes.stop)
-        self._values = [*[old for old in self._values if not old.finished][-references:], new]
+        # Each ctx that keeps this Late holds a reference to it, which bounds the values that can still be asked for.
+        new = _Value(copy, range(last.nodes.stop if last else 0, private.next_node_number()), sys.getrefcount(self))
+        if last is not None and not new.nodes:
+            new.nodes, last.nodes = last.nodes, range(0)
+        elif last is not None and new.holders == last.holders and len(alive) == len(self._values):
+            # No graph has taken or dropped this Late since the last `set`. If that value was read, this one may be for
+            # a second backward. If not, this may correct it or belong to an evaluation, so we serve neither.
+            last.nodes = range(0)
+            new.nodes = new.nodes if last.owner is None else range(last.owner, new.nodes.stop)
+        self._values = [*[old for old in alive if old.nodes or old.node][-new.holders :], new]
         self._from_backward = None
 
     def get(self) -> torch.Tensor:
@@ -118,6 +121,10 @@ class Late:
 
     def __repr__(self) -> str:
         return f"<gradwright.Late, {'not set' if self._latest() is None else 'set'}>"
+
+
+def has_late(args: Any) -> bool:
+    return any(type(leaf) is Late for leaf in leaves(args))
 
 
 for _method in (Late.set, Late.get):

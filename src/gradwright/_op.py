@@ -27,6 +27,7 @@ from ._ir.effects import draws
 from ._ir.graph import Depends
 from ._ir.interpret import choose
 from ._ir.program import Program
+from ._late import has_late
 from ._matcher import Matcher, late_watch, matcher
 from ._passes.aliases import overwritten_inputs
 from ._torch_private import function_mode_active
@@ -138,6 +139,8 @@ class Op:
                 if self._requested != "auto":
                     raise
                 self._warn(f"\n{error}")
+                # A Late is often new at each call, and each would be recorded again.
+                self._reads_late = has_late(args)
                 entry = _Entry(matcher(template, values, Depends.TYPES, []))
             self._entries = [entry, *self._entries[: MAX_RECORDINGS - 1]]
         return entry, tuple(values)

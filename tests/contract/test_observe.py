@@ -128,15 +128,20 @@ def test_our_frames_are_not_in_tracebacks(heard, fn):
     assert not [frame for frame in traceback.extract_tb(caught.tb) if "_contract" in frame.filename]
 
 
+def test_under_torch_func_only_the_plain_call_at_the_bottom_is_seen(heard):
+    x = torch.randn(3)
+    torch.testing.assert_close(torch.func.grad(lambda x: Modern.apply(x).sum())(x), 2 * (2 * x).exp())
+    assert len(heard.calls) == 1 and not heard.findings
+
+
 @pytest.mark.filterwarnings("ignore")
-def test_stays_out_of_transforms_tracing_and_the_compiler(heard):
+def test_stays_out_of_tracing_and_the_compiler(heard):
     def broken_graph(x):
         torch._dynamo.graph_break()
         return untraceable.apply(x.sin()).cos()
 
     untraceable = function(lambda ctx, x: x * len(x.tolist()), lambda ctx, grad: grad * 3)
     x, graphs = rand(3), []
-    torch.func.grad(lambda x: Modern.apply(x).sum())(x)
     torch.jit.trace(lambda x: spike(x), x, check_trace=False)
     torch.compile(broken_graph, backend=lambda graph, _: graphs.append(graph) or graph)(x).sum().backward()
     torch.testing.assert_close(x.grad, -(3 * x.sin()).sin() * 3 * x.cos())

@@ -15,6 +15,7 @@ from .._ir import interpret
 from .._ir.graph import Depends, Kind
 from .._ir.program import Program
 from .._ir.text import program_text
+from .._late import REFUSAL, has_late
 from .._passes.dead_code import prune_program
 from .._state import MISSING, preserved, random_state_preserved
 from .attempts import settled
@@ -78,6 +79,9 @@ def neutral_context(*, own_hooks: bool = True) -> Iterator[None]:
 
 def capture_function(request: Request) -> Captured:
     """Raises `FunctionRefused`, with every construct that stands in the way."""
+    if has_late(request.template):
+        where = defined_at(request.function.forward)
+        raise FunctionRefused(codes.CONSTRUCT(REFUSAL[0], where, help=REFUSAL[1]))
     with neutral_context():
         try:
             return _Capture(request, Policy()).run()

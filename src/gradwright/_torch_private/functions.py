@@ -184,7 +184,7 @@ def running_nodes() -> list[Any]:
     """The node whose backward is running, then each Function whose backward started that one, as a checkpoint does."""
     node = torch._C._current_autograd_node()
     found = [] if node is None else [node]
-    frame: types.FrameType | None = sys._getframe()
+    frame: types.FrameType | None = sys._getframe(1)
     while found and frame is not None:
         if frame.f_code in _BACKWARD_CODE and frame.f_locals["self"] is not found[-1]:
             found.append(frame.f_locals["self"])

@@ -12,6 +12,8 @@ import torch
 from ... import _torch_private as private
 from ..._findings import codes
 from ..._findings.finding import NOWHERE, defined_at
+from ..._late import REFUSAL as LATE_REFUSAL
+from ..._late import Late
 from ..._state import python_random_state
 from ..._trees import leaves, tree_map
 from ..symbols import Sym, Symbolic, concrete
@@ -103,6 +105,8 @@ class Calls(Attributes):
 
     def _call_python(self, function: types.FunctionType, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         name = function.__name__
+        if function in (Late.get, Late.set):
+            raise self.recorder.stop(codes.CONSTRUCT, *LATE_REFUSAL)
         if function.__code__.co_filename.startswith(OURS):
             return function(*args, **kwargs)
         if function is torch.nn.Module.__call__:
