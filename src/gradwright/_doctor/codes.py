@@ -1,0 +1,26 @@
+"""The codes of the doctor's findings."""
+
+from .._findings.codes import Code
+
+CARRIED_GRAPH = Code("GW301", "stale-graph")
+SHARED_GRAPH = Code("GW302", "stale-graph")
+OVERWRITTEN = Code("GW311", "inplace")
+STEPPED_EARLY = Code("GW312", "inplace")
+FORBIDDEN_WRITE = Code("GW313", "inplace")
+DOMAIN = Code("GW321", "nonfinite")
+OVERFLOW = Code("GW322", "nonfinite")
+BAD_DATA = Code("GW323", "nonfinite")
+DIVERGENCE = Code("GW324", "nonfinite")
+BAD_UPDATE = Code("GW325", "nonfinite")
+UNTRACED = Code("GW326", "nonfinite")
+HELD_GRAPHS = Code("GW331", "leak", severity="warning")
+GRAPH_CYCLE = Code("GW332", "leak", severity="warning")
+PILED_HOOKS = Code("GW333", "leak", severity="warning")
+HELD_TENSORS = Code("GW334", "leak", severity="warning")
+CUT = Code("GW341", "no-grad-path", severity="warning")
+NOT_OPTIMISED = Code("GW342", "no-grad-path", severity="warning")
+NOT_APPLIED = Code("GW343", "no-grad-path", severity="warning")
+SILENT_WRITE = Code("GW351", "silent-mutation")
+BYPASSED = Code("GW361", "function-contract", severity="warning")
+NOT_SCRIPTABLE = Code("GW362", "function-contract")
+OWN_FAULT = Code("GW390", "doctor", severity="note")

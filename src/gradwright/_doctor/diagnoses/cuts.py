@@ -1,0 +1,252 @@
+"""In a deep step: where the way from a parameter to the loss leaves the graph."""
+
+import ast
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..._findings.finding import Finding, Location
+from ..._torch_private import autograd as private
+from ..._torch_private import inside_forward
+from ..._torch_private.autograd import Node
+from .. import codes
+from ..evidence import rewrite, source
+from ..evidence.graph import children, leaves
+from ..evidence.sites import Stack, all_frames, place, places
+from ..probes.operations import Operation
+from ..run import Backward, Run
+from ..wording import with_code
+
+_SOURCES, _CUTS = "gradwright.sources", "gradwright.cuts"
+_MOST_CUTS, _MOST_PER_TENSOR = 256, 8
+_ESCAPES = {"item", "float", "int", "tolist", "numpy", "array"}
+_COPIES = {"tensor", "as_tensor", "new_tensor", "asarray"}
+_CASTS = {"long", "int", "bool", "short", "byte", "to", "type", "type_as"}
+_CHOICES = {
+    "argmax",
+    "argmin",
+    "argsort",
+    "gt",
+    "ge",
+    "lt",
+    "le",
+    "eq",
+    "ne",
+    "max",
+    "min",
+    "topk",
+    "sort",
+    "multinomial",
+}
+# These take only a tensor's size and type.
+_SHAPE_ONLY = {"zeros_like", "ones_like", "empty_like", "full_like", "rand_like", "randn_like", "new_zeros", "new_ones"}
+_SHAPE_ONLY |= {"new_full", "new_empty", "new", "isfinite", "isnan", "isinf", "requires_grad"}
+
+
+@dataclass(eq=False)
+class Cut:
+    stack: Stack
+    operation: str
+    # "operation", "no_grad", "checkpoint" or "function".
+    how: str
+    # One bit for each leaf behind it.
+    sources: int
+    sequence: int
+    # The value went on as a Python number or an array, where we can't follow it.
+    escaped: bool = False
+
+    def describe(self) -> tuple[str, Location | None, str]:
+        """What happens, where, and the fix."""
+        name, here, site = self.operation, place(self.stack), next(iter(self.stack), None)
+        if self.how == "checkpoint":
+            edit = rewrite.with_keyword(site, ["checkpoint", "checkpoint_sequential"], "use_reentrant", False)
+            what = "a reentrant checkpoint builds no graph when none of its inputs requires a gradient"
+            return what, here, with_code("Use the other kind of checkpoint.", edit)
+        if self.how == "function":
+            return (
+                "a Function's forward uses it without taking it as an input",
+                here,
+                "Pass it to apply, and return its gradient.",
+            )
+        if self.how == "no_grad":
+            switch = source.gradients_off(self.stack) or turned_off(site.code.co_filename for site in self.stack)
+            advice = "Run this with gradients on. To update a tensor under no_grad, write into it: w -= rate * w.grad."
+            return "gradients are off while it is used", switch or here, advice
+        if name in _ESCAPES or self.escaped:
+            return (
+                f"{name} takes the value out of PyTorch",
+                here,
+                "Keep it a tensor, and compute with torch operations.",
+            )
+        if name in _COPIES:
+            return (
+                f"torch.{name} copies the numbers and drops their graph",
+                here,
+                "Join tensors with torch.stack or torch.cat.",
+            )
+        if name in ("detach", "data"):
+            return f".{name} cuts it from the graph", here, f"Remove the .{name}."
+        if name in _CASTS or name in _CHOICES:
+            return f"{name} gives integers or booleans, which have no gradient", here, _SMOOTH
+        return f"{name} has no gradient", here, _SMOOTH
+
+    def finding(self, subject: str, advice: str = "") -> Finding:
+        what, cause, fix = self.describe()
+        used = place(self.stack, "it is used here") if self.how == "no_grad" else None
+        return codes.CUT(f"{subject}: {what}", cause, related=places(cause, used), help=f"{advice}{fix}")
+
+
+_SMOOTH = "Train on a smooth stand-in, such as softmax or sigmoid, or use hard + soft - soft.detach()."
+
+
+def turned_off(files: Iterable[str]) -> Location | None:
+    def turns_off(statement: source.Statement) -> bool:
+        bare = isinstance(statement.node, ast.Expr)
+        return bare and any("False" in ast.unparse(call) for call in statement.calls("set_grad_enabled"))
+
+    statement = source.find(dict.fromkeys(files), turns_off)
+    return statement and statement.at()
+
+
+class Cuts:
+    """Each node knows the leaves behind it, and each tensor with no graph the cuts that its value came through."""
+
+    def __init__(self, run: Run, node_made: Callable[[Node], None]) -> None:
+        self._run, self._node_made = run, node_made
+        self._bits: Any = WeakIdKeyDictionary()
+        self._next_bit = 0
+        self._through: Any = WeakIdKeyDictionary()
+        self._cuts: dict[tuple[Stack, str], Cut] = {}
+        # Of the latest deep backward: the cuts whose results were part of its loss, or may have been.
+        self._reaching: list[Cut] = []
+        # The leaves that this step has used, and the results of lines that threw theirs away.
+        self.used = 0
+        self.dropped: list[Cut] = []
+
+    def bit(self, leaf: torch.Tensor) -> int:
+        if leaf not in self._bits:
+            # Short-lived leaves, such as inputs, share the upper bits, so that the numbers stay small.
+            self._next_bit += 1
+            self._bits[leaf] = 1 << (self._next_bit if self._next_bit < 8192 else 8192 + self._next_bit % 8192)
+        bit: int = self._bits[leaf]
+        return bit
+
+    def _behind(self, start: Node) -> int:
+        pending = [start]
+        while pending:
+            node = pending[-1]
+            metadata = node.metadata
+            if _SOURCES in metadata:
+                pending.pop()
+                continue
+            below = children(node)
+            known = [child.metadata.get(_SOURCES) for child in below]
+            if None in known:
+                pending += (child for child, sources in zip(below, known, strict=True) if sources is None)
+                continue
+            sources = 0
+            for each in known:
+                sources |= each
+            if private.is_leaf_node(node):
+                sources = self.bit(node.variable)
+            else:
+                self._node_made(node)
+            metadata[_SOURCES] = sources
+        found: int = start.metadata[_SOURCES]
+        return found
+
+    def _sources(self, tensor: torch.Tensor) -> int:
+        node = private.node_of(tensor)
+        return self.bit(tensor) if node is None else self._behind(node)
+
+    def through(self, tensor: torch.Tensor) -> tuple[Cut, ...]:
+        found: tuple[Cut, ...] = self._through.get(tensor, ()) if self._through else ()
+        return found
+
+    def step_ended(self) -> None:
+        self._cuts, self.used, self.dropped = {}, 0, []
+
+    def _cut(self, op: Operation, sources: int) -> Cut | None:
+        how, frame = "operation", op.frame
+        if not torch.is_grad_enabled():
+            how = "function" if inside_forward() and not torch.is_inference_mode_enabled() else "no_grad"
+        if how == "function":
+            callers = (f for f in all_frames(frame) if f.f_globals.get("__name__") == "torch.utils.checkpoint")
+            checkpoint = next(callers, None)
+            how, frame = ("checkpoint", checkpoint) if checkpoint else (how, frame)
+        stack = self._run.user.stack(frame)
+        key = (stack, op.name if how == "operation" else how)
+        if key not in self._cuts:
+            if len(self._cuts) >= _MOST_CUTS:
+                return None
+            self._cuts[key] = Cut(stack, op.name, how, 0, private.next_sequence_number())
+        self._cuts[key].sources |= sources
+        return self._cuts[key]
+
+    def operation_ran(self, op: Operation, in_place: bool) -> None:
+        if op.name in _SHAPE_ONLY:
+            return
+        inputs = op.inputs[:1] if op.name in ("to", "type_as", "view_as", "expand_as", "reshape_as") else op.inputs
+        inputs = inputs[1:] if op.name == "new_tensor" else inputs
+        outputs, escapes = op.outputs, op.name in _ESCAPES and not isinstance(op.result, torch.Tensor)
+        if not (outputs or escapes):
+            return
+        cuts = dict.fromkeys(cut for tensor in inputs for cut in self.through(tensor))
+        graded = [tensor for tensor in inputs if tensor.requires_grad]
+        made = False
+        for output in outputs if graded else ():
+            node = private.node_of(output) if output.requires_grad and torch.is_grad_enabled() else None
+            if node is not None:
+                made, sources = True, self._behind(node)
+                self.used |= sources
+                node.metadata.setdefault(_CUTS, {}).update(cuts)
+                self._note_dropped(op, sources, in_place)
+        kept = [o for o in outputs if not any(o is tensor for tensor in graded)]
+        if graded and (escapes or (kept and not made) or any(not o.requires_grad for o in kept)):
+            sources = 0
+            for tensor in graded:
+                sources |= self._sources(tensor)
+            self.used |= sources
+            cut = self._cut(op, sources)
+            cuts.update(dict.fromkeys([cut] if cut else ()))
+        for cut in cuts if escapes else ():
+            cut.escaped = True
+        for output in kept if cuts else ():
+            if not (made and output.requires_grad):
+                self._through[output] = tuple(cuts)[:_MOST_PER_TENSOR]
+
+    def _note_dropped(self, op: Operation, sources: int, in_place: bool) -> None:
+        if (
+            not in_place
+            and len(self.dropped) < _MOST_CUTS
+            and any(isinstance(t, torch.nn.Parameter) for t in op.inputs)
+        ):
+            self.dropped.append(Cut(self._run.user.stack(op.frame), op.name, "operation", sources, 0))
+
+    def backward_begins(self, backward: Backward) -> None:
+        graph, start = backward.graph, self._run.stamps.forward_start or 0
+        reaching = [cut for node in graph.operations for cut in node.metadata.get(_CUTS, ())]
+        reaching += (cut for tensor in (*backward.roots, *leaves(graph.children)) for cut in self.through(tensor))
+        newest = max(map(private.sequence_number, graph.operations), default=private.next_sequence_number())
+        escaped = [
+            cut
+            for cut in self._cuts.values()
+            if cut.escaped and start <= cut.sequence <= newest + (not graph.operations)
+        ]
+        self._reaching = sorted(set(reaching), key=lambda cut: cut.sequence) + [c for c in escaped if _is_used(c)]
+
+    def last_escape(self) -> Cut | None:
+        return next((cut for cut in reversed(self._cuts.values()) if cut.escaped and _is_used(cut)), None)
+
+    def guilty(self, leaf: torch.Tensor | None = None) -> Cut | None:
+        """The cut that keeps the latest deep backward from `leaf`, or from any."""
+        return next((cut for cut in self._reaching if leaf is None or cut.sources & self.bit(leaf)), None)
+
+
+def _is_used(cut: Cut) -> bool:
+    """A value that is only printed or logged stands in a statement of its own."""
+    statement = source.statement_at(cut.stack[0]) if cut.stack else None
+    return statement is not None and isinstance(statement.node, ast.Assign | ast.AnnAssign | ast.AugAssign | ast.Return)

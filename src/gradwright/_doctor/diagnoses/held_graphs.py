@@ -1,0 +1,280 @@
+"""Graphs that outlive their step: who holds them, and what that costs."""
+
+import collections
+import gc
+import weakref
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.autograd.function import BackwardCFunction
+
+from ..._findings.finding import Finding, defined_at
+from ..._torch_private import autograd as private
+from ..._torch_private import tensor_hooks
+from ..._torch_private.autograd import Node
+from .. import codes
+from ..evidence import holders, rewrite, source, values
+from ..evidence.graph import Graph, children
+from ..evidence.holders import Holder
+from ..evidence.sites import Stack, place, places
+from ..probes.stamps import Generation, made_at, stamp_of, step_of
+from ..run import Backward, Run
+from ..wording import count, size, with_code
+
+# Steps whose graphs are alive at once: enough to look for the holder, and enough to tell of it while the run goes on.
+_SUSPICIOUS, _CERTAIN = 12, 100
+_MOST_SEARCHES = 6
+# What a node weighs without its saved tensors, roughly.
+_NODE_BYTES = 400
+
+
+@dataclass(eq=False)
+class _Suspicion:
+    finding: Finding
+    step: int
+    # Dies with the first of the held graphs.
+    oldest: "weakref.ref[Any]"
+    held: int
+    # How many backward passes have run through that graph since. Graphs that are kept for one aren't a leak.
+    uses: int = 0
+    told: bool = False
+
+    def used(self, grads: Any) -> None:
+        self.uses += 1
+
+
+def _groups(found: Iterable[tuple[Holder, Node]]) -> list[list[tuple[Holder, Node]]]:
+    groups: dict[tuple[str, str | None], list[tuple[Holder, Node]]] = collections.defaultdict(list)
+    for holder, node in found:
+        groups[holder.group, holder.scope].append((holder, node))
+    return list(groups.values())
+
+
+def _bytes(nodes: Sequence[Node], parameters: set[int]) -> int:
+    tensors = [saved.tensor for node in nodes for saved in private.saved_by(node) if values.is_readable(saved.tensor)]
+    storages = {memory.start: len(memory) for memory in map(values.memory_of, tensors)}
+    return sum(length for start, length in storages.items() if start not in parameters) + _NODE_BYTES * len(nodes)
+
+
+class HeldGraphs:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._across: _Suspicion | None = None
+        self._within: _Suspicion | None = None
+        self._threshold, self._searches = _SUSPICIOUS, 0
+        # Variables that are known to hold graphs for a backward.
+        self._in_use: set[str] = set()
+        self._largest_step = 0
+        self._gap = 128
+        run.stamps.countdown[0] = self._gap
+
+    def backward_begins(self, backward: Backward, found: list[tuple[Holder, Any]]) -> None:
+        self._in_use.update(holder.name for holder, node in holders.graphs(found) if node in backward.graph.children)
+
+    def step_ended(self) -> None:
+        run = self._run
+        if run.deep:
+            self._largest_step = max(self._largest_step, sum(nodes for _, nodes in run.stamps.generation.alive()))
+        self._gap = run.stamps.countdown[0] = max(32, 3 * self._largest_step // 2) if run.step > 1 else 128
+        self._settle_within()
+        held = len(run.stamps.generations) - 1
+        if self._across is not None:
+            self._follow(self._across, held)
+        elif held >= self._threshold and self._searches < _MOST_SEARCHES:
+            self._searches += 1
+            self._across = self._across_steps()
+            self._threshold = max(_SUSPICIOUS, 2 * (len(run.stamps.generations) - 1))
+
+    def _follow(self, suspicion: _Suspicion, held: int) -> None:
+        run, finding = self._run, suspicion.finding
+        if suspicion.oldest() is not None:
+            suspicion.held = held
+            if held >= _CERTAIN and not suspicion.told and suspicion.uses != 1:
+                self._tell(suspicion)
+            return
+        self._across = None
+        if suspicion.uses:
+            run.ledger.withdraw(finding, "a later backward used those graphs, and then they were freed")
+        elif held >= suspicion.held - 1:
+            bounded = f"{finding.message}, up to a limit of {count(held, 'step')}"
+            run.ledger.withdraw(finding, "it has stopped growing")
+            run.report(replace(finding, severity="note", message=bounded), suspicion.step)
+            self._searches = _MOST_SEARCHES - 1
+        elif not suspicion.told:
+            self._tell(suspicion)
+
+    def _tell(self, suspicion: _Suspicion) -> None:
+        suspicion.told = True
+        self._run.report(suspicion.finding, suspicion.step)
+
+    def run_ended(self) -> None:
+        across = self._across
+        if across is not None and not across.told and across.uses not in (1, 2):
+            # A leak grows to the end. What has stayed level is a constant, such as a table that is built once.
+            steps = self._run.step - across.step
+            if len(self._run.stamps.generations) - _SUSPICIOUS >= steps // 16:
+                self._tell(across)
+        if self._within is not None and not self._within.uses:
+            self._tell(self._within)
+
+    def _parameters(self) -> set[int]:
+        leaves = (leaf.reference() for leaf in list(self._run.training.leaves.values()))
+        return {
+            values.memory_of(t).start for t in leaves if isinstance(t, torch.nn.Parameter) and values.is_readable(t)
+        }
+
+    def _old_steps(self, nodes: Iterable[Node]) -> set[int]:
+        return {step for node in nodes if (step := step_of(node)) and step < self._run.step}
+
+    def _across_steps(self) -> _Suspicion | None:
+        run = self._run
+        needed = (len(run.stamps.generations) - 1) // 2
+        candidates = []
+        for group in _groups(holders.graphs(run.look())):
+            graph = Graph(node for _, node in group)
+            seen = len(self._old_steps(graph.operations))
+            # Only the ends of a long container were looked at.
+            if seen >= min(needed, 24):
+                links = {
+                    made_at(c)[:1] for n in graph.operations for c in graph.children[n] if step_of(c) != step_of(n)
+                }
+                holder, node = group[-1]
+                candidates.append(((seen, made_at(node)[:1] in links, holder.scope is None), holder, node, graph))
+        if not candidates:
+            return self._cycle()
+        most = max(rank[0] for rank, *_ in candidates)
+        _, holder, node, graph = max(candidates, key=lambda item: (item[0][0] >= most - 2, *item[0][1:], item[0][0]))
+        steps = self._old_steps(graph.operations)
+        old = [n for n in graph.operations if step_of(n) in steps]
+        growth = f"{count(round(len(old) / len(steps)), 'node')} and about {size(_bytes(old, self._parameters()) / len(steps))}"
+        finding = self._held(holder, node, f"keeps the graph of every step alive: {growth} more in each")
+        oldest = next(n for n in reversed(old) if step_of(n) == sorted(steps)[1])
+        return self._suspect(finding, oldest, len(run.stamps.generations) - 1)
+
+    def _suspect(self, finding: Finding, node: Node, held: int) -> _Suspicion:
+        # A node has no weak references. Its metadata dies with it.
+        token = node.metadata["gradwright.alive"] = Generation(self._run.stamps, 0)
+        suspicion = _Suspicion(finding, self._run.step, weakref.ref(token), held)
+        node.register_prehook(suspicion.used)
+        return suspicion
+
+    def _held(self, holder: Holder, node: Node, what: str) -> Finding:
+        made = made_at(node)
+        store = source.store_of(holder, self._run.user.files, made)
+        cause = store.statement.at() if store else place(made)
+        advice = "Keep the value without its graph: .detach(), or .item() for a number."
+        if self._has_saved(node):
+            advice += " No backward ever runs through it, so torch.no_grad() would save the memory too."
+        computed = (
+            place(made, "it is computed here") if store and made and not store.statement.covers(made[0]) else None
+        )
+        return codes.HELD_GRAPHS(
+            f"`{store.name if store else holder.base}` {what}",
+            cause,
+            related=places(cause, computed),
+            help=with_code(advice, store and rewrite.detached(store, holder.keys, for_storage=True)),
+        )
+
+    @staticmethod
+    def _has_saved(node: Node) -> bool:
+        first = [n for n in Graph([node], 200).operations if any(map(private.is_leaf_node, children(n)))]
+        saved = [bool(private.saved_by(n)) for n in first if n.name().startswith(("Addmm", "Convolution"))]
+        return bool(saved) and all(saved)
+
+    def _cycle(self) -> _Suspicion | None:
+        """No variable leads to the old graphs, so they hold themselves."""
+        run = self._run
+        before = len(run.stamps.generations)
+        if run.ledger.has("leak") or (gc.isenabled() and gc.collect() and len(run.stamps.generations) < before // 2):
+            return None
+        old = [g for step, g in list(run.stamps.generations.items()) if step < run.step - 1]
+        if len(old) < _SUSPICIOUS // 2:
+            return None
+        lines = collections.Counter(site for generation in old for site, _ in generation.alive())
+        nodes = sum(nodes for generation in old for _, nodes in generation.alive())
+        growth = f"{count(round(nodes / len(old)), 'node')} more in each"
+        finding = self._cycle_finding(growth, tuple(site for site, _ in lines.most_common(1)))
+        return _Suspicion(finding, run.step, weakref.ref(old[1]), len(old) + 1)
+
+    def _cycle_finding(self, growth: str, busiest: Stack) -> Finding:
+        run, objects = self._run, gc.get_objects()
+        for ctx in (item for item in objects if issubclass(type(item), BackwardCFunction)):
+            if not self._old_steps([ctx]):
+                continue
+            start = Holder("ctx", "ctx", None, made_at(ctx)[0].code.co_filename)
+            for holder, node in holders.graphs(holders.search(run.user, [(start, ctx)])):
+                if ctx in Graph([node]).children:
+                    name = private.function_class(ctx).__name__
+                    finding = self._held(holder, node, "")
+                    message = (
+                        f"{holder.path} of {name} has a graph that leads back to ctx, so no step is freed: {growth}"
+                    )
+                    return codes.GRAPH_CYCLE(message, finding.cause, related=finding.related, help=finding.help)
+        creating = next((p for p in reversed(run.passes) if p.accumulates and p.creates_graph), None)
+        if creating is not None:
+            return codes.GRAPH_CYCLE(
+                f"backward(create_graph=True) gives each leaf a .grad whose graph holds that leaf: {growth} step",
+                creating.at(),
+                help="Use torch.autograd.grad(loss, inputs, create_graph=True), or set each .grad to None after use.",
+            )
+        held = [(t, n) for t in objects if type(t) is torch.Tensor and t.requires_grad and (n := private.node_of(t))]
+        held = [(tensor, node) for tensor, node in held if self._old_steps([node])]
+        hook = next((h for tensor, _ in held for h in tensor_hooks(tensor) if hasattr(h, "__code__")), None)
+        if hook is not None:
+            return codes.GRAPH_CYCLE(
+                f"this hook refers to a tensor of the graph that it is on, so no step is freed: {growth}",
+                defined_at(hook),
+                help="Let the hook use a detached copy, or remove it after backward with the handle that it returns.",
+            )
+        return codes.HELD_GRAPHS(
+            f"the graph of every step stays alive, held by nothing that the script's variables lead to: {growth}",
+            place(made_at(held[-1][1]) if held else busiest),
+            help="Look for a library that is given this result, such as a logger or a cache, and give it .detach().",
+        )
+
+    def many_nodes(self) -> None:
+        """Far more nodes since the last backward than a step needs, as in validation without no_grad."""
+        run = self._run
+        self._gap = run.stamps.countdown[0] = self._gap + self._gap // 4
+        if self._within is not None or private.is_recording() or private.in_backward():
+            return
+        if sum(nodes for _, nodes in run.stamps.generation.alive()) < max(24, self._largest_step):
+            return
+        for group in _groups(holders.graphs(run.look())):
+            holder, node = group[-1]
+            if holder.name in self._in_use or holder.scope == "forward" or step_of(node) != run.step:
+                continue
+            pieces = self._pieces(group)
+            if len(pieces) >= _SUSPICIOUS and step_of(pieces[0]) == run.step:
+                graph = Graph(pieces)
+                each = size(_bytes(graph.operations, self._parameters()) / len(pieces))
+                finding = self._held(
+                    holder, node, f"collects graphs that no backward uses: about {each} for each entry"
+                )
+                self._within = self._suspect(finding, pieces[0], 0)
+                return
+
+    def _pieces(self, group: list[tuple[Holder, Node]]) -> list[Node]:
+        """The separate graphs that a container or a running total holds. A recurrence is one graph."""
+        holder, node = group[-1]
+        pieces = sorted({n for _, n in group if step_of(n) == self._run.step}, key=private.sequence_number)
+        if len(group) == 1 and node.name().startswith("AddBackward"):
+            pieces = []
+            while stamp_of(node) is stamp_of(group[0][1]) and len(below := children(node)) == 2:
+                node, piece = below
+                pieces.insert(0, piece)
+        if len(pieces) < 2:
+            return []
+        first, last = (set(Graph([piece]).operations) for piece in (pieces[0], pieces[-1]))
+        # They may share the likes of a weight's transpose.
+        return pieces if len(first & last) * 2 < len(first) and len(last) < 2 * len(first) else []
+
+    def _settle_within(self) -> None:
+        suspicion = self._within
+        if suspicion is not None and suspicion.uses:
+            self._within = None
+        elif suspicion is not None and (suspicion.oldest() is None or self._run.step > suspicion.step + _SUSPICIOUS):
+            self._within = None
+            self._tell(suspicion)

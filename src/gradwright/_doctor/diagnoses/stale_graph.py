@@ -1,0 +1,247 @@
+"""A backward that runs into a graph which an earlier one has used."""
+
+from collections.abc import Sequence
+
+import torch
+
+from ..._findings.finding import Finding
+from ..._torch_private.autograd import Node, sequence_number
+from .. import codes
+from ..evidence import holders, rewrite, source
+from ..evidence.graph import Graph, leaves
+from ..evidence.holders import Holder
+from ..evidence.sites import Stack, parting, place, places
+from ..evidence.source import Store
+from ..probes.stamps import Stamp, made_at, stamp_of, step_of
+from ..run import Backward, Pass, Run
+from ..training import Optimiser
+from ..wording import listed, with_code
+
+MESSAGE = "backward through the graph a second time"
+_NOT_RETAIN = "retain_graph=True would not help: the old graph would grow, and its weights are out of date."
+
+
+def _lines(stack: Stack) -> list[tuple[str, int]]:
+    return [(site.code.co_filename, site.line) for site in stack]
+
+
+class StaleGraphs:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        # By a node's sequence number: who held it when this step's forward began. It may be rebound by the backward.
+        self._held: dict[int, list[Holder]] = {}
+
+    def forward_begins(self) -> None:
+        self._held = self._holders()
+
+    def _holders(self) -> dict[int, list[Holder]]:
+        found: dict[int, list[Holder]] = {}
+        for holder, node in holders.graphs(self._run.look()):
+            found.setdefault(sequence_number(node), []).append(holder)
+        return found
+
+    def remember(self, backward: Backward) -> None:
+        """Who used each result. If the next backward shares part of this graph, one of those lines may be the cause."""
+        graph = backward.graph
+        backward.record.users = {
+            sequence_number(node): [(sequence_number(parent), made_at(parent)) for parent in graph.parents[node]]
+            for node in graph.operations
+        }
+        for old in list(self._run.passes)[-8:-4]:
+            old.users = None
+
+    def freed(self, backward: Backward, failed: Stamp | None) -> Finding | None:
+        latest = self._run.passes[-1].sequence if self._run.passes else 0
+        nodes = [n for n in backward.graph.operations if stamp_of(n) is failed and sequence_number(n) < latest]
+        if not nodes:
+            return None
+        earlier = [p for p in self._since(nodes[-1]) if not p.retains] or self._since(nodes[-1])
+        return self._carried(backward, nodes[-1]) or self._shared(backward, nodes[-1], earlier[0])
+
+    def outdated(self, backward: Backward, node: Node) -> Finding | None:
+        """For an in-place error: `retain_graph=True` may have let backward reach a graph from an earlier step."""
+        return self._carried(backward, node) if any(p.retains for p in self._since(node)) else None
+
+    def _since(self, node: Node) -> list[Pass]:
+        """The passes that may have run through `node`."""
+        number = sequence_number(node)
+        return [p for p in self._run.passes if p.sequence > number and (p.users is None or number in p.users)] or [
+            p for p in self._run.passes if p.sequence > number
+        ]
+
+    def _crossings(self, graph: Graph, node: Node, start: int) -> list[tuple[Node, Node]]:
+        """The edges on the way to `node` that lead from a node numbered `start` or later to an older one."""
+        on_way = graph.above([node])
+        return [
+            (user, old)
+            for user in graph.operations
+            if user in on_way and sequence_number(user) >= start
+            for old in graph.children[user]
+            if old in on_way and sequence_number(old) < start
+        ]
+
+    def _holder(self, old: Node, user: Stack) -> tuple[Holder, Store | None] | None:
+        number, uses = sequence_number(old), list(filter(None, map(source.statement_at, user)))
+        candidates = [*self._held.get(number, ()), *self._holders().get(number, ())]
+        stores = [(holder, source.store_of(holder, self._run.user.files, made_at(old))) for holder in candidates]
+
+        def rank(item: tuple[Holder, Store | None]) -> tuple[bool, ...]:
+            holder, store = item
+            return (
+                store is not None,
+                any(use.mentions(holder.name) for use in uses),
+                holder.scope is None or bool(holder.keys),
+            )
+
+        return max(stores, key=rank, default=None)
+
+    def _carried(self, backward: Backward, node: Node) -> Finding | None:
+        """None unless this very call has run since `node` was made, which puts the node in an earlier iteration."""
+        run, now, graph = self._run, backward.record, backward.graph
+        number = sequence_number(node)
+        again = [p for p in run.passes if p.sequence > number and _lines(p.stack) == _lines(now.stack)]
+        if not again:
+            return None
+        start = max(run.stamps.forward_start or 0, again[-1].sequence)
+        crossings = self._crossings(graph, node, start) or self._crossings(graph, node, again[-1].sequence)
+        if not crossings:
+            return self._old_loss(backward, again[-1])
+        found = [(user, old, self._holder(old, made_at(user))) for user, old in crossings]
+        user, old, named = max(found, key=lambda item: (item[2] is not None, bool(item[2] and item[2][1])))
+        holder, store = named or (None, None)
+        made, used = parting(made_at(old), made_at(user)), parting(made_at(user), made_at(old))
+        if store is None:
+            statement = source.statement_at(made[0] if made else None)
+            store = next(source.stores_in(statement), None) if statement and holder is None else None
+        name = f"`{store.name}`" if store else f"`{holder.path}`" if holder else "a tensor"
+        cause = store.statement.at() if store else place(made) or place(used) or now.at()
+        first = next((p for p in self._since(node) if not p.retains), None)
+        related = places(
+            cause,
+            place(made_at(user), f"step {now.step} uses it here"),
+            place(made, "it was computed here") if store and made and not store.statement.covers(made[0]) else None,
+            first.at(f"this {first.name} freed that graph")
+            if first
+            else again[-1].at("retain_graph=True keeps that graph"),
+        )
+        message = f"{name} carries the graph of step {step_of(node) or again[0].step} into step {now.step}"
+        if first is None:
+            message += ", where backward finds that what it saved has been overwritten since"
+        advice = self._advice(backward, old, holder, store, name, start)
+        closing = (
+            _NOT_RETAIN if first else "Then retain_graph=True can go, unless a second backward in one step needs it."
+        )
+        return codes.CARRIED_GRAPH(message, cause, related=related, help=f"{advice}\n{closing}")
+
+    def _advice(
+        self, backward: Backward, old: Node, holder: Holder | None, store: Store | None, name: str, start: int
+    ) -> str:
+        run, graph = self._run, backward.graph
+        renewed = {site for node in graph.operations if sequence_number(node) >= start for site in made_at(node)[:1]}
+        owners = run.training.owners()
+        afresh = {id(leaf) for leaf in leaves(graph.under(graph.roots, lambda node: sequence_number(node) < start))}
+        only_here = [leaf for leaf in leaves(graph.under([old])) if id(leaf) in owners and id(leaf) not in afresh]
+        if only_here:
+            names = listed([run.training.name_of(leaf) for leaf in only_here])
+            return f"Compute {name} again in each step. Detaching it would stop the training of {names}."
+        if store is None:
+            return f"Detach {name} where it is kept from one step to the next."
+        keys = holder.keys if holder else ()
+        if store.how == "add" and any(h.base == holder.base for h in self._in_use(graph, start) if holder):
+            return f"If this step needs only its own entries, empty {name} after each backward. If not, detach the old ones."
+        recurrent = store.how in ("assign", "unpack", "update") and renewed.intersection(made_at(old)[:1])
+        edit = self._after_backward(backward, holder) if recurrent and holder else None
+        return with_code("Keep its value without the graph.", edit or rewrite.detached(store, keys))
+
+    def _in_use(self, graph: Graph, start: int) -> list[Holder]:
+        held = holders.graphs(self._run.look())
+        return [holder for holder, node in held if node in graph.children and sequence_number(node) >= start]
+
+    def _after_backward(self, backward: Backward, holder: Holder) -> str | None:
+        """State that is read again within a step must keep its graph until the backward."""
+        frame = next(self._run.user.frames(), None)
+        statement = source.statement_at(backward.record.stack[0] if backward.record.stack else None)
+        if frame is None or statement is None or not statement.calls("backward") or len(holder.keys) > 1:
+            return None
+        same = [h for h, _ in holders.graphs(self._run.look([frame])) if (h.name, h.keys) == (holder.name, holder.keys)]
+        local = holder.scope is None or any(h.scope == frame.f_code.co_name for h in same)
+        paths = list(dict.fromkeys(h.base for h in same))
+        if not (paths and local and len(paths) <= 4) or any(not isinstance(key, int) for key in holder.keys):
+            return None
+        lines = [f"{path} = {rewrite.without_graph(path, bool(holder.keys))}" for path in paths]
+        return rewrite.edit(rewrite.AFTER, statement, "; ".join(lines))
+
+    def _old_loss(self, backward: Backward, last: Pass) -> Finding:
+        """The whole graph is older than the last backward from this line."""
+        now, root = backward.record, backward.nodes[0]
+        made = parting(made_at(root), now.stack)
+        if self._run.training.last_update == last.update:
+            message = f"this {now.name} runs more than once on one forward pass, and the first run frees it"
+            edit = self._retain(now)
+            return codes.SHARED_GRAPH(
+                message,
+                now.at(),
+                related=places(now.at(), place(made, "the loss was computed here")),
+                help=with_code("Add the losses up and call backward once, or keep the graph.", edit),
+            )
+        return codes.CARRIED_GRAPH(
+            f"the loss of step {now.step} was computed in step {step_of(root) or last.step}, before the last update",
+            place(made) or now.at(),
+            related=places(None, now.at(f"this {now.name} has already freed that graph")),
+            help=f"Run the forward pass again in each step, inside the loop.\n{_NOT_RETAIN}",
+        )
+
+    @staticmethod
+    def _retain(record: Pass) -> str | None:
+        site = record.stack[0] if record.stack else None
+        return rewrite.with_keyword(site, ["backward" if record.accumulates else "grad"], "retain_graph", True)
+
+    def _shared(self, backward: Backward, node: Node, first: Pass) -> Finding:
+        """Two different backward calls on one forward pass."""
+        run, now, graph = self._run, backward.record, backward.graph
+        shared = leaves(graph.under([node]))
+        stepped = [o for o in run.training.optimisers if o.last and o.last.number > first.update]
+        crossings = self._crossings(graph, node, first.sequence)
+        old = crossings[0][1] if crossings else self._last_shared(graph, node, first)
+        named = self._holder(old, made_at(crossings[0][0]) if crossings else ())
+        holder = named[0] if named else None
+        name = f"`{holder.path}`" if holder else "a result"
+        message = f"two backward passes share the graph of {name}, and the first, in step {first.step}, frees it"
+        second = now.at(f"this {now.name} needs it again")
+        computed = place(parting(made_at(old), now.stack), "it was computed here")
+        if not stepped:
+            advice = "Add the two losses up and call backward once, or keep the graph for the second."
+            advice = (
+                advice
+                if first.accumulates
+                else "Keep the graph, with create_graph=True if the loss uses this gradient."
+            )
+            related = places(first.at(), second, computed)
+            return codes.SHARED_GRAPH(message, first.at(), related=related, help=with_code(advice, self._retain(first)))
+        freed = first.at(f"this {first.name} frees it")
+        if self._trains(stepped, shared):
+            use = parting(made_at(crossings[0][0]), made_at(old)) if crossings else ()
+            advice = (
+                f"retain_graph=True would end in an in-place error, since {stepped[0].title} has changed the weights. "
+                f"If the second loss should train them, compute {name} again after that step. If not, detach it."
+            )
+        else:
+            others = (first.users or {}).get(sequence_number(old), ())
+            own = {sequence_number(other) for other in graph.operations}
+            use = next((parting(stack, made_at(old)) for number, stack in others if number not in own), ())
+            advice = f"The first loss trains only {stepped[0].title}'s parameters, so give it {name} without the graph."
+        edit = rewrite.with_method(source.statement_at(use[0]), holder.name, "detach()") if use and holder else None
+        cause = place(use) or first.at()
+        related = places(cause, freed, second, computed)
+        return codes.SHARED_GRAPH(message, cause, related=related, help=with_code(advice, edit))
+
+    @staticmethod
+    def _last_shared(graph: Graph, node: Node, first: Pass) -> Node:
+        """Where both losses were built before either backward: the newest node above `node` that the first ran."""
+        ran = [other for other in graph.above([node]) if sequence_number(other) in (first.users or ())]
+        return max(ran, key=sequence_number, default=node)
+
+    @staticmethod
+    def _trains(optimisers: Sequence[Optimiser], tensors: Sequence[torch.Tensor]) -> bool:
+        held = {id(parameter) for optimiser in optimisers for parameter in optimiser.parameters}
+        return any(id(tensor) in held for tensor in tensors)

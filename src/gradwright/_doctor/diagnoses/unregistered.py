@@ -1,0 +1,135 @@
+"""Why no optimizer has a tensor that gets gradients. Often that is on purpose, so each reason needs evidence."""
+
+import ast
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ..._findings.finding import Finding
+from ..._torch_private import module_parts
+from .. import codes
+from ..evidence import holders, rewrite, source
+from ..evidence.graph import Graph, leaves
+from ..evidence.holders import Holder
+from ..evidence.sites import Stack, place, places
+from ..probes.stamps import made_at
+from ..run import Run
+from ..wording import with_code
+
+SUBJECT = "{subject}"
+
+
+def in_container(run: Run, attribute: Holder, birth: Stack, subject: str) -> Finding:
+    """`attribute` is a list or dict of a module."""
+    store = source.store_of(attribute, run.user.files, with_graph=False)
+    value, edit = store and store.value, None
+    if store is not None and isinstance(value, ast.List | ast.ListComp | ast.Dict | ast.DictComp):
+        kind = "Parameter" if "Parameter(" in ast.unparse(value) else "Module"
+        wrapper = f"torch.nn.{kind}{'List' if isinstance(value, ast.List | ast.ListComp) else 'Dict'}"
+        edit = rewrite.replaced(store.statement, value, f"{wrapper}({ast.unparse(value)})")
+    return codes.NOT_OPTIMISED(
+        f"{subject}: `{store.name if store else attribute.base}` is a plain container, so parameters() doesn't look into it",
+        store.statement.at() if store else place(birth),
+        help=with_code("Use nn.ModuleList, nn.ModuleDict or nn.ParameterList.", edit),
+    )
+
+
+class Unregistered:
+    """The findings have SUBJECT where the names of the tensors belong."""
+
+    def __init__(self, run: Run, found: list[tuple[Holder, Any]]) -> None:
+        self._run, self._found, self._owners = run, found, run.training.owners()
+        self._modules = [(h, m) for h, m in found if issubclass(type(m), torch.nn.Module) and "training" in vars(m)]
+        self._homes = {id(p): (m, name) for _, m in self._modules for name, p in module_parts(m).parameters.items()}
+        self._holders: dict[int, list[Holder]] = {}
+        for holder, tensor in holders.tensors(found):
+            self._holders.setdefault(id(tensor), []).append(holder)
+
+    def module_of(self, leaf: torch.Tensor) -> torch.nn.Module | None:
+        return self._homes[id(leaf)][0] if id(leaf) in self._homes else None
+
+    def is_held(self, leaf: torch.Tensor) -> bool:
+        return id(leaf) in self._holders
+
+    def _trained_roots(self, leaf: torch.Tensor) -> bool:
+        """Whether it is part of a model of which an optimizer has another part."""
+        for _, module in self._modules:
+            ids = {id(parameter) for parameter in module.parameters()}
+            if id(leaf) in ids and not ids.isdisjoint(self._owners):
+                return True
+        return False
+
+    def _derived(self, leaf: torch.Tensor) -> Finding | None:
+        """`nn.Parameter(...).to(...)` is a plain tensor with the parameter hidden behind it."""
+        for holder, node in holders.graphs(self._found):
+            graph = Graph([node], 8)
+            if holder.unregistered and [t for t in leaves(graph.children) if t is leaf] and len(graph.operations) <= 4:
+                store = source.store_of(holder, self._run.user.files, made_at(node))
+                return codes.NOT_OPTIMISED(
+                    f"`{store.name if store else holder.path}` never trains: it is the result of an operation on a "
+                    "Parameter, and so a plain tensor that the module doesn't register",
+                    store.statement.at() if store else place(made_at(node)),
+                    help=with_code("Make the Parameter last.", store and rewrite.parameter_last(store)),
+                )
+        return None
+
+    def reason(self, leaf: torch.Tensor) -> Finding | None:
+        run, held = self._run, self._holders.get(id(leaf), [])
+        module, name = self._homes.get(id(leaf), (None, ""))
+        birth = run.training.birth(module, name) if module is not None else None
+        if not held:
+            return self._derived(leaf)
+        registered = module is not None and self._trained_roots(leaf)
+        attribute = next((h.unregistered for h in held if h.unregistered), None)
+        if attribute is not None and not registered and all(h.unregistered or h.scope for h in held):
+            if any(h.keys or h.base != attribute.base for h in held if h.unregistered):
+                hidden_on_purpose = module is not None and not module.training
+                return (
+                    None if hidden_on_purpose else in_container(run, attribute, birth.stack if birth else (), SUBJECT)
+                )
+            return self._plain_tensor(attribute)
+        if module is None or birth is None or not run.training.optimisers:
+            return None
+        optimiser = min(run.training.optimisers, key=lambda o: o.number)
+        late = [
+            o
+            for o in run.training.optimisers
+            if o.number <= birth.optimisers and self._shares_model(leaf, o.parameters)
+        ]
+        if late:
+            return codes.NOT_OPTIMISED(
+                f"{SUBJECT}: it was made after {late[0].title}, which has only the parameters from before",
+                place(birth.stack),
+                related=places(None, late[0].made_at and replace(late[0].made_at, note="the optimizer was built here")),
+                help="Make the layer in __init__, build the optimizer after it, or call add_param_group.",
+            )
+        untrained = birth.by_user and module.training and not run.training.was_loaded(module) and not registered
+        return codes.NOT_OPTIMISED(
+            f"{SUBJECT}: it gets a gradient in each step, but is in no optimizer",
+            optimiser.made_at,
+            related=places(None, place(birth.stack, "it was made here")),
+            help="Give it to an optimizer. If it should stay as it is, requires_grad_(False) says so and saves time.",
+            severity="" if untrained and self._after_trained(leaf) else "note",
+        )
+
+    def _after_trained(self, leaf: torch.Tensor) -> bool:
+        """Whether the optimizers train modules at all. If they train an input, the network is fixed on purpose."""
+        return any(key in self._homes for key in self._owners)
+
+    def _shares_model(self, leaf: torch.Tensor, parameters: list[torch.Tensor]) -> bool:
+        theirs = set(map(id, parameters))
+        models = ({id(parameter) for parameter in module.parameters()} for _, module in self._modules)
+        return any(id(leaf) in ids and not ids.isdisjoint(theirs) for ids in models)
+
+    def _plain_tensor(self, attribute: Holder) -> Finding | None:
+        store = source.store_of(attribute, self._run.user.files, with_graph=False)
+        function = store.statement.function if store else None
+        if store is None or store.value is None or function is None or function.name != "__init__":
+            return None
+        edit = rewrite.replaced(store.statement, store.value, f"torch.nn.Parameter({ast.unparse(store.value)})")
+        return codes.NOT_OPTIMISED(
+            f"{SUBJECT}: it requires a gradient, but is no nn.Parameter, so parameters() leaves it out",
+            store.statement.at(),
+            help=with_code("Make it a Parameter, or a buffer with no gradient if it is a constant.", edit),
+        )

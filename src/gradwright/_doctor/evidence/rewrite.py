@@ -1,0 +1,161 @@
+"""Fixes spelled out in the user's own code. Each function gives None where it isn't sure of the rewrite."""
+
+import ast
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .sites import Site
+from .source import Statement, Store, last_name, statement_at
+
+REPLACE, AFTER, BEFORE = "Replace {} with:", "Add after {}:", "Add before {}:"
+_OPERATORS: dict[str, type[ast.operator]] = {"div": ast.Div, "pow": ast.Pow}
+_MODULES = {"torch", "F", "functional", "linalg", "special"}
+# In-place methods whose plain twin gives the same values.
+_NO_TWIN = {
+    "copy_",
+    "zero_",
+    "fill_",
+    "normal_",
+    "uniform_",
+    "bernoulli_",
+    "random_",
+    "exponential_",
+    "set_",
+    "resize_",
+}
+
+
+def edit(how: str, statement: Statement, code: str) -> str:
+    return f"{how.format(statement.at().brief)}\n    {code}"
+
+
+def _operand(node: ast.expr) -> str:
+    """As text that can be followed by a dot."""
+    text = ast.unparse(node)
+    return text if isinstance(node, ast.Name | ast.Attribute | ast.Call | ast.Subscript) else f"({text})"
+
+
+def replaced(statement: Statement, old: ast.AST, new: str) -> str | None:
+    if hasattr(statement.node, "body"):
+        return None
+    # A deep copy takes what its memo has for an object in the place of that object.
+    changed = copy.deepcopy(statement.node, {id(old): ast.parse(new, mode="eval").body})
+    return edit(REPLACE, statement, ast.unparse(changed))
+
+
+def with_method(statement: Statement | None, name: str, call: str) -> str | None:
+    """With `.call` after the one place where the statement reads the variable `name`."""
+    reads = [
+        node
+        for node in (statement.expressions() if statement else ())
+        if isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load) and last_name(node) == name
+    ]
+    return replaced(statement, reads[0], f"{_operand(reads[0])}.{call}") if statement and len(reads) == 1 else None
+
+
+def with_keyword(site: Site | None, functions: Sequence[str], keyword: str, value: object) -> str | None:
+    statement = statement_at(site)
+    calls = statement.calls(*functions) if statement else []
+    if statement is None or len(calls) != 1:
+        return None
+    keywords = [k for k in calls[0].keywords if k.arg != keyword] + [ast.keyword(keyword, ast.Constant(value))]
+    return replaced(statement, calls[0], ast.unparse(ast.Call(calls[0].func, calls[0].args, keywords)))
+
+
+def detached(store: Store, keys: Sequence[Any], *, for_storage: bool = False) -> str | None:
+    """The store without the graph of the tensor that lies under `keys` in its target.
+
+    Unless it is `for_storage`, the value may still be needed with its graph in the step that stores it.
+    """
+    statement, value = store.statement, store.value
+    if not for_storage and (store.how == "write" or (store.how == "item" and store.depth > len(keys))):
+        # The target is itself a tensor, and takes part in this step's graph.
+        return edit(BEFORE, statement, f"{store.name} = {store.name}.detach().clone()") if not keys else None
+    keys = list(keys[store.depth :])
+    while keys and isinstance(value, ast.Tuple | ast.List | ast.Dict):
+        items: dict[Any, ast.expr] = dict(enumerate(getattr(value, "elts", ())))
+        if isinstance(value, ast.Dict):
+            items = {k.value: v for k, v in zip(value.keys, value.values, strict=True) if isinstance(k, ast.Constant)}
+        value = items.get(keys.pop(0))
+        if value is None:
+            return None
+    if len(keys) > 1 or (keys and not isinstance(keys[0], int)):
+        return None
+
+    if value is not None:
+        return replaced(statement, value, without_graph(_operand(value), bool(keys)))
+    simple = isinstance(statement.node, ast.Assign) and not store.depth
+    return edit(AFTER, statement, f"{store.name} = {without_graph(store.name, bool(keys))}") if simple else None
+
+
+def without_graph(name: str, is_sequence: bool) -> str:
+    return f"tuple(part.detach() for part in {name})" if is_sequence else f"{name}.detach()"
+
+
+def out_of_place(site: Site | None) -> str | None:
+    statement = statement_at(site)
+    if statement is None:
+        return None
+    node = statement.node
+    if isinstance(node, ast.AugAssign) and not isinstance(node.target, ast.Subscript):
+        return edit(
+            REPLACE,
+            statement,
+            f"{ast.unparse(node.target)} = {ast.unparse(ast.BinOp(node.target, node.op, node.value))}",
+        )
+    calls = [call for call in statement.expressions() if isinstance(call, ast.Call)]
+    for call in calls:
+        if any(k.arg == "inplace" for k in call.keywords):
+            plain = ast.Call(call.func, call.args, [k for k in call.keywords if k.arg != "inplace"])
+            return None if isinstance(node, ast.Expr) else replaced(statement, call, ast.unparse(plain))
+    writes = [c for c in calls if (name := last_name(c.func) or "").endswith("_") and not name.endswith("__")]
+    if len(writes) != 1 or not isinstance(method := writes[0].func, ast.Attribute) or method.attr in _NO_TWIN:
+        return None
+    twin = ast.unparse(ast.Call(ast.Attribute(method.value, method.attr[:-1]), writes[0].args, writes[0].keywords))
+    if not isinstance(node, ast.Expr):
+        return replaced(statement, writes[0], twin)
+    rebindable = isinstance(method.value, ast.Name) and method.value.id not in _MODULES and node.value is writes[0]
+    return edit(REPLACE, statement, f"{ast.unparse(method.value)} = {twin}") if rebindable else None
+
+
+def operands(site: Site | None, operation: str) -> tuple[Statement, list[ast.expr]] | None:
+    """The arguments, the tensor first, of the call or operator that `site` runs."""
+    statement = statement_at(site)
+    if statement is None or site is None:
+        return None
+    found: list[tuple[ast.expr, list[ast.expr]]] = []
+    for node in statement.expressions():
+        if isinstance(node, ast.BinOp) and isinstance(node.op, _OPERATORS.get(operation, ())):
+            found.append((node, [node.left, node.right]))
+        elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr == operation:
+            is_method = last_name(node.func.value) not in _MODULES
+            found.append((node, [node.func.value, *node.args] if is_method else list(node.args)))
+    if len(found) > 1:
+        found = [(node, args) for node, args in found if (node.end_lineno, node.end_col_offset) == site.end]
+    return (statement, found[0][1]) if len(found) == 1 else None
+
+
+def straight_through(site: Site | None, operation: str) -> str | None:
+    statement = statement_at(site)
+    calls, found = statement.calls(operation) if statement else [], operands(site, operation)
+    if found is None or len(calls) != 1 or any(isinstance(node, ast.Call) for node in ast.walk(found[1][0])):
+        return None
+    value = _operand(found[1][0])
+    return replaced(found[0], calls[0], f"{value} + ({ast.unparse(calls[0])} - {value}).detach()")
+
+
+def parameter_last(store: Store) -> str | None:
+    """`Parameter(x).to(d)` as `Parameter(x.to(d))`."""
+    calls = [call for call in store.statement.calls("Parameter") if call.args and call is not store.value]
+    if store.value is None or len(calls) != 1:
+        return None
+    inner = copy.deepcopy(store.value, {id(calls[0]): calls[0].args[0]})
+    return replaced(store.statement, store.value, f"{ast.unparse(calls[0].func)}({ast.unparse(inner)})")
+
+
+def guarded_operand(site: Site | None, operation: str, index: int, guard: Callable[[str], str]) -> str | None:
+    found = operands(site, operation)
+    if found is None or index >= len(found[1]) or isinstance(found[1][index], ast.Constant | ast.Starred):
+        return None
+    return replaced(found[0], found[1][index], guard(_operand(found[1][index])))

@@ -1,0 +1,1 @@
+"""What is put into torch to see a run. Each probe takes itself out again."""

@@ -1,0 +1,140 @@
+"""`gradwright doctor`: runs a script under watch, and writes the report however the script ends.
+
+Torch is imported by the script, not here, since a script may set OMP_NUM_THREADS or CUDA_VISIBLE_DEVICES first.
+"""
+
+import argparse
+import contextlib
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from types import FrameType
+from typing import TYPE_CHECKING
+
+from .._findings import codes
+from .._findings.errors import GradwrightError
+from .._report.files import check_writable, write_text
+from . import script
+from .evidence.sites import UserCode
+from .ledger import Ledger, Stop, tell
+from .probes.patching import once_imported
+from .wording import count
+
+if TYPE_CHECKING:
+    from .session import Session
+
+_LAUNCHERS = ("torchrun", "torch.distributed.run", "torch.distributed.launch")
+
+
+def _target(options: argparse.Namespace) -> tuple[str, list[str]]:
+    command = options.command[1:] if options.command[:1] == ["--"] else options.command
+    usage = "Run it as: gradwright doctor [options] train.py [args], or gradwright doctor [options] -m package.module"
+    if not command:
+        raise GradwrightError(codes.USAGE("there is no script to run", help=usage))
+    target = command[0]
+    if target in _LAUNCHERS:
+        advice = "Put the doctor inside it: torchrun --nproc-per-node 2 -m gradwright doctor train.py"
+        raise GradwrightError(codes.USAGE(f"{target} trains in other processes, which this would not see", help=advice))
+    if not options.module and not os.path.exists(target):
+        raise GradwrightError(codes.USAGE(f"there is no file {target}", help=usage))
+    if options.deep_from is not None and options.deep_from < 1:
+        raise GradwrightError(codes.USAGE(f"steps count from 1, and --deep-from is {options.deep_from}"))
+    for path in filter(None, (options.json, options.html)):
+        if path.exists() and not options.module and path.samefile(target):
+            raise GradwrightError(codes.USAGE(f"the report would overwrite {target}", help=usage))
+        check_writable(path)
+    return target, command[1:]
+
+
+class _Command:
+    def __init__(self, options: argparse.Namespace, target: str) -> None:
+        self._ledger = Ledger(target, stop=options.stop)
+        self._user = UserCode([target.partition(".")[0], "__main__"] if options.module else [])
+        self._deep_from = 1 if options.deep else options.deep_from
+        # The script may change the working directory.
+        self._json, self._html = (path and path.absolute() for path in (options.json, options.html))
+        self._session: Session | None = None
+        self._process = os.getpid()
+        self._unwritten = False
+        # So that there is a report even after os._exit or SIGKILL.
+        self._ledger.on_change = lambda: self._write(self._json, self._ledger.report.to_json, quietly=True)
+
+    def _watch(self) -> None:
+        try:
+            from .session import Session
+
+            self._session = Session(self._ledger, self._user, self._deep_from)
+            self._session.start()
+        except Exception as error:
+            self._ledger.fault(error)
+
+    def _write(self, path: Path | None, text: Callable[[], str], *, quietly: bool = False) -> None:
+        if path is None:
+            return
+        if self._ledger.rank is not None:
+            path = path.with_name(f"{path.stem}.rank{self._ledger.rank}{path.suffix}")
+        try:
+            write_text(path, text())
+        except GradwrightError as error:
+            if not quietly:
+                self._unwritten = True
+                tell(str(error))
+
+    def _save(self) -> None:
+        self._ledger.publish()
+        self._write(self._json, self._ledger.report.to_json)
+        self._write(self._html, self._ledger.report.to_html)
+
+    def _finish(self) -> None:
+        if self._session is not None:
+            self._session.finish()
+        self._save()
+        report = self._ledger.report
+        severities = [finding.severity for finding in report.findings]
+        counts = [count(severities.count(word), word) for word in ("error", "warning", "note") if word in severities]
+        first = report.findings[0] if counts else None
+        start = f". Start with {first.code} at {first.cause.brief}" if first and first.cause and not report.ok else ""
+        tell(f"gradwright doctor: {', '.join(counts) or 'nothing found'} in {report._scope()}{start}")
+        if not report._steps and report.ok:
+            tell("No backward pass ran in this process. In one that the script starts, use `with gw.watch():`.")
+
+    def _terminated(self, number: int, frame: FrameType | None) -> None:
+        if signal.getsignal(number) != self._terminated:
+            # The script's own handler has called ours, as the one from before it. It decides how the run ends.
+            return
+        signal.signal(number, signal.SIG_DFL)
+        try:
+            if os.getpid() == self._process:
+                self._finish()
+        finally:
+            os.kill(os.getpid(), number)
+
+    def run(self, target: str, arguments: list[str], is_module: bool) -> int:
+        if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, self._terminated)
+        failure: BaseException | None = None
+        with once_imported("torch", self._watch):
+            try:
+                script.execute(target, arguments, is_module=is_module)
+            except BaseException as error:
+                failure = error
+            if os.getpid() != self._process:
+                return script.status_of(failure)
+            status = 1 if isinstance(failure, Stop) else script.status_of(failure)
+            if isinstance(failure, Stop):
+                tell("gradwright doctor: --stop has ended the run")
+            elif self._session is not None:
+                self._session.crashed(failure)
+            with contextlib.suppress(KeyboardInterrupt):
+                # As Python does next: wait for the script's threads, which may be the ones that train.
+                threading._shutdown()  # type: ignore[attr-defined]
+        self._finish()
+        return 1 if self._unwritten or not self._ledger.report.ok else status
+
+
+def run_command(options: argparse.Namespace) -> int:
+    target, arguments = _target(options)
+    return _Command(options, target).run(target, arguments, options.module)

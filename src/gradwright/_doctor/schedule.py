@@ -1,0 +1,60 @@
+"""How closely each step is watched.
+
+Costs are counted in estimated microseconds, not read from a clock, so that two runs of a script are watched alike.
+"""
+
+import enum
+
+
+class Depth(enum.IntEnum):
+    # Stamps, the write log, the loss and gradient norms, and hooks on the nodes that can make a NaN.
+    LIGHT = 0
+    # Also each operation that can make a NaN, and hooks on all nodes.
+    FOLLOW = 1
+    # Every operation, whole stacks, fingerprints of saved tensors, and the way from each parameter to the loss.
+    DEEP = 2
+
+
+_ALWAYS_DEEP, _LAST_EARLY_DEEP, _FIRST_LATE_DEEP = 2, 8, 512
+# Spent over the run, on deep steps after the first two and on following.
+_DEEP_ALLOWANCE, _FOLLOW_ALLOWANCE = 10_000, 80_000
+# Spent within one step, such as on loading data or on validation, and on the graph itself.
+_STEP_LIMIT_OFF_GRAPH, _STEP_LIMIT = 1_000_000, 20_000_000
+_MOST_REQUESTS = 8
+
+
+class Schedule:
+    def __init__(self, deep_from: int | None) -> None:
+        self._deep_from = deep_from
+        self.depth = Depth.DEEP
+        self.forced = deep_from is not None and deep_from <= 1
+        self._in_step = self._total = 0.0
+        self._requests, self._requested = 0, False
+        # Whether the script has used an operation that can turn finite numbers into a NaN.
+        self.hazards = False
+
+    def spend(self, microseconds: float) -> None:
+        self._in_step += microseconds
+
+    def affords(self, *, on_graph: bool) -> bool:
+        if self.depth is Depth.FOLLOW:
+            return self._total + self._in_step < _FOLLOW_ALLOWANCE
+        return self.forced or self._in_step < (_STEP_LIMIT if on_graph else _STEP_LIMIT_OFF_GRAPH)
+
+    def request_deep(self) -> None:
+        """After a symptom that the next step may show again."""
+        if not self._requested and self._requests < _MOST_REQUESTS:
+            self._requests, self._requested = self._requests + 1, True
+
+    def next_step(self, step: int, *, new_lines: bool) -> None:
+        """`new_lines` is true if the last step ran code for the first time, so the loop may have more to show."""
+        last, self._in_step = self._in_step, 0.0
+        self._total += last if step > _ALWAYS_DEEP + 1 else 0
+        self.forced = self._deep_from is not None and step >= self._deep_from
+        early = step <= _LAST_EARLY_DEEP and (new_lines or self._total + last < _DEEP_ALLOWANCE)
+        late = step >= _FIRST_LATE_DEEP and step & (step - 1) == 0
+        if self.forced or self._requested or step <= _ALWAYS_DEEP or early or late:
+            self.depth = Depth.DEEP
+        else:
+            self.depth = Depth.FOLLOW if self.hazards and self._total < _FOLLOW_ALLOWANCE else Depth.LIGHT
+        self._requested = False

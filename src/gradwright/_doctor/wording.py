@@ -1,0 +1,31 @@
+"""Small pieces of the doctor's messages."""
+
+from collections.abc import Sequence
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def size(number: float) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if number >= scale:
+            return f"{number / scale:.3g} {unit}"
+    return f"{number:.0f} bytes"
+
+
+def listed(names: Sequence[str]) -> str:
+    quoted = [f"`{name}`" for name in names]
+    if len(quoted) > 3:
+        quoted[2:] = [f"{len(quoted) - 2} more"]
+    return " and ".join(filter(None, (", ".join(quoted[:-1]), *quoted[-1:])))
+
+
+def with_code(advice: str, edit: str | None) -> str:
+    """`edit` comes from `rewrite`, which gives None for a line that it can't rewrite safely."""
+    return f"{advice} {edit}" if edit else advice
+
+
+def rerun(step: int) -> str:
+    """One step early, since what fails in a step may have been computed after the backward before it."""
+    return f"run again with --deep-from {max(step - 1, 1)} (in a notebook, gw.watch(deep=True))"

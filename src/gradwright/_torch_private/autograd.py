@@ -1,0 +1,154 @@
+"""The private parts of autograd, torch function modes and dynamo that the doctor looks at."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+import torch.fx.traceback
+from torch.overrides import TorchFunctionMode
+
+Node: TypeAlias = Any
+
+# Each is (owner, name): a function that torch looks up by name whenever it needs it.
+ENGINE_CALL = (torch.autograd, "_engine_run_backward")
+# With anomaly mode on, each new node keeps what this returns. If the node fails, torch iterates over that.
+STACK_FORMATTER = (torch.fx.traceback, "format_stack")
+# Given dynamo's callback whenever a compiled function is entered, and None when compiling is switched off.
+COMPILED_ENTRY = ("torch._dynamo.eval_frame", "_callback_from_stance")
+
+ANOMALY_HINT = (
+    "Hint: the backtrace further above shows the operation that failed to compute its gradient. "
+    "The variable in question was changed in there or anywhere later. Good luck!"
+)
+PLAIN_HINT = (
+    "Hint: enable anomaly detection to find the operation that failed to compute its gradient, "
+    "with torch.autograd.set_detect_anomaly(True, check_nan=False)."
+)
+
+# Counts the nodes that this thread has made.
+next_sequence_number: Callable[[], int] = torch.autograd._get_sequence_nr
+without_torch_function: Callable[[], Any] = torch._C.DisableTorchFunction
+
+
+def sequence_number(node: Node) -> int:
+    """Larger for a newer node. A leaf's node has the largest possible."""
+    return int(node._sequence_nr())
+
+
+def stack_of(node: Node) -> Any:
+    return node.metadata.get("traceback_")
+
+
+def function_class(node: Node) -> Any:
+    """The Function whose call this node is, or None."""
+    return getattr(type(node), "_forward_cls", None)
+
+
+def is_leaf_node(node: Node) -> bool:
+    return type(node) is torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+
+
+def node_of(tensor: torch.Tensor) -> Node | None:
+    """`grad_fn`, but its base's for a view of overwritten memory: asking that view makes a node, or raises."""
+    base = tensor._base
+    if base is not None and not tensor.is_inference() and tensor._version:
+        return base.grad_fn
+    return tensor.grad_fn
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A tensor that a node saved, read with no check of its version."""
+
+    name: str
+    tensor: torch.Tensor
+    _raw: Any
+
+    @property
+    def overwritten(self) -> bool:
+        try:
+            self._raw.unpack()
+        except RuntimeError as error:
+            return "modified by an inplace operation" in str(error)
+        return False
+
+
+_SAVED_NAMES: dict[type, tuple[str, ...]] = {}
+
+
+def saved_by(node: Node) -> list[Saved]:
+    """Leaves out what is freed, and what hooks have packed: unpacking that would run a checkpoint again."""
+    names: tuple[str, ...] | None = ("tensors",) if function_class(node) else _SAVED_NAMES.get(type(node))
+    if names is None:
+        names = tuple(name.removeprefix("_raw_saved_") for name in dir(node) if name.startswith("_raw_saved_"))
+        _SAVED_NAMES[type(node)] = names
+    found = []
+    for name in names:
+        try:
+            slots = getattr(node, f"_raw_saved_{name}")
+        except RuntimeError:
+            continue
+        for raw in slots if isinstance(slots, tuple) else (slots,):
+            if raw is not None and raw.unpack_hook is None and isinstance(data := raw.data, torch.Tensor):
+                found.append(Saved(name, data, raw))
+    return found
+
+
+def saved_setting(node: Node, name: str) -> Any:
+    """A plain value that a node saved, such as `exponent` or `training`, or None."""
+    return None if hasattr(type(node), f"_raw_saved_{name}") else getattr(node, f"_saved_{name}", None)
+
+
+def is_recording() -> bool:
+    """Whether tensors may be stand-ins, or our own operations would end up in someone's trace."""
+    return bool(
+        torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
+    )
+
+
+def norms(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    return torch._foreach_norm(list(tensors))
+
+
+def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
+    """Unlike `values()`, this takes an uncoalesced tensor."""
+    return tensor._values() if tensor.is_sparse else tensor.values()
+
+
+def function_modes() -> list[TorchFunctionMode]:
+    """This thread's modes, the outermost first."""
+    return [torch._C._get_function_stack_at(i) for i in range(torch._C._len_torch_function_stack())]
+
+
+def set_function_modes(modes: Sequence[TorchFunctionMode]) -> None:
+    for _ in range(torch._C._len_torch_function_stack()):
+        torch._C._pop_torch_function_stack()
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
+
+
+def default_device_mode() -> TorchFunctionMode | None:
+    """The mode behind `torch.set_default_device`, which insists on being the outermost."""
+    return getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+
+
+def in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def script_as(stand_in: Callable[..., Any], original: Callable[..., Any]) -> Callable[[], Any]:
+    """Have TorchScript take `stand_in` for the built-in `original`. Returns the way to undo that."""
+    table = torch.jit._builtins._get_builtin_table()
+    table[id(stand_in)] = table[id(original)]
+    return functools.partial(table.pop, id(stand_in))
+
+
+def hook_table(handle: Any) -> Any:
+    """The dict that a hook's handle would remove it from, or None if that is gone."""
+    return handle.hooks_dict_ref()
