@@ -9,6 +9,7 @@ from ._report.report import Report
 from ._version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from ._check.check import check
     from ._doctor.watch import watch
     from ._files import load, save
     from ._late import Late
@@ -25,6 +26,7 @@ __all__ = [
     "Report",
     "Shipment",
     "Unsupported",
+    "check",
     "compile",
     "load",
     "save",
@@ -38,6 +40,7 @@ _LAZY = {
     "Late": "._late",
     "Op": "._op",
     "Shipment": "._shipment",
+    "check": "._check.check",
     "compile": "._op",
     "load": "._files",
     "save": "._files",

@@ -9,7 +9,6 @@ import torch
 
 from . import _torch_private as private
 from ._backends.choice import check_backend
-from ._capture.function import neutral_context
 from ._capture.members import modules_of, places_of
 from ._capture.model_recording import Example
 from ._capture.signature import is_ordinary
@@ -20,6 +19,7 @@ from ._findings.errors import GradwrightError, Mismatch, Unsupported
 from ._findings.finding import method_at
 from ._progress import report
 from ._shipment import Shipment, to_record
+from ._state import neutral_context
 from ._trees import leaves
 
 

@@ -86,6 +86,9 @@ class Snapshot:
     def __contains__(self, value: Any) -> bool:
         return id(value) in self._seen
 
+    def objects(self) -> list[Any]:
+        return list(self._seen.values())
+
     def add_shallow(self, container: Any) -> None:
         self._copies.setdefault(id(container), (container, _content(container)))
 
@@ -209,3 +212,22 @@ def preserved(*roots: Any) -> Iterator[None]:
         snapshot.restore()
         for backup in backups:
             backup.restore()
+
+
+@contextlib.contextmanager
+def neutral_context(*, own_hooks: bool = True) -> Iterator[None]:
+    """Sets the caller's modes aside.
+
+    With `own_hooks`, that includes the hooks of a checkpoint, which counts the tensors that are saved under it. It
+    costs the check of their versions.
+    """
+    hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
+    with (
+        random_state_preserved(),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.autocast("cuda", enabled=False) if torch.cuda.is_available() else contextlib.nullcontext(),
+        hooks if own_hooks else contextlib.nullcontext(),
+    ):
+        yield

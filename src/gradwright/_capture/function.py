@@ -1,7 +1,6 @@
 """Captures a Function: one program for each way that it treats `requires_grad`, each checked against eager."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,7 +16,7 @@ from .._ir.program import Program
 from .._ir.text import program_text
 from .._late import REFUSAL, has_late
 from .._passes.dead_code import prune_program
-from .._state import MISSING, preserved, random_state_preserved
+from .._state import MISSING, neutral_context, preserved, random_state_preserved
 from .attempts import settled
 from .function_recording import FunctionRecording, Request
 from .policy import Policy
@@ -56,25 +55,6 @@ class FunctionRefused(Unsupported):
     """`output` is what forward returned on the example, or MISSING: a model can go on with it to find more."""
 
     output: Any = MISSING
-
-
-@contextlib.contextmanager
-def neutral_context(*, own_hooks: bool = True) -> Iterator[None]:
-    """Sets the caller's modes aside.
-
-    With `own_hooks`, that includes the hooks of a checkpoint, which counts the tensors that are saved under it. It
-    costs the check of their versions.
-    """
-    hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
-    with (
-        random_state_preserved(),
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        torch.autocast("cpu", enabled=False),
-        torch.autocast("cuda", enabled=False) if torch.cuda.is_available() else contextlib.nullcontext(),
-        hooks if own_hooks else contextlib.nullcontext(),
-    ):
-        yield
 
 
 def capture_function(request: Request) -> Captured:

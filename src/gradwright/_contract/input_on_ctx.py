@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import torch
 
 from .._findings.finding import Finding
-from .._torch_private.functions import storage_id
-from . import codes
+from .._torch_private.functions import backward_of, storage_id, to_be_saved
+from . import codes, source
 from .call import ForwardCall
 from .kept import kept_tensors, stored_at
 from .output_on_ctx import closes_cycle
@@ -20,10 +20,17 @@ def input_behind(call: ForwardCall, kept: torch.Tensor) -> str | None:
     return next(iter(same or sharing), None)
 
 
+def is_also_saved(call: ForwardCall, kept: torch.Tensor) -> bool:
+    """Then reading `ctx.saved_tensors` checks the version that both share."""
+    saved = {storage_id(tensor) for tensor in to_be_saved(call.ctx) if isinstance(tensor, torch.Tensor)}
+    read = (getattr(node, "attr", "") == "saved_tensors" for node in source.nodes(backward_of(call.function)))
+    return storage_id(kept) in saved - {None} and any(read)
+
+
 def judge(call: ForwardCall) -> Iterator[Finding]:
     for name, tensor in kept_tensors(call.ctx):
         argument = input_behind(call, tensor)
-        if argument is not None and not closes_cycle(call, tensor):
+        if argument is not None and not closes_cycle(call, tensor) and not is_also_saved(call, tensor):
             what = "its input" if any(tensor is arg for arg in call.args) else "a view of its input"
             yield codes.INPUT_ON_CTX(
                 f"{call.function.__name__} keeps {what} {argument} as {name}. If {argument} is changed in place before "

@@ -26,7 +26,7 @@ _MOST_OBJECTS = 2000
 def _members(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     """Reads tables and slots only, so that no property or `__getattr__` of the user's runs."""
     if isinstance(value, dict):
-        yield from ((f"{name}[{key!r}]", item) for key, item in dict.items(value) if type(key) in (*_ATOMS, tuple))
+        yield from ((f"{name}[{repr(key) if type(key) in _ATOMS else '...'}]", item) for key, item in dict.items(value))
     elif isinstance(value, tuple | list | collections.deque | set | frozenset):
         yield from ((f"{name}[{index}]", item) for index, item in enumerate(value))
     elif isinstance(value, functools.partial):

@@ -1,0 +1,151 @@
+"""`gw.check`."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from .._contract import codes
+from .._contract.call import is_differentiable
+from .._contract.legacy import legacy
+from .._contract.observe import observing
+from .._findings.codes import USAGE
+from .._findings.errors import GradwrightError, summary
+from .._findings.finding import Finding, blame, defined_at
+from . import gradient, higher_order, interleaved, jvp, layout, leak, nonfinite, placeholder, repeatable
+from .comparison import TOLERANCE
+from .isolation import isolated
+from .report import CheckReport
+from .subject import Subject, in_best_precision
+from .watched import Held, Watch, Watched, watch
+
+
+def _function_of(given: Any) -> Any:
+    owner = getattr(given, "__self__", given) if getattr(given, "__name__", "") == "apply" else given
+    if getattr(type(owner), "_stands_for_function", False):
+        owner = owner._function
+    owner = type(owner) if isinstance(owner, torch.autograd.Function) else owner
+    if not (isinstance(owner, type) and issubclass(owner, torch.autograd.Function)):
+        what = f"the class {given.__name__}" if isinstance(given, type) else f"a {type(given).__name__}"
+        advice = "Pass a subclass of torch.autograd.Function, its apply, or what gw.compile made of one."
+        raise GradwrightError(USAGE(f"gw.check takes a Function, and got {what}", help=advice))
+    return owner
+
+
+def _arguments(args: Any) -> tuple[Any, ...]:
+    if not isinstance(args, torch.Tensor | tuple | list):
+        advice = "Pass a tuple of the positional arguments of apply."
+        raise GradwrightError(USAGE(f"`args` is a {type(args).__name__}", help=advice))
+    given = (args,) if isinstance(args, torch.Tensor) else tuple(args)
+    if not any(map(is_differentiable, given)):
+        advice = "Autograd follows only floating-point and complex tensors that are arguments themselves."
+        raise GradwrightError(USAGE("no argument can have a gradient", help=advice))
+    if any(isinstance(arg, torch.Tensor) and (arg.is_meta or arg.is_nested) for arg in given):
+        raise GradwrightError(USAGE("an argument is a meta or nested tensor", help="Pass ordinary tensors."))
+    return given
+
+
+def _tolerance(subject: Subject) -> float:
+    """A backward can't be more exact than what it reads, and some save a rounded copy for the memory."""
+    with observing(listener := Watch(subject.function), also=subject.function):
+        subject.survey()
+    return max([TOLERANCE, *(2 * held.eps for held in listener.held)])
+
+
+class _Check:
+    def __init__(self, subject: Subject, watched: Watched, surrogate: bool, order: int) -> None:
+        self._subject, self._surrogate, self._order = subject, surrogate, order
+        self._held: list[Held] = watched.held
+        self.findings, self.scope = watched.findings, "the gradient was not checked"
+
+    def _has(self, code: Any) -> bool:
+        return any(finding.code == code.number for finding in self.findings)
+
+    def _attempt(self, what: str, rule: Callable[[], Iterable[Finding]]) -> None:
+        """The Function ran once. If it now raises where a rule doesn't expect it, that rule has no answer."""
+        try:
+            self.findings += rule()
+        except Exception as error:
+            if (line := blame(error)) is None and not isinstance(error, RuntimeError):
+                raise
+            message = f"{what} could not be checked: {self._subject.name} raised {summary(error)}"
+            self.findings.append(codes.UNDECIDED(message, line, help="See that it can run more than once."))
+        self._subject.state.restore()
+
+    def run(self) -> None:
+        subject = self._subject
+        for index, finding in enumerate(self.findings):
+            if finding.code == codes.OUTPUT_ON_CTX.number:
+                self.findings[index] = dataclasses.replace(finding, message=finding.message + leak.measured(subject))
+                break
+        self._attempt("NaN", lambda: nonfinite.judge(subject))
+        precise = in_best_precision(subject)
+        self._attempt("the gradient", lambda: self._derivatives(precise))
+        self._attempt("state between calls", lambda: interleaved.judge(subject))
+        if not self._has(codes.SAVED_OVERWRITTEN):
+            self._attempt("a second backward", lambda: repeatable.judge(subject))
+        self._attempt("other layouts", lambda: layout.judge(precise, self._has(codes.GRADIENT_OVERWRITTEN)))
+        self._attempt("placeholders", lambda: placeholder.judge(subject))
+
+    def _derivatives(self, subject: Subject) -> Iterable[Finding]:
+        tolerance = _tolerance(subject)
+        first = gradient.judge(subject, self._surrogate, tolerance)
+        yield from first.findings
+        self.scope = f"gradient for {', '.join(subject.names)}"
+        if first.exact and not first.differs and all(finding.severity == "note" for finding in first.findings):
+            dtype = str(max(first.exact, key=lambda pair: pair.eps).like.dtype).removeprefix("torch.")
+            self.scope += f" right to {first.precision:.0e} on {dtype} inputs".replace("e-0", "e-")
+        else:
+            self.scope = f"checked the {self.scope}"
+        yield from jvp.judge(subject, first.exact, tolerance)
+        if self._order == 1 and (first.differs or not first.exact):
+            return
+        found = higher_order.obstacle(subject, self._held, max(self._order, 2), tolerance, quick=self._order == 1)
+        if found is not None and (finding := higher_order.finding(subject.name, found, self._order)):
+            yield finding
+
+
+def check(function: Any, args: Any, *, surrogate: bool = False, order: int = 1) -> CheckReport:
+    """Run a Function on copies of `args`, and report whether its gradient is right and it keeps autograd's rules.
+
+    Args:
+        function: A subclass of `torch.autograd.Function`, its `apply`, or an `Op`. It is left as it was.
+        args: A tuple of positional arguments, or a lone tensor. The tensors that require a gradient are checked. If
+            none does, those for which backward returns one are.
+        surrogate: Declares that backward differs from the derivative on purpose.
+        order: The highest derivative that must be right.
+
+    Raises:
+        GradwrightError: For wrong usage only. A fault in the Function is a finding in the report.
+    """
+    function, args = _function_of(function), _arguments(args)
+    if type(order) is not int or order < 1:
+        raise GradwrightError(USAGE(f"`order` is {order!r}", help="Give the highest derivative, from 1 up."))
+    floating = [position for position, arg in enumerate(args) if is_differentiable(arg)]
+    asked = [position for position in floating if args[position].requires_grad]
+    sources = [position for position in asked or floating if args[position].layout is torch.strided]
+    findings = [
+        codes.UNDECIDED(f"argument {i} is sparse, and its gradient is not checked", defined_at(function.forward))
+        for i in asked or floating * (not sources)
+        if i not in sources
+    ]
+    if not sources:
+        return CheckReport(findings, function.__name__, [], "the gradient was not checked", None)
+    with isolated(function, args) as state:
+        subject = Subject(function, args, sources, state)
+        watched = watch(subject)
+        if not asked and any(grad is not None for grad in watched.grads or ()):
+            sources = [i for i, grad in zip(sources, watched.grads or (), strict=True) if grad is not None]
+            subject = Subject(function, args, sources, state)
+            watched = watch(subject)
+        if (old := legacy(function)) is not None:
+            # Without state from `__init__`, `apply` still runs it. Otherwise its failure is only a consequence.
+            runs = watched.grads is not None
+            findings.append(dataclasses.replace(old, severity="warning") if runs else old)
+            watched.findings = [finding for finding in watched.findings if finding.code != codes.RAISES.number]
+        work = _Check(subject, watched, surrogate, order)
+        if watched.grads is not None:
+            work.run()
+    runnable = subject if watched.grads is not None else None
+    return CheckReport(findings + work.findings, subject.name, watched.held, work.scope, runnable)

@@ -1,0 +1,100 @@
+"""Tensors in a real model are often transposed or sliced, and the gradient of a sum is one number, expanded."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from .._contract import codes
+from .._findings.errors import summary
+from .._findings.finding import Finding, Location, blame, defined_at
+from .._torch_private.functions import backward_of
+from .mapping import Gradients, leaves_at, noise, pull_back
+from .outcome import same
+from .subject import Subject
+
+
+def _transposed(tensor: Tensor) -> Tensor:
+    dims = list(reversed(range(tensor.dim())))
+    strides = torch.empty(tensor.shape[::-1], device="meta").stride()
+    return tensor.new_empty_strided(tensor.shape, [strides[dim] for dim in dims]).copy_(tensor)
+
+
+def _with_gaps(tensor: Tensor) -> Tensor:
+    return tensor.new_empty_strided(tensor.shape, [2 * stride for stride in tensor.contiguous().stride()]).copy_(tensor)
+
+
+def _run(subject: Subject, cotangents: Gradients, arrange: Callable[[int, Tensor], Tensor]) -> Gradients:
+    leaves = leaves_at(subject.point)
+    with subject.running(leaves, lambda i, t: arrange(i, t) if t.layout is torch.strided else t) as results:
+        outputs = subject.chosen(results)
+        values = [output.detach().clone() for output in outputs]
+        subject.reseed()
+        return [*values, *pull_back(outputs, cotangents, leaves)]
+
+
+def _trouble(run: Callable[[], Gradients], expected: Gradients | None) -> tuple[str, Location | None] | None:
+    """What went wrong, and the line that raised, if one did."""
+    try:
+        found = run()
+    except Exception as error:
+        return f"fails ({summary(error)})", blame(error)
+    return None if expected is None or same(expected, found) else ("silently gives other numbers", None)
+
+
+def _inputs(subject: Subject, cotangents: Gradients, expected: Gradients | None) -> Iterator[Finding]:
+    tensors = [i for i, arg in enumerate(subject.args) if isinstance(arg, Tensor) and arg.numel() > 1]
+
+    def attempt(chosen: list[int], change: Callable[[Tensor], Tensor]) -> tuple[str, Location | None] | None:
+        return _trouble(lambda: _run(subject, cotangents, lambda i, t: change(t) if i in chosen else t), expected)
+
+    for word, change in (("transposed", _transposed), ("a strided slice", _with_gaps)):
+        if trouble := attempt(tensors, change):
+            alone = ((i, found) for i in tensors if (found := attempt([i], change)))
+            position, (what, line) = next(alone, (tensors[0], trouble))
+            name = subject.argument_names[position]
+            yield codes.LAYOUT(
+                f"{subject.name} {what} when {name} is not contiguous, but {word}",
+                line or defined_at(subject.function.forward),
+                help=f"Use reshape in place of view, or start forward with {name} = {name}.contiguous().",
+                severity="warning" if what.startswith("fails") else "",
+            )
+            return
+
+
+def _gradients(subject: Subject, cotangents: list[Tensor], repeats: bool) -> Iterator[Finding]:
+    def run(grads: Gradients) -> Gradients:
+        return _run(subject, grads, lambda position, tensor: tensor)
+
+    expanded = [noise(c.new_empty(()), 0).expand(c.shape) for c in cotangents]
+    trials: list[tuple[str, Gradients, Gradients]] = [
+        ("is expanded, as after .sum()", expanded, [c.contiguous() for c in expanded]),
+        ("is transposed", [_transposed(c) for c in cotangents], cotangents),
+    ]
+    for words, grads, plain in trials:
+        if trouble := _trouble(lambda grads=grads: run(grads), run(plain) if repeats else None):  # type: ignore[misc]
+            yield codes.LAYOUT(
+                f"{subject.name}.backward {trouble[0]} when its incoming gradient {words}",
+                trouble[1] or defined_at(backward_of(subject.function)),
+                help="Use reshape in place of view, or start backward with grad = grad.contiguous().",
+            )
+            return
+
+
+def judge(subject: Subject, overwrites_gradient: bool) -> Iterator[Finding]:
+    cotangents = subject.cotangents()
+    expected, again = (_run(subject, cotangents, lambda position, tensor: tensor) for _ in range(2))
+    # Random numbers are drawn in the order of memory, so another layout rightly gives other values.
+    with subject.calling(subject.arguments([x.clone() for x in subject.point]), seed=1) as results:
+        random = not same(expected[: len(cotangents)], subject.chosen(results))
+    repeats = same(expected, again) and not _draws_in_backward(subject, cotangents, expected)
+    yield from _inputs(subject, cotangents, expected if repeats and not random else None)
+    if not overwrites_gradient:
+        yield from _gradients(subject, cotangents, repeats)
+
+
+def _draws_in_backward(subject: Subject, cotangents: Gradients, expected: Gradients) -> bool:
+    leaves = leaves_at(subject.point)
+    with subject.graph(leaves) as outputs:
+        subject.reseed(1)
+        return not same(expected[len(cotangents) :], pull_back(outputs, cotangents, leaves))

@@ -1,0 +1,41 @@
+"""Under `retain_graph`, a second backward must give what the first gave."""
+
+import ast
+from collections.abc import Iterator
+
+from .._contract import codes, source
+from .._findings.errors import summary
+from .._findings.finding import Finding, Location, blame, defined_at
+from .._torch_private.functions import backward_of
+from .mapping import leaves_at, pull_back
+from .outcome import same
+from .subject import Subject
+
+
+def _change_to_ctx(backward: object) -> Location:
+    ctx = source.parameter_names(backward, 1, 0)[0]
+    for node in source.nodes(backward):
+        if any(ast.unparse(target).startswith(f"{ctx}.") for target in getattr(node, "targets", source.targets(node))):
+            return source.at(backward, node)
+    return source.first_write(backward)
+
+
+def judge(subject: Subject) -> Iterator[Finding]:
+    if subject.function.clear_saved_tensors_on_access:
+        return
+    backward, leaves, cotangents = backward_of(subject.function), leaves_at(subject.point), subject.cotangents()
+    advice = "Leave ctx, and what it holds, as backward found it."
+    with subject.graph(leaves) as outputs:
+        subject.reseed()
+        first = pull_back(outputs, cotangents, leaves, retain=True)
+        try:
+            subject.reseed()
+            second = pull_back(outputs, cotangents, leaves)
+        except Exception as error:
+            message = f"a second backward through {subject.name}, under retain_graph, fails: {summary(error)}"
+            yield codes.NOT_REPEATABLE(message, blame(error) or defined_at(backward), help=advice, severity="warning")
+            return
+    # A backward that differs from run to run anyway has some other reason.
+    if not same(first, second) and same(*(subject.pull(subject.point, cotangents) for _ in range(2))):
+        message = f"a second backward through {subject.name}, under retain_graph, gives another gradient than the first"
+        yield codes.NOT_REPEATABLE(message, _change_to_ctx(backward), help=advice)

@@ -1,0 +1,84 @@
+"""Forwards whose derivative is of no use, or that exist only for their backward: steps, and the identity."""
+
+import enum
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from .mapping import noise
+from .pair import Pair, flat
+from .slopes import Site
+
+# Stairs finer than this, relative to the output, are taken for rounding inside a smooth forward.
+_FINEST_STAIR = 1e-4
+
+
+class Form(enum.Enum):
+    SLOPED = enum.auto()
+    STEPS = enum.auto()
+    CONSTANT = enum.auto()
+    # Flat around the example, and sloped elsewhere.
+    PLATEAU = enum.auto()
+
+
+def _sweep(site: Site, largest: float, relative: bool = False) -> Form:
+    """Lengthens a step until the output changes. On a slope, half the step makes half the change."""
+    pair, direction = site.pair, site.direction(5, relative=relative)
+    step = first = max(1e-13, 10 * pair.input_eps)
+    form, rounded = Form.CONSTANT, False
+    while step <= largest and (form is Form.CONSTANT or step <= 100 * max(1e-8, pair.input_eps)):
+        change = (pair.value(site.x.add(direction, alpha=step)) - site.y).nan_to_num_(0.0, 0.0, 0.0)
+        if change.any():
+            rounded, size = True, change.abs() / site.magnitude
+            whole = (change == change.round()) & (size > 4 * pair.eps) & (site.magnitude < 2**22)
+            moved = (size > 16 * pair.eps) & ~whole
+            # Stairs have treads: a step this short leaves most elements on theirs.
+            if step == first and moved.sum() > len(moved) / 2:
+                return Form.SLOPED
+            fine = moved & (size <= max(_FINEST_STAIR, 200 * pair.eps))
+            if fine.any():
+                half = pair.value(site.x.add(direction, alpha=step / 2)) - site.y
+                if (fine & ((2 * half - change).abs() <= 0.25 * change.abs())).any():
+                    return Form.SLOPED
+            if (((size > max(_FINEST_STAIR, 4 * pair.eps)) & ~fine) | whole).any():
+                form = Form.STEPS
+        step *= 10 if step < 10 else 1e3
+    return Form.SLOPED if rounded and form is Form.CONSTANT and largest > 1e-3 else form
+
+
+def _far_points(pair: Pair) -> Iterator[Tensor]:
+    """A clamp is the identity on some examples and flat on others. These points are meant to tell."""
+    wobble = noise(pair.x, 6)
+    yield -1.5 * pair.x * wobble.abs()
+    yield 20 * pair.x * wobble.abs()
+    yield wobble * (wobble.abs() - 0.5) * 3
+
+
+def form_of(pair: Pair) -> Form:
+    example = Site(pair, pair.x)
+    site = Site(pair, pair.x + example.moved(4))
+    if not site.y.isfinite().any():
+        site = example
+    form = _sweep(site, 3 / min(site.scale, 1)) if site.y.isfinite().any() else Form.SLOPED
+    short = 200 * max(1e-8, pair.input_eps)
+    if form is Form.SLOPED or _sweep(site, short, relative=True) is Form.SLOPED:
+        return Form.SLOPED
+    for x in _far_points(pair):
+        far = Site(pair, x)
+        if _sweep(far, short) is Form.SLOPED:
+            return Form.PLATEAU
+        if ((far.y - site.y).abs() > 0).any():
+            form = Form.STEPS
+    return form
+
+
+def is_identity(pair: Pair) -> bool:
+    if len(pair.outputs) > 1 or pair.results[pair.outputs[0]].shape != pair.like.shape or pair.size != len(pair.x):
+        return False
+    for number, x in enumerate((pair.x, pair.x + Site(pair, pair.x).moved(4), *_far_points(pair))):
+        given, y = flat(pair.point(x)[pair.source]), pair.value(x)
+        outside_domain = number > 0 and bool(y.isnan().all())
+        if not outside_domain and not torch.allclose(y, given, rtol=2 * pair.eps, atol=0, equal_nan=True):
+            return False
+    return True

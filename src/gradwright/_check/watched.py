@@ -1,0 +1,145 @@
+"""One forward and backward on the arguments as they were given, under the rules that the doctor applies too."""
+
+import ast
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from .._contract import codes, source
+from .._contract.call import is_differentiable
+from .._contract.input_on_ctx import input_behind, is_also_saved
+from .._contract.kept import in_bytes, kept_tensors, size_of, stored_at
+from .._contract.late_advice import ADVICE
+from .._contract.observe import ForwardCall, observing
+from .._contract.output_on_ctx import closes_cycle
+from .._findings.errors import GradwrightError, summary
+from .._findings.finding import Finding, blame, defined_at
+from .._late import has_late
+from .._torch_private import defines_setup_context
+from .._torch_private import functions as private
+from .isolation import Quiet
+from .mapping import leaves_at, noise, pull_back
+from .subject import Subject
+
+
+@dataclass(frozen=True)
+class Held:
+    """A tensor that a call keeps for its backward."""
+
+    name: str
+    saved: bool
+    # "input", "output" or "intermediate".
+    role: str
+    bytes: int
+    verdict: str
+    # Whether it has real values, as a mask hasn't, and yet a second derivative can't pass through it.
+    cuts_graph: bool
+    eps: float
+
+
+def _saved_names(function: Any, count: int) -> list[str]:
+    method = function.setup_context if defines_setup_context(function) else function.forward
+    for node in source.nodes(method):
+        args = node.args if isinstance(node, ast.Call) and ast.unparse(node.func).endswith(".save_for_backward") else []
+        if len(args) == count and not any(isinstance(arg, ast.Starred) for arg in args):
+            return [f"saved {ast.unparse(arg)}" for arg in args]
+    return [f"ctx.saved_tensors[{index}]" for index in range(count)]
+
+
+def _held(call: ForwardCall, name: str, tensor: torch.Tensor, saved: bool) -> Held:
+    own = any(tensor is other for other in (*call.args, *call.outputs))
+    if closes_cycle(call, tensor):
+        role, verdict = "output", "leaks: use save_for_backward"
+    elif input_behind(call, tensor):
+        unnoticed = "a change in place goes unnoticed: use save_for_backward"
+        role, verdict = "input", "safe, since it is saved too" if is_also_saved(call, tensor) else unnoticed
+    else:
+        role, verdict = "output" if own else "intermediate", "safe, but checkpointing and offloading miss it"
+    real = is_differentiable(tensor) and tensor.layout is torch.strided and bool(tensor.real.float().frac().any())
+    eps = torch.finfo(tensor.dtype).eps if real else 0.0
+    return Held(name, saved, role, size_of(tensor), "right" if saved else verdict, real and not own, eps)
+
+
+class Watch(Quiet):
+    """Listens to the calls of one Function."""
+
+    def __init__(self, function: Any) -> None:
+        self._function = function
+        self.findings: list[Finding] = []
+        self.held: list[Held] = []
+
+    def wants(self, function: type) -> bool:
+        return function is self._function
+
+    def found(self, finding: Finding) -> None:
+        self.findings.append(finding)
+
+    def forward_ended(self, call: ForwardCall) -> None:
+        if private.is_recording(call.ctx):
+            saved = private.to_be_saved(call.ctx)
+            named = zip(_saved_names(call.function, len(saved)), saved, strict=True)
+            self.held = [_held(call, name, t, True) for name, t in named if isinstance(t, torch.Tensor)]
+            self.held += [_held(call, name, tensor, False) for name, tensor in kept_tensors(call.ctx)]
+
+
+@dataclass
+class Watched:
+    findings: list[Finding]
+    held: list[Held]
+    # None if forward or backward raised, or if no output carries a gradient.
+    grads: list[torch.Tensor | None] | None = field(default=None, repr=False)
+
+
+def _failure(subject: Subject, error: Exception, method: str, keeps: bool) -> Finding:
+    function = subject.function
+    where = blame(error) or defined_at(getattr(function, method))
+    if isinstance(error, GradwrightError) and error.findings[0].code == codes.LATE_MISUSED.number:
+        advice = "Give the Late an example value first, with late.set(tensor). The check serves it to every backward."
+        return codes.UNDECIDED(f"{subject.name}.backward could not be checked: its Late is not set", where, help=advice)
+    if method == "backward" and private.backward_of(function) is None:
+        return codes.RAISES(f"{subject.name} has no backward", defined_at(function.forward), help="Write one.")
+    # An attribute or key that isn't there yet, of an object which the caller would have filled in.
+    late = keeps and (isinstance(error, AttributeError | LookupError) or "NoneType" in str(error))
+    advice = ADVICE if late else f"Make {subject.name}.apply(*args) and its backward run on these arguments."
+    return codes.RAISES(f"{subject.name}.{method} fails on the example: {summary(error)}", where, help=advice)
+
+
+def _no_gradient(subject: Subject, results: tuple[Any, ...]) -> Finding:
+    forward = subject.function.forward
+    line = source.at(forward, source.return_that_ran(forward, None))
+    if any(isinstance(result, list | dict) for result in results):
+        message = f"{subject.name}.forward returns its tensors in a list or dict, where autograd doesn't see them"
+        return codes.NEVER_RUNS(message, line, help="Return a tensor, or a flat tuple of tensors.")
+    return codes.UNDECIDED(f"no output of {subject.name} carries a gradient", line, severity="note")
+
+
+def watch(subject: Subject) -> Watched:
+    listener, method = Watch(subject.function), "forward"
+    result = Watched(listener.findings, [])
+    try:
+        results = subject.survey()
+        leaves = leaves_at(subject.point)
+        with observing(listener, also=subject.function), subject.graph(leaves) as outputs:
+            method, result.held = "backward", listener.held
+            if outputs:
+                result.grads = pull_back(outputs, [noise(y.to_dense(), 0) for y in outputs], leaves)
+            elif not any(finding.code == codes.NEVER_RUNS.number for finding in result.findings):
+                result.findings.append(_no_gradient(subject, results))
+    except Exception as error:
+        if not {codes.GRADIENT_COUNT.number, codes.GRADIENT_SHAPE.number} & {f.code for f in result.findings}:
+            plain = (bool, int, float, str, type(None), torch.Tensor)
+            keeps = any(not h.saved and h.role == "input" for h in result.held)
+            keeps |= not has_late(subject.args) and any(not isinstance(arg, plain) for arg in subject.args)
+            result.findings.insert(0, _failure(subject, error, method, keeps and method == "backward"))
+    if loose := [held for held in result.held if not held.saved and held.role == "intermediate"]:
+        names, size = ", ".join(held.name for held in loose[:4]), in_bytes(sum(held.bytes for held in loose))
+        message = (
+            f"{subject.name} keeps {names}{' and more' * (len(loose) > 4)} ({size}) as a plain attribute. That is no "
+            "fault, but checkpointing and offloading miss it, and it outlives backward"
+        )
+        advice = "Pass it to ctx.save_for_backward if memory matters."
+        result.findings.append(
+            codes.INTERMEDIATE_ON_CTX(message, stored_at(subject.function, loose[0].name), help=advice)
+        )
+    return result
