@@ -118,6 +118,7 @@ CASES = {
     "near a boundary": (torch.acos, lambda: (torch.tensor([0.999999, -0.5, 0.1]),)),
     "ill-conditioned": (torch.linalg.inv, ill_conditioned),
     "cholesky": (torch.linalg.cholesky, definite),
+    "triangular by chance": (lambda a: a @ a, lambda: (torch.randn(4, 4).tril(),)),
     "eigenvalues": (torch.linalg.eigvalsh, definite),
     "complex": (lambda a, b: (a @ b).exp(), both(complex_normal, complex_normal)),
     "complex to real": (torch.abs, complex_normal),
@@ -162,7 +163,7 @@ def test_one_small_element_among_many():
         return grad
 
     report = gw.check(wrapped(lambda x: x.sin() + 2 * x, dent), torch.randn(300, 300))
-    assert "at inputs[0][123, 45]" in report.findings[0].message
+    assert "at inputs[0][123, 45]" in report.findings[0].message, report
 
 
 def test_a_gradient_that_is_zero_to_rounding():

@@ -13,7 +13,19 @@ from .._contract.observe import observing
 from .._findings.codes import USAGE
 from .._findings.errors import GradwrightError, summary
 from .._findings.finding import Finding, blame, defined_at
-from . import gradient, higher_order, interleaved, jvp, layout, leak, nonfinite, placeholder, repeatable
+from . import (
+    frozen_inputs,
+    gradient,
+    higher_order,
+    interleaved,
+    jvp,
+    layout,
+    leak,
+    nonfinite,
+    placeholder,
+    repeatable,
+    unused_output,
+)
 from .comparison import TOLERANCE
 from .isolation import isolated
 from .report import CheckReport
@@ -86,6 +98,8 @@ class _Check:
         if not self._has(codes.SAVED_OVERWRITTEN):
             self._attempt("a second backward", lambda: repeatable.judge(subject))
         self._attempt("other layouts", lambda: layout.judge(precise, self._has(codes.GRADIENT_OVERWRITTEN)))
+        self._attempt("unused outputs", lambda: unused_output.judge(subject))
+        self._attempt("frozen inputs", lambda: frozen_inputs.judge(subject))
         self._attempt("placeholders", lambda: placeholder.judge(subject))
 
     def _derivatives(self, subject: Subject) -> Iterable[Finding]:

@@ -1,10 +1,12 @@
 """Inputs that lie on a surface. A backward may then be right only for changes that stay on it, as PyTorch's own are."""
 
+import functools
 from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
+from .mapping import noise
 from .pair import Pair, flat, shaped
 
 
@@ -28,8 +30,20 @@ def _tangents(x: Tensor) -> Iterator[tuple[str, Callable[[Tensor], Tensor]]]:
             yield "of unit length", lambda v: v - x * (v * x).sum(-1, keepdim=True)
 
 
+def _on_vectors(tangent: Callable[[Tensor], Tensor], like: Tensor, direction: Tensor) -> Tensor:
+    return flat(tangent(shaped(direction, like)))
+
+
+def _ignores_the_rest(pair: Pair, restrict: Callable[[Tensor], Tensor]) -> bool:
+    """Whether forward or backward leaves out the other triangle. If neither does, the zeros there are chance."""
+    rest, y = noise(pair.x, 0) - restrict(noise(pair.x, 0)), pair.value(pair.x)
+    return torch.equal(pair.value(pair.x + rest), y) or not (pair.gradient(pair.x, noise(y, 0)) * rest).any()
+
+
 def constraints(pair: Pair) -> Iterator[tuple[str, Callable[[Tensor], Tensor]]]:
     """Each property that the example has, with what makes a flat direction keep it."""
     like = pair.like.to("cpu", torch.complex128 if pair.like.is_complex() else torch.float64)
     for name, tangent in _tangents(like):
-        yield name, lambda direction, tangent=tangent: flat(tangent(shaped(direction, like)))  # type: ignore[misc]
+        restrict = functools.partial(_on_vectors, tangent, like)
+        if not name.endswith("triangular") or _ignores_the_rest(pair, restrict):
+            yield name, restrict

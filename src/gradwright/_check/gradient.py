@@ -159,6 +159,9 @@ def _repeats(subject: Subject) -> bool:
 
 
 def judge(subject: Subject, declared: bool, tolerance: float) -> Gradient:
+    if not pairs(subject):
+        message = f"{subject.name}'s gradient could not be checked: the inputs or the outputs have no elements"
+        return Gradient([codes.UNDECIDED(message, defined_at(subject.function.forward), help="Give a larger example.")])
     subject.restores = not _repeats(subject)
     if subject.restores and not _repeats(subject):
         finding = codes.UNDECIDED(

@@ -113,3 +113,5 @@ def isolated(function: Any, objects: Any) -> Iterator[State]:
             yield state
         finally:
             state.restore()
+            # A report outlives this, and must not keep the user's tensors alive.
+            vars(state).clear()

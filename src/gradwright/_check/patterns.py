@@ -42,12 +42,13 @@ class Diagnosis:
         samples = [witness, *(sample for sample in samples if sample.noise < 0.02 * sample.scale)]
         self._directions = torch.stack([sample.slope.direction for sample in samples])
         self._numerical = site.x.new_tensor([sample.numerical for sample in samples])
-        self._allowed = length(site.x.new_tensor([s.noise for s in samples])) + TOLERANCE * length(self._numerical)
+        self._allowed = site.x.new_tensor([sample.noise + TOLERANCE * sample.scale for sample in samples])
 
     def _fits(self, gradient: Tensor | None) -> bool:
         if gradient is None or len(self._numerical) < 3 or gradient.shape != self._pair.like.shape:
             return False
-        return length(self._directions @ flat(gradient) - self._numerical) <= self._allowed < length(self._numerical)
+        misses = self._directions @ flat(gradient).nan_to_num(0.0) - self._numerical
+        return bool((misses.abs() <= self._allowed).all()) and length(self._allowed) < length(self._numerical)
 
     def _pull(self, point: Tensors, cotangents: Gradients) -> Tensor | None:
         with contextlib.suppress(Exception):
@@ -118,7 +119,7 @@ class Diagnosis:
         return [dim for dim, size in enumerate(output) if padded[dim] < size]
 
     def _factor(self, grad: Tensor) -> Iterator[Mistake]:
-        analytic = self._directions @ flat(grad)
+        analytic = self._directions @ flat(grad).nan_to_num(0.0)
         size = length(self._numerical)
         factor = float(analytic @ (self._numerical / size)) / size if size else 0.0
         if not factor or not self._fits(grad / factor):

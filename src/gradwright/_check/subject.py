@@ -15,7 +15,7 @@ from .._contract.call import as_tuple, is_differentiable
 from .._findings.finding import Location
 from .._late import Late
 from .._torch_private.functions import backward_of
-from .._trees import tensors_in, tree_map
+from .._trees import leaves, tensors_in, tree_map
 from .isolation import State
 from .mapping import Mapping, Tensors, leaves_at
 
@@ -71,6 +71,9 @@ class Subject(Mapping):
         self.argument_names = source.argument_names(function, len(args))
         self.point, self.names = [self.args[i] for i in sources], [self.argument_names[i] for i in sources]
         self._default_dtype = default_dtype
+        # A module is copied to change its dtype, and the copy has state of its own.
+        modules = [leaf for leaf in leaves(self.args) if isinstance(leaf, torch.nn.Module) and dtype is not None]
+        self._copies = [State(function, modules)] if modules else []
         self._on_gpu = any(tensor.is_cuda for tensor in tensors_in(self.args))
         # The positions of the outputs that carry a gradient. `survey` finds them.
         self.outputs: list[int] = []
@@ -124,8 +127,8 @@ class Subject(Mapping):
     def running(
         self, leaves: Tensors, arrange: Callable[[int, Tensor], Tensor] = lambda position, tensor: tensor
     ) -> contextlib.AbstractContextManager[tuple[Any, ...]]:
-        if self.restores:
-            self.state.restore()
+        for state in (*self._copies, self.state) if self.restores else ():
+            state.restore()
         # Autograd doesn't let a leaf be overwritten.
         args = self.arguments([leaf.clone() for leaf in leaves])
         return self.calling([arrange(i, arg) if isinstance(arg, Tensor) else arg for i, arg in enumerate(args)])

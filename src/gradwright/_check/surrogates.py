@@ -22,6 +22,19 @@ class Form(enum.Enum):
     PLATEAU = enum.auto()
 
 
+def _jumps(site: Site, direction: Tensor, step: float, index: int, change: float) -> bool:
+    """Whether output `index` makes its change at a point, and not over a stretch: halving that doesn't wear it down."""
+    start, end, before, after = 0.0, step, float(site.y[index]), float(site.y[index]) + change
+    for _ in range(12):
+        middle = (start + end) / 2
+        value = float(site.pair.value(site.x.add(direction, alpha=middle))[index])
+        if abs(value - before) >= abs(after - value):
+            end, after = middle, value
+        else:
+            start, before = middle, value
+    return abs(after - before) > max(abs(change) / 100, 2 * site.pair.eps * float(site.magnitude[index]))
+
+
 def _sweep(site: Site, largest: float, relative: bool = False) -> Form:
     """Lengthens a step until the output changes. On a slope, half the step makes half the change."""
     pair, direction = site.pair, site.direction(5, relative=relative)
@@ -30,7 +43,7 @@ def _sweep(site: Site, largest: float, relative: bool = False) -> Form:
     while step <= largest and (form is Form.CONSTANT or step <= 100 * max(1e-8, pair.input_eps)):
         change = (pair.value(site.x.add(direction, alpha=step)) - site.y).nan_to_num_(0.0, 0.0, 0.0)
         if change.any():
-            rounded, size = True, change.abs() / site.magnitude
+            size = change.abs() / site.magnitude
             whole = (change == change.round()) & (size > 4 * pair.eps) & (site.magnitude < 2**22)
             moved = (size > 16 * pair.eps) & ~whole
             # Stairs have treads: a step this short leaves most elements on theirs.
@@ -41,8 +54,13 @@ def _sweep(site: Site, largest: float, relative: bool = False) -> Form:
                 half = pair.value(site.x.add(direction, alpha=step / 2)) - site.y
                 if (fine & ((2 * half - change).abs() <= 0.25 * change.abs())).any():
                     return Form.SLOPED
-            if (((size > max(_FINEST_STAIR, 4 * pair.eps)) & ~fine) | whole).any():
+            coarse = ((size > max(_FINEST_STAIR, 4 * pair.eps)) & ~fine) | whole
+            if form is Form.CONSTANT and coarse.any():
+                index = int((change.abs() * coarse).argmax())
+                if not _jumps(site, direction, step, index, float(change[index])):
+                    return Form.SLOPED if rounded or step < 1e-4 else Form.PLATEAU
                 form = Form.STEPS
+            rounded = True
         step *= 10 if step < 10 else 1e3
     return Form.SLOPED if rounded and form is Form.CONSTANT and largest > 1e-3 else form
 
@@ -64,11 +82,11 @@ def form_of(pair: Pair) -> Form:
     short = 200 * max(1e-8, pair.input_eps)
     if form is Form.SLOPED or _sweep(site, short, relative=True) is Form.SLOPED:
         return Form.SLOPED
-    for x in _far_points(pair):
+    for x in _far_points(pair) if form is not Form.PLATEAU else ():
         far = Site(pair, x)
         if _sweep(far, short) is Form.SLOPED:
             return Form.PLATEAU
-        if ((far.y - site.y).abs() > 0).any():
+        if ((far.y - site.y).abs() > _FINEST_STAIR * site.magnitude).any():
             form = Form.STEPS
     return form
 

@@ -1,6 +1,9 @@
 """A table in a report."""
 
+import textwrap
 from dataclasses import dataclass
+
+_WIDTH = 110
 
 
 @dataclass(frozen=True)
@@ -11,5 +14,9 @@ class Table:
 
     def __str__(self) -> str:
         widths = [max(map(len, column)) for column in zip(*self.rows, strict=True)]
-        lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) for row in self.rows]
-        return "\n".join([f"{self.title}:", *(f"  {line.rstrip()}" for line in lines)])
+        lines = [f"{self.title}:"]
+        for *cells, last in self.rows:
+            start = "".join(f"  {cell.ljust(width)}" for cell, width in zip(cells, widths, strict=False)) + "  "
+            parts = textwrap.wrap(last, max(_WIDTH - len(start), 40), break_long_words=False) or [""]
+            lines += [(start + parts[0]).rstrip(), *(" " * len(start) + part for part in parts[1:])]
+        return "\n".join(lines)
