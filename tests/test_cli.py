@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -25,6 +26,17 @@ def leaks():
 
 def broken():
     return 1 / 0
+
+class Negate(Round):
+    @staticmethod
+    def forward(ctx, x):
+        return -x
+
+def surrogate():
+    return Round, (torch.randn(3),)
+
+def wrong():
+    return Negate.apply, (torch.randn(3),)
 
 def alone():
     return torch.nn.ReLU()
@@ -70,6 +82,10 @@ def test_ship_and_inspect(gradwright, tmp_path, target, backend):
         (["ship", "no.such:build", "out.pt"], 2, "there is no module"),
         (["ship", "model.py", "out.pt"], 2, "doesn't name a function"),
         (["inspect", "model.py"], 1, "is not a TorchScript model"),
+        (["check", "model.py:alone"], 2, "returns (function, args)"),
+        (["check", "model.py:build"], 2, "takes a Function"),
+        (["check", "model.py:wrong", "--html", "no/such.html"], 1, "there is no folder"),
+        (["explain", "GW999"], 2, "there is no code GW999"),
         ([], 2, "usage"),
     ],
 )
@@ -77,6 +93,21 @@ def test_failures(gradwright, tmp_path, arguments, status, message):
     done = gradwright(*arguments)
     assert done.returncode == status and message in done.stderr
     assert not (tmp_path / "out.pt").exists()
+
+
+def test_check(gradwright, tmp_path):
+    done = gradwright("check", "model.py:surrogate", "--json", "out.json", "--html", "out.html")
+    assert done.returncode == 0 and "Where it works" in done.stdout and "Round: no problems found" in done.stdout
+    kinds = {finding["kind"] for finding in json.loads((tmp_path / "out.json").read_text())["findings"]}
+    assert kinds == {"surrogate", "compatibility"} and "numerical slope" in (tmp_path / "out.html").read_text()
+    done = gradwright("check", "model.py:wrong")
+    assert done.returncode == 1 and "has the wrong sign" in done.stdout
+
+
+def test_explain_does_not_import_torch():
+    code = "import sys, gradwright._cli as cli; cli.main(['explain', 'gw201']); print('torch' in sys.modules)"
+    output = run_python(code)
+    assert output.startswith("GW201: An output is kept on ctx") and "Wrong:" in output and output.endswith("False\n")
 
 
 def test_help_and_inspect_do_not_import_torch():

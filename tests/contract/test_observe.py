@@ -169,6 +169,8 @@ class Keeps(torch.autograd.Function):
             ctx.y = y.detach()
         elif how == "input":
             ctx.row = x[0]
+        elif how == "array":
+            ctx.array = x.detach().numpy()[0]
         return y
 
 
@@ -179,6 +181,7 @@ class Keeps(torch.autograd.Function):
         ("view", [("GW201", "ctx.flat = y.view(-1)")]),
         ("closure", [("GW201", "ctx.slope = lambda: y")]),
         ("detached", []),
+        ("array", [("GW202", "ctx.array = x.detach().numpy()[0]")]),
         ("input", [("GW202", "ctx.row = x[0]")]),
     ],
 )

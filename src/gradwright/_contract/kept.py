@@ -4,6 +4,7 @@ import ast
 import collections
 import functools
 import logging
+import sys
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -29,6 +30,9 @@ def _members(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield from ((f"{name}[{repr(key) if type(key) in _ATOMS else '...'}]", item) for key, item in dict.items(value))
     elif isinstance(value, tuple | list | collections.deque | set | frozenset):
         yield from ((f"{name}[{index}]", item) for index, item in enumerate(value))
+    elif type(value) is getattr(sys.modules.get("numpy"), "ndarray", None):
+        # An array made by `.numpy()` is a view of the tensor.
+        yield name, value.base
     elif isinstance(value, functools.partial):
         yield from ((f"{name}.{part}", getattr(value, part)) for part in ("func", "args", "keywords"))
     elif isinstance(value, types.MethodType | types.BuiltinMethodType):

@@ -14,7 +14,9 @@ from .kept import kept_tensors
 def watched(ctx: Any, lent: Iterable[int]) -> dict[str, torch.Tensor]:
     """`lent` has the ids of the objects that the caller passed. Backward may write to those, to report to them."""
     saved = {f"ctx.saved_tensors[{i}]": tensor for i, tensor in enumerate(peek_saved(ctx)) if tensor is not None}
-    return saved | dict(kept_tensors(ctx, lent))
+    kept = dict(kept_tensors(ctx, lent))
+    # An attribute of a tensor, such as `weight.main_grad`, is the caller's too.
+    return saved | {name: tensor for name, tensor in kept.items() if name.rpartition(".")[0] not in kept}
 
 
 def judge(function: Any, written: dict[str, Location]) -> Iterator[Finding]:

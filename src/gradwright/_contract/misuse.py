@@ -1,0 +1,55 @@
+"""Slips in a Function that make PyTorch raise, with a message that doesn't lead to the line."""
+
+import ast
+import re
+from typing import Any
+
+from .._findings.finding import Finding, Location, defined_at
+from .._torch_private import is_once_differentiable
+from .._torch_private.functions import backward_of
+from . import codes, source
+
+
+def _line(method: Any, pattern: str) -> Location | None:
+    simple = (node for node in source.nodes(method) if isinstance(node, ast.Assign | ast.Expr))
+    node = next((node for node in simple if re.search(pattern, ast.unparse(node))), None)
+    return None if node is None else source.at(method, node)
+
+
+def judge(function: Any, error: BaseException) -> Finding | None:
+    name, text, backward = function.__name__, str(error), backward_of(function)
+    if backward is None and "You must implement either the backward or vjp" in text:
+        near = [member for key, member in vars(function).items() if "back" in key.lower() and "_" not in key[:1]]
+        where = defined_at(near[0].__get__(None, function) if near else function.forward)
+        return codes.RAISES(f"{name} has no method named backward", where, help="Write one, as a static method.")
+    if "save_for_backward can only save variables" in text:
+        return codes.RAISES(
+            f"{name} gives save_for_backward something that isn't a tensor",
+            _line(function.forward, "save_for_backward") or _line(function.setup_context, "save_for_backward"),
+            help="Keep numbers and other values as attributes: ctx.factor = factor.",
+        )
+    if "it must override the setup_context staticmethod" in text:
+        advice = "Take ctx out of forward, and fill it in a static setup_context(ctx, inputs, output)."
+        return codes.RAISES(f"torch.func can't use {name}", defined_at(function.forward), help=advice)
+    if backward is None:
+        return None
+    if "@once_differentiable" in text and is_once_differentiable(backward):
+        return codes.RAISES(
+            f"{name}.backward is marked @once_differentiable, and its gradient is differentiated",
+            defined_at(backward),
+            help="Remove the mark, and write backward in torch operations on the saved inputs and outputs.",
+        )
+    if isinstance(error, TypeError) and re.search(r"\b(backward|vjp)\(\) (takes|missing)", text):
+        return codes.RAISES(
+            f"{name}.backward has the wrong number of parameters",
+            defined_at(backward),
+            help="It gets ctx and one gradient for each output of forward, even for a mask or an index.",
+        )
+    if "tuple" in text and (line := _line(backward, r"^\w+ = \w+\.saved_tensors$")):
+        variable, _, value = line.text.partition(" = ")
+        return codes.RAISES(
+            f"`{variable}` in {name}.backward is the whole tuple of saved tensors",
+            line,
+            help=f"Unpack it. Replace {line.brief} with:\n    ({variable},) = {value.partition('#')[0].strip()}",
+        )
+    return None
