@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from .._report.plot import Curve, Mark, Plot
 
-_MOST_POINTS, _MOST_CURVES = 400, 12
+_MOST_POINTS, _MOST_CURVES = 128, 12
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,7 +21,7 @@ class Sample:
 
 
 class History:
-    """Keeps every step at first, and fewer as the run grows."""
+    """Keeps every step at first, and then thins out the closest."""
 
     def __init__(self) -> None:
         self._samples: list[Sample] = []
@@ -33,10 +33,11 @@ class History:
     def add(self, sample: Sample) -> None:
         self._samples.append(sample)
         # An odd gap, so that steps which alternate between two losses both show.
-        self._gap = max(self._gap, sample.step // 64 | 1)
+        self._gap = max(self._gap, sample.step // 32 | 1)
         self._next = sample.step + self._gap
         if len(self._samples) > _MOST_POINTS:
-            del self._samples[1 : _MOST_POINTS // 2 : 2]
+            steps = [sample.step for sample in self._samples]
+            del self._samples[min(range(1, _MOST_POINTS), key=lambda i: steps[i + 1] - steps[i - 1])]
 
     def _curves(self, part: str) -> tuple[Curve, ...]:
         points: dict[str, list[tuple[int, float]]] = {}

@@ -37,7 +37,7 @@ class _Entry:
     later_steps: int = 0
 
     def folded(self) -> Finding:
-        again = f" (again in {count(self.later_steps, 'later step')})" if self.later_steps else ""
+        again = f" (seen again in {count(self.later_steps, 'later step')})" if self.later_steps else ""
         return replace(self.finding, message=self.finding.message + again)
 
 
@@ -89,9 +89,13 @@ class Ledger:
     def _key(finding: Finding) -> tuple[Any, ...]:
         return (finding.code, finding.cause.file, finding.cause.line) if finding.cause else (finding.code,)
 
-    def has(self, *kinds: str) -> list[Finding]:
-        found = (entry.finding for entry in list(self._entries.values()))
-        return [finding for finding in found if finding.severity != "note" and kinds and finding.kind in kinds]
+    def has(self, kind: str) -> bool:
+        return any(finding.severity != "note" and finding.kind == kind for finding in self.report.findings)
+
+    def has_error_in(self, step: int | None = None) -> bool:
+        """In that step, or in any."""
+        errors = (entry for entry in list(self._entries.values()) if entry.finding.severity == "error")
+        return any(step in (None, entry.last_step) for entry in errors)
 
     def add(self, finding: Finding, step: int | None, *, counted: bool = True) -> None:
         """A finding of the same rule at the same line is a repeat, unless it is graver."""

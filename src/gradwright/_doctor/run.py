@@ -101,6 +101,8 @@ class Run:
         self.stamps = Stamps(user, self.guarded)
         self.writes = WriteLog(user)
         self.training = Training(user, lambda: self.step, self.guarded)
+        # At the latest call of backward().
+        self.gradients_were_off = False
         self.passes: collections.deque[Pass] = collections.deque(maxlen=64)
 
     @property
@@ -114,8 +116,7 @@ class Run:
     def in_other_tool(self) -> bool:
         """Whether gradcheck or our own `check` is calling, both of which provoke failures on purpose."""
         for frame in all_frames(sys._getframe(1)):
-            file = frame.f_code.co_filename
-            if file.endswith(_GRADCHECK) or file.startswith(_OTHER_TOOLS):
+            if frame.f_code.co_filename.endswith(_GRADCHECK) or frame.f_code.co_filename.startswith(_OTHER_TOOLS):
                 return True
         return False
 

@@ -7,7 +7,6 @@ import argparse
 import contextlib
 import os
 import signal
-import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -98,8 +97,6 @@ class _Command:
         first = report.findings[0] if counts else None
         start = f". Start with {first.code} at {first.cause.brief}" if first and first.cause and not report.ok else ""
         tell(f"gradwright doctor: {', '.join(counts) or 'nothing found'} in {report._scope()}{start}")
-        if not report._steps and report.ok:
-            tell("No backward pass ran in this process. In one that the script starts, use `with gw.watch():`.")
 
     def _terminated(self, number: int, frame: FrameType | None) -> None:
         if signal.getsignal(number) != self._terminated:
@@ -132,6 +129,11 @@ class _Command:
                 # As Python does next: wait for the script's threads, which may be the ones that train.
                 threading._shutdown()  # type: ignore[attr-defined]
         self._finish()
+        if failure is None and not self._ledger.report._steps and self._ledger.report.ok:
+            tell("No backward pass ran in this process. In one that the script starts, use `with gw.watch():`.")
+        if self._ledger.rank is not None:
+            # A launcher kills all ranks when one fails, perhaps while another is saving the model.
+            return status
         return 1 if self._unwritten or not self._ledger.report.ok else status
 
 

@@ -15,9 +15,9 @@ class Depth(enum.IntEnum):
     DEEP = 2
 
 
-_ALWAYS_DEEP, _LAST_EARLY_DEEP, _FIRST_LATE_DEEP = 2, 8, 512
-# Spent over the run, on deep steps after the first two and on following.
-_DEEP_ALLOWANCE, _FOLLOW_ALLOWANCE = 10_000, 80_000
+_LAST_EARLY_DEEP, _FIRST_LATE_DEEP = 8, 512
+# Spent over the whole run.
+_FOLLOW_ALLOWANCE = 150_000
 # Spent within one step, such as on loading data or on validation, and on the graph itself.
 _STEP_LIMIT_OFF_GRAPH, _STEP_LIMIT = 1_000_000, 20_000_000
 _MOST_REQUESTS = 8
@@ -29,7 +29,7 @@ class Schedule:
         self.depth = Depth.DEEP
         self.forced = deep_from is not None and deep_from <= 1
         self._in_step = self._total = 0.0
-        self._requests, self._requested = 0, False
+        self._requests, self._requested, self._deep_until = 0, False, 2
         # Whether the script has used an operation that can turn finite numbers into a NaN.
         self.hazards = False
 
@@ -47,13 +47,14 @@ class Schedule:
             self._requests, self._requested = self._requests + 1, True
 
     def next_step(self, step: int, *, new_lines: bool) -> None:
-        """`new_lines` is true if the last step ran code for the first time, so the loop may have more to show."""
-        last, self._in_step = self._in_step, 0.0
-        self._total += last if step > _ALWAYS_DEEP + 1 else 0
+        """`new_lines` is true if the last step ran code for the first time. The loop is watched deeply twice round."""
+        self._total += self._in_step if self.depth is Depth.FOLLOW else 0
+        self._in_step = 0.0
+        if new_lines and step <= _LAST_EARLY_DEEP:
+            self._deep_until = min(2 * (step - 1), _LAST_EARLY_DEEP)
         self.forced = self._deep_from is not None and step >= self._deep_from
-        early = step <= _LAST_EARLY_DEEP and (new_lines or self._total + last < _DEEP_ALLOWANCE)
         late = step >= _FIRST_LATE_DEEP and step & (step - 1) == 0
-        if self.forced or self._requested or step <= _ALWAYS_DEEP or early or late:
+        if self.forced or self._requested or step <= self._deep_until or late:
             self.depth = Depth.DEEP
         else:
             self.depth = Depth.FOLLOW if self.hazards and self._total < _FOLLOW_ALLOWANCE else Depth.LIGHT

@@ -12,7 +12,6 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from .._contract.observe import observing
 from .._torch_private import autograd as private
-from .._torch_private import version
 from .._torch_private.functions import never_compile
 from .diagnoses import inplace, stale_graph
 from .diagnoses.cuts import Cuts
@@ -24,83 +23,26 @@ from .diagnoses.held_graphs import HeldGraphs
 from .diagnoses.silent_writes import SilentWrites
 from .diagnoses.stale_graph import StaleGraphs
 from .diagnoses.untrained import Untrained
-from .evidence import values
 from .evidence.graph import leaves
-from .evidence.holders import Holder
 from .evidence.sites import UserCode
+from .follower import Follower
 from .ledger import Ledger
-from .nonfinite.origin import HAZARDS, HIDERS
 from .nonfinite.sentinel import Sentinel
 from .nonfinite.trails import Trails
 from .probes.lines import LineWatch
-from .probes.operations import Operation, Operations
 from .probes.patching import patched
-from .probes.writes import Write, writes_in_place
 from .run import Backward, Pass, Run
 from .schedule import Depth
 from .tracebacks import drop_own_frame, warnings_from_their_callers
 from .training import Optimiser
 
-# Questions about a tensor, and calls that we hear of in another way.
-_PASSED_ON = frozenset(
-    (
-        *("size", "dim", "numel", "stride", "is_floating_point", "is_complex", "is_contiguous", "data_ptr", "__len__"),
-        *("__hash__", "__repr__", "__format__", "__reduce_ex__", "__deepcopy__", "untyped_storage", "element_size"),
-        *("backward", "grad", "register_hook", "retain_grad", "_set_grad_enabled", "__bool__", "__index__", "__iter__"),
-    )
-)
 _ABOUT_NAN = re.compile(
     r"\b(nan|inf|infinite|finite|invalid values|between 0 and 1|failed to converge)\b", re.IGNORECASE
 )
 
 
-class _Follower:
-    """Gives each operation of a closely watched step to the diagnoses that want it."""
-
-    def __init__(self, run: Run, trails: Trails, cuts: Cuts, silent: SilentWrites, lines: LineWatch) -> None:
-        self._run, self._trails, self._cuts, self._silent, self._lines = run, trails, cuts, silent, lines
-        self.mode = Operations(self, run.guarded)
-
-    def wants(self, spelling: str) -> bool:
-        self._run.schedule.spend(4)
-        return spelling not in _PASSED_ON and not spelling.startswith("_record_function")
-
-    def before(self, op: Operation) -> bool:
-        run, schedule = self._run, self._run.schedule
-        if run.writes.paused and not torch.is_grad_enabled():
-            return False
-        on_graph = run.deep and torch.is_grad_enabled() and any(t.requires_grad for t in op.inputs)
-        if not schedule.affords(on_graph=on_graph) or not self._trails.wants(op):
-            return False
-        self._trails.before(op, _is_in_place(op))
-        if run.deep:
-            op.versions = [version(tensor) for tensor in op.inputs]
-        return True
-
-    def after(self, op: Operation) -> None:
-        run, in_place = self._run, _is_in_place(op)
-        if run.deep:
-            run.schedule.spend(30)
-            if op.name in HAZARDS or (op.name in HIDERS and op.name != "getitem") or _indexes_by_mask(op):
-                run.schedule.hazards |= run.stamps.forward_start is not None
-            for tensor, old in zip(op.inputs, op.versions, strict=True):
-                if version(tensor) != old and values.is_readable(tensor) and (site := run.user.innermost(op.frame)):
-                    run.writes.add(Write(tensor.data_ptr(), old, site, op.spelling))
-            self._cuts.operation_ran(op, in_place)
-            self._silent.operation_ran(op)
-        self._trails.after(op, in_place)
-
-    def compiled_code_entered(self) -> None:
-        self.mode.switch(False)
-        self._lines.stop()
-
-
-def _is_in_place(op: Operation) -> bool:
-    return writes_in_place(op.spelling) or op.kwargs.get("inplace") is True
-
-
-def _indexes_by_mask(op: Operation) -> bool:
-    return op.name == "getitem" and any(tensor.dtype == torch.bool for tensor in op.inputs[1:])
+# A script may make an optimizer in each step, or for each parameter.
+_MOST_NAMED = 16
 
 
 class Session:
@@ -109,7 +51,8 @@ class Session:
         self._lines, self._trails = LineWatch(user, run.writes, run.guarded), Trails(run)
         self._silent = SilentWrites(run, self._lines)
         self._cuts = Cuts(run, self._silent.node_made)
-        self._mode = _Follower(run, self._trails, self._cuts, self._silent, self._lines).mode
+        follower = Follower(run, self._trails, self._cuts, self._silent, self._lines)
+        self._mode = follower.mode
         self._sentinel, self._stale = Sentinel(run, self._trails), StaleGraphs(run)
         self._held, self._growth = HeldGraphs(run), MemoryGrowth(run)
         self._functions = Functions(run, self._silent.function_ran)
@@ -118,11 +61,11 @@ class Session:
         run.stamps.on_line, run.writes.on_new = self._functions.line_made_node, self._silent.first_write
         run.writes.on_any = self._mode.settle
         run.training.on_birth = self._untrained.layer_made
+        self._per_step = (self._untrained, self._growth, self._silent, self._cuts, self._trails, follower)
         self._installed = contextlib.ExitStack()
         self._active = self._failed_inside = False
         self._outer: Backward | None = None
         self._flats: FlatNodes | None = None
-        self._found: list[tuple[Holder, Any]] = []
         # Whether the script calls backward() at all. If not, autograd.grad and the optimizer mark the steps.
         self._uses_backward = False
         self._step_at_update = 1
@@ -171,7 +114,8 @@ class Session:
                 return
             crash = Crash(self._run, self._cuts, error)
             finding = crash.diagnose()
-            self._run.report(finding)
+            if not self._run.ledger.has_error_in(self._run.step):
+                self._run.report(finding)
             if finding is None and (_ABOUT_NAN.search(str(error)) or isinstance(error, AssertionError)):
                 self._sentinel.crashed(crash.frames, type(error).__name__)
             error = None if finding else error.__cause__
@@ -184,7 +128,8 @@ class Session:
             if self._active and not private.is_recording():
                 with run.guarded():
                     backward = self._begin(args, kwargs)
-                    self._before(backward) if backward else None
+                    if backward is not None:
+                        self._before(backward)
             self._stop_if_due(backward)
             run.stamps.in_backward += 1
             try:
@@ -223,8 +168,9 @@ class Session:
         )
         backward = Backward(record, [root for root in roots if isinstance(root, torch.Tensor)], nested)
         if not nested:
-            self._outer = backward
+            self._outer, run.writes.paused = backward, False
             self._uses_backward |= accumulates
+            run.gradients_were_off = not torch.is_grad_enabled()
         return backward
 
     def _is_step(self, backward: Backward) -> bool:
@@ -240,10 +186,10 @@ class Session:
         # New lines may bring new parameters, as may a loop that makes new leaves in each update.
         if deep or (is_step and (run.stamps.new_lines or not run.training.leaves)):
             is_new = run.training.add_leaves(leaves(backward.graph.children))
-            if is_step and (deep or (is_new and run.stamps.new_lines)):
-                self._found = run.look()
-                run.training.learn_names(self._found)
-                self._held.backward_begins(backward, self._found)
+            if is_step and (run.step == 1 or (run.stamps.new_lines and (deep or is_new))):
+                found = run.look()
+                run.training.learn_names(found)
+                self._held.backward_begins(backward, found)
         if deep and backward.nested:
             self._untrained.nested_backward(backward)
         elif deep:
@@ -257,7 +203,7 @@ class Session:
     def _failed(self, backward: Backward | None, error: BaseException) -> None:
         run, text = self._run, str(error)
         stamp = run.stamps.take_failure(error)
-        self._flats, self._found = None, []
+        self._flats = None
         if backward is None:
             return
         self._sentinel.failed(backward, error)
@@ -281,18 +227,22 @@ class Session:
         with run.guarded():
             self._sentinel.after(backward, results or (), is_step)
         if is_step:
-            flats, found, self._flats, self._found = self._flats, self._found, None, []
+            flats, self._flats = self._flats, None
             with run.guarded():
                 if flats is not None:
-                    self._untrained.survey(backward, flats, found)
-            del flats, found
-            self._next_step()
-
-    def _next_step(self) -> None:
-        run = self._run
-        for diagnosis in (self._untrained, self._held, self._growth, self._silent, self._cuts, self._trails):
+                    self._untrained.survey(backward, flats)
             with run.guarded():
-                diagnosis.step_ended()
+                self._next_step(backward)
+
+    def _next_step(self, backward: Backward | None) -> None:
+        run = self._run
+        with run.guarded():
+            self._held.step_ended(backward)
+        for part in self._per_step:
+            try:
+                part.step_ended()
+            except Exception as error:
+                run.ledger.fault(error)
         run.ledger.reached(run.step)
         run.step += 1
         run.schedule.next_step(run.step, new_lines=run.stamps.new_lines)
@@ -302,7 +252,7 @@ class Session:
         self._mode.switch(run.schedule.depth >= Depth.FOLLOW)
 
     def _before_update(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-        if is_dynamo_compiling():
+        if is_dynamo_compiling() or not self._active:
             return
         run = self._run
         has_closure = any(map(callable, (*args[1:], *kwargs.values())))
@@ -320,12 +270,15 @@ class Session:
         run = self._run
         if run.step == self._step_at_update and not self._uses_backward:
             # The gradients came from autograd.grad or torch.func.
-            run.training.learn_names(run.look()) if run.deep else None
+            if run.step == 1:
+                run.training.learn_names(run.look())
             self._sentinel.gradients_set()
-            self._next_step()
+            self._next_step(None)
         self._step_at_update = run.step
         run.training.updating(optimiser, run.step - 1)
         self._untrained.updating(optimiser)
+        if optimiser.updates == 1 and not optimiser.name and optimiser.number <= _MOST_NAMED:
+            run.training.learn_names(run.look())
 
     def _after_update(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         if is_dynamo_compiling():
@@ -346,8 +299,8 @@ for _hook in (Session._before_update, Session._after_update):
 _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
 
 
-def is_watching() -> bool:
-    return bool(_sessions)
+def current_ledger() -> Ledger | None:
+    return next((session._run.ledger for session in _sessions), None)
 
 
 def _leave_child_alone() -> None:

@@ -1,6 +1,7 @@
 """Keeps the doctor out of the script's tracebacks and warnings."""
 
 import contextlib
+import itertools
 import sys
 import warnings
 from collections.abc import Iterator
@@ -49,17 +50,22 @@ def clean(error: BaseException) -> None:
             pending += (current.__cause__, current.__context__)
 
 
+def _caller_behind(file: str) -> FrameType | None:
+    """The frame that would have stood in the place of our innermost one in that file."""
+    frames = itertools.dropwhile(lambda frame: frame.f_code.co_filename != file, all_frames(sys._getframe(1)))
+    frame = next((frame for frame in frames if not frame.f_code.co_filename.startswith(_OURS)), None)
+    if frame is not None and frame.f_back is not None and _is_our_dispatch(frame):
+        return frame.f_back.f_back
+    return frame
+
+
 @contextlib.contextmanager
 def warnings_from_their_callers() -> Iterator[None]:
-    """A warning of torch's C++ names the Python line that called it, which is ours when we pass a call on."""
+    """A warning of torch names the line that called it, which is ours when we pass a call on."""
     show = warnings._showwarnmsg  # type: ignore[attr-defined]
 
     def relocate(warning: warnings.WarningMessage) -> None:
-        if not warning.filename.startswith(_OURS):
-            show(warning)
-            return
-        outside = (frame for frame in all_frames(sys._getframe(1)) if not frame.f_code.co_filename.startswith(_OURS))
-        frame = next(outside, None)
+        frame = _caller_behind(warning.filename) if warning.filename.startswith(_OURS) else None
         if frame is None:
             show(warning)
             return

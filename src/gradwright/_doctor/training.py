@@ -96,6 +96,9 @@ class Leaf:
     reference: "weakref.ref[torch.Tensor]"
     name: str = ""
     layer: str = ""
+    # Whether it has had a gradient other than zero: after a backward, and at an optimizer's step.
+    fed: bool = False
+    trained: bool = False
 
 
 class Training:
@@ -155,6 +158,11 @@ class Training:
             forget = functools.partial(lambda key, _: self.leaves.pop(key, None), id(tensor))
             self.leaves[id(tensor)] = Leaf(weakref.ref(tensor, forget))
         return bool(new)
+
+    def leaf(self, tensor: torch.Tensor) -> Leaf:
+        if id(tensor) not in self.leaves:
+            self.add_leaves([tensor])
+        return self.leaves[id(tensor)]
 
     def name_of(self, tensor: torch.Tensor) -> str:
         leaf = self.leaves.get(id(tensor))

@@ -4,12 +4,10 @@ import contextlib
 import sys
 from collections.abc import Iterator
 
-from .._findings import codes
-from .._findings.errors import GradwrightError
 from .._report.report import Report
 from .evidence.sites import UserCode
 from .ledger import Ledger
-from .session import Session, is_watching
+from .session import Session, current_ledger
 from .tracebacks import clean
 
 
@@ -17,7 +15,8 @@ def watch(*, deep: bool = False) -> contextlib.AbstractContextManager[Report]:
     """Watch the training inside a `with` block, and name the line that causes any trouble.
 
     Findings go to standard error as they come. The report is complete when the block ends, and torch is then as it
-    was. `deep=True` follows every operation of every step, which is slower.
+    was. `deep=True` follows every operation of every step, which is slower. Inside another watch, or under
+    `gradwright doctor`, the block gets the report of that one.
     """
     package = str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0]
     return _watching(package, deep)
@@ -25,9 +24,10 @@ def watch(*, deep: bool = False) -> contextlib.AbstractContextManager[Report]:
 
 @contextlib.contextmanager
 def _watching(package: str, deep: bool) -> Iterator[Report]:
-    if is_watching():
-        advice = "Use either gw.watch() or `gradwright doctor`, and only one block at a time."
-        raise GradwrightError(codes.USAGE("this process is already being watched", help=advice))
+    outer = current_ledger()
+    if outer is not None:
+        yield outer.report
+        return
     ledger = Ledger("training")
     session = Session(ledger, UserCode([package]), 1 if deep else None)
     session.start()

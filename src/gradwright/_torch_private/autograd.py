@@ -28,7 +28,7 @@ PLAIN_HINT = (
 )
 
 # Counts the nodes that this thread has made.
-next_sequence_number: Callable[[], int] = torch.autograd._get_sequence_nr
+next_sequence_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 without_torch_function: Callable[[], Any] = torch._C.DisableTorchFunction
 
 

@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, final
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
@@ -13,10 +13,11 @@ from ..._torch_private import autograd as private
 from ..._torch_private import inside_forward
 from ..._torch_private.autograd import Node
 from .. import codes
-from ..evidence import rewrite, source
+from ..evidence import flow, rewrite, source
 from ..evidence.graph import children, leaves
-from ..evidence.sites import Stack, all_frames, place, places
+from ..evidence.sites import Site, Stack, all_frames, place, places
 from ..probes.operations import Operation
+from ..probes.stamps import made_at
 from ..run import Backward, Run
 from ..wording import with_code
 
@@ -46,11 +47,12 @@ _SHAPE_ONLY = {"zeros_like", "ones_like", "empty_like", "full_like", "rand_like"
 _SHAPE_ONLY |= {"new_full", "new_empty", "new", "isfinite", "isnan", "isinf", "requires_grad"}
 
 
+@final
 @dataclass(eq=False)
 class Cut:
     stack: Stack
     operation: str
-    # "operation", "no_grad", "checkpoint" or "function".
+    # "operation", "no_grad", "checkpoint", "function" or "store".
     how: str
     # One bit for each leaf behind it.
     sources: int
@@ -67,15 +69,19 @@ class Cut:
             return what, here, with_code("Use the other kind of checkpoint.", edit)
         if self.how == "function":
             return (
-                "a Function's forward uses it without taking it as an input",
+                "a Function's forward uses a tensor that is not among its inputs",
                 here,
                 "Pass it to apply, and return its gradient.",
             )
+        if self.how == "store":
+            advice = "Compute with the result itself, as in F.linear(x, weight), or use torch.func.functional_call."
+            return "writing a result into a parameter copies its numbers and drops its graph", here, advice
         if self.how == "no_grad":
             switch = source.gradients_off(self.stack) or turned_off(site.code.co_filename for site in self.stack)
             advice = "Run this with gradients on. To update a tensor under no_grad, write into it: w -= rate * w.grad."
-            return "gradients are off while it is used", switch or here, advice
+            return "gradients are off here", switch or here, advice
         if name in _ESCAPES or self.escaped:
+            name = name if name in _ESCAPES else "this line"
             return (
                 f"{name} takes the value out of PyTorch",
                 here,
@@ -88,15 +94,15 @@ class Cut:
                 "Join tensors with torch.stack or torch.cat.",
             )
         if name in ("detach", "data"):
-            return f".{name} cuts it from the graph", here, f"Remove the .{name}."
+            return f".{name} cuts the graph", here, f"Remove the .{name}."
         if name in _CASTS or name in _CHOICES:
             return f"{name} gives integers or booleans, which have no gradient", here, _SMOOTH
         return f"{name} has no gradient", here, _SMOOTH
 
-    def finding(self, subject: str, advice: str = "") -> Finding:
+    def finding(self, subject: str, afterword: str = "") -> Finding:
         what, cause, fix = self.describe()
-        used = place(self.stack, "it is used here") if self.how == "no_grad" else None
-        return codes.CUT(f"{subject}: {what}", cause, related=places(cause, used), help=f"{advice}{fix}")
+        used = place(self.stack, "this runs without a graph") if self.how == "no_grad" else None
+        return codes.CUT(f"{subject}: {what}", cause, related=places(cause, used), help=f"{fix}\n{afterword}".strip())
 
 
 _SMOOTH = "Train on a smooth stand-in, such as softmax or sigmoid, or use hard + soft - soft.detach()."
@@ -120,11 +126,15 @@ class Cuts:
         self._next_bit = 0
         self._through: Any = WeakIdKeyDictionary()
         self._cuts: dict[tuple[Stack, str], Cut] = {}
-        # Of the latest deep backward: the cuts whose results were part of its loss, or may have been.
+        # Of the latest deep backward: the cuts whose results were part of its loss, those that may have been, and
+        # the lines that built its graph.
         self._reaching: list[Cut] = []
+        self._escaped: list[Cut] = []
+        self._sites: set[Site] = set()
         # The leaves that this step has used, and the results of lines that threw theirs away.
         self.used = 0
         self.dropped: list[Cut] = []
+        self._stored: list[Cut] = []
 
     def bit(self, leaf: torch.Tensor) -> int:
         if leaf not in self._bits:
@@ -167,7 +177,7 @@ class Cuts:
         return found
 
     def step_ended(self) -> None:
-        self._cuts, self.used, self.dropped = {}, 0, []
+        self._cuts, self.used, self.dropped, self._stored = {}, 0, [], []
 
     def _cut(self, op: Operation, sources: int) -> Cut | None:
         how, frame = "operation", op.frame
@@ -186,14 +196,17 @@ class Cuts:
         self._cuts[key].sources |= sources
         return self._cuts[key]
 
-    def operation_ran(self, op: Operation, in_place: bool) -> None:
+    def operation_ran(self, op: Operation) -> bool:
+        """Whether it did nothing but extend the graph."""
         if op.name in _SHAPE_ONLY:
-            return
+            return False
+        if op.inputs[1:] and (op.spelling == "set_data" or op.in_place):
+            self._note_stored(op)
         inputs = op.inputs[:1] if op.name in ("to", "type_as", "view_as", "expand_as", "reshape_as") else op.inputs
         inputs = inputs[1:] if op.name == "new_tensor" else inputs
         outputs, escapes = op.outputs, op.name in _ESCAPES and not isinstance(op.result, torch.Tensor)
         if not (outputs or escapes):
-            return
+            return False
         cuts = dict.fromkeys(cut for tensor in inputs for cut in self.through(tensor))
         graded = [tensor for tensor in inputs if tensor.requires_grad]
         made = False
@@ -202,8 +215,9 @@ class Cuts:
             if node is not None:
                 made, sources = True, self._behind(node)
                 self.used |= sources
-                node.metadata.setdefault(_CUTS, {}).update(cuts)
-                self._note_dropped(op, sources, in_place)
+                if cuts:
+                    node.metadata.setdefault(_CUTS, {}).update(cuts)
+                self._note_dropped(op, sources)
         kept = [o for o in outputs if not any(o is tensor for tensor in graded)]
         if graded and (escapes or (kept and not made) or any(not o.requires_grad for o in kept)):
             sources = 0
@@ -217,36 +231,40 @@ class Cuts:
         for output in kept if cuts else ():
             if not (made and output.requires_grad):
                 self._through[output] = tuple(cuts)[:_MOST_PER_TENSOR]
+        return made and not cuts
 
-    def _note_dropped(self, op: Operation, sources: int, in_place: bool) -> None:
-        if (
-            not in_place
-            and len(self.dropped) < _MOST_CUTS
-            and any(isinstance(t, torch.nn.Parameter) for t in op.inputs)
-        ):
+    def _note_stored(self, op: Operation) -> None:
+        """A result that is written into a parameter, through .data or under no_grad, takes no graph along."""
+        target, given = op.inputs[0], op.inputs[1:]
+        hidden = op.spelling == "set_data" or any(cut.operation == "data" for cut in self.through(target))
+        if hidden or (target.requires_grad and not torch.is_grad_enabled()):
+            sources = 0
+            for tensor in given:
+                if tensor.requires_grad:
+                    sources |= self._sources(tensor)
+                for earlier in self.through(tensor):
+                    sources |= earlier.sources
+            if sources and self._run.stamps.forward_start is not None and len(self._stored) < _MOST_CUTS:
+                self._stored.append(Cut(self._run.user.stack(op.frame), op.name, "store", sources, 0))
+
+    def _note_dropped(self, op: Operation, sources: int) -> None:
+        if not op.in_place and len(self.dropped) < _MOST_CUTS and torch.nn.Parameter in map(type, op.inputs):
             self.dropped.append(Cut(self._run.user.stack(op.frame), op.name, "operation", sources, 0))
 
     def backward_begins(self, backward: Backward) -> None:
         graph, start = backward.graph, self._run.stamps.forward_start or 0
         reaching = [cut for node in graph.operations for cut in node.metadata.get(_CUTS, ())]
         reaching += (cut for tensor in (*backward.roots, *leaves(graph.children)) for cut in self.through(tensor))
-        newest = max(map(private.sequence_number, graph.operations), default=private.next_sequence_number())
-        escaped = [
-            cut
-            for cut in self._cuts.values()
-            if cut.escaped and start <= cut.sequence <= newest + (not graph.operations)
-        ]
-        self._reaching = sorted(set(reaching), key=lambda cut: cut.sequence) + [c for c in escaped if _is_used(c)]
-
-    def last_escape(self) -> Cut | None:
-        return next((cut for cut in reversed(self._cuts.values()) if cut.escaped and _is_used(cut)), None)
+        escaped = [cut for cut in self._cuts.values() if cut.escaped and start <= cut.sequence]
+        self._reaching = sorted(set(reaching), key=lambda cut: cut.sequence)
+        self._escaped = escaped + self._stored
+        self._sites = {site for node in graph.operations for site in made_at(node)} if escaped else set()
+        self._sites.update(backward.record.stack)
 
     def guilty(self, leaf: torch.Tensor | None = None) -> Cut | None:
         """The cut that keeps the latest deep backward from `leaf`, or from any."""
-        return next((cut for cut in self._reaching if leaf is None or cut.sources & self.bit(leaf)), None)
-
-
-def _is_used(cut: Cut) -> bool:
-    """A value that is only printed or logged stands in a statement of its own."""
-    statement = source.statement_at(cut.stack[0]) if cut.stack else None
-    return statement is not None and isinstance(statement.node, ast.Assign | ast.AnnAssign | ast.AugAssign | ast.Return)
+        cuts = (cut for cut in (*self._reaching, *self._escaped) if leaf is None or cut.sources & self.bit(leaf))
+        files, sure = self._run.user.files, self._reaching
+        return next(
+            (c for c in cuts if c in sure or c.how == "store" or flow.leads_to(c.stack, self._sites, files)), None
+        )

@@ -2,18 +2,22 @@
 
 import ast
 import inspect
+import itertools
 import re
 from collections.abc import Callable
 from dataclasses import replace
-from types import FrameType
 from typing import Any
 
 import torch
 
 from ..._contract import codes as contract_codes
+from ..._contract import misuse
 from ..._contract.legacy import legacy
-from ..._findings.finding import Finding, Location
+from ..._contract.source import code_of
+from ..._findings.errors import GradwrightError, summary
+from ..._findings.finding import Finding, Location, defined_at
 from ..._torch_private import autograd as private
+from ..._torch_private.functions import backward_of
 from .. import codes
 from ..evidence import holders, rewrite, source
 from ..evidence.graph import operation
@@ -57,16 +61,16 @@ class Crash:
             "does not require grad$": self._no_graph,
             "appears to not have been used in the graph": self._unused,
             "leaf Variable that requires grad is being used in an in-place": self._leaf_written,
-            "is a view and (is being|its base or another view of its base has been) modified inplace": self._view_written,
+            "is a view and .* modified inplace": self._view_written,
             "can't optimize a non-leaf Tensor": self._not_leaf,
             "optimizer got an empty parameter list": self._no_parameters,
             "NoneType": self._no_grad_attribute,
         }
         rule = next((rule for pattern, rule in rules.items() if re.search(pattern, self._text)), None)
-        return (rule() if rule else None) or self._not_scriptable()
+        return (rule() if rule else None) or self._in_function() or self._not_scriptable()
 
     def _library_locals(self) -> list[Any]:
-        frames: list[FrameType] = self.frames[: self.frames.index(self._users[0][0])] if self._users else []
+        frames = list(itertools.takewhile(lambda frame: not self._run.user.owns(frame), self.frames))
         return [value for _, value in holders.search(self._run.user, holders.locals_of(frames))]
 
     def _look(self) -> list[tuple[holders.Holder, Any]]:
@@ -83,6 +87,20 @@ class Crash:
         )
         called = self._here and replace(self._here, note="called as an object here")
         return replace(finding, related=places(finding.cause, called if finding.cause != self._here else None))
+
+    def _in_function(self) -> Finding | None:
+        """Torch's frames say which Function it was. For some errors there is none, and the text must do."""
+        values = self._library_locals()
+        named = [private.function_class(value) or value for value in values]
+        running = {frame.f_code for frame in self.frames}
+        in_backward = [f for f in users_functions() if code_of(backward_of(f)) in running]
+        suspects = [f for f in users_functions() if any(f is value for value in named) or f in in_backward]
+        suspects = suspects or [f for f in users_functions() if defined_at(f.forward).file in self._run.user.files]
+        finding = next(filter(None, (misuse.judge(function, self._error) for function in reversed(suspects))), None)
+        if finding is None and in_backward and not isinstance(self._error, GradwrightError):
+            message = f"{in_backward[-1].__name__}.backward fails in step {self._run.step} with {summary(self._error)}"
+            return contract_codes.RAISES(message, self._here, help="gw.check runs a Function alone, on one example.")
+        return finding
 
     def _not_scriptable(self) -> Finding | None:
         exported = re.search(r"Could not export Python function call '(\w+)'", self._text)
@@ -116,13 +134,13 @@ class Crash:
         subject = f"the loss of step {run.step} has no graph"
         if cut is not None:
             return replace(cut.finding(subject), severity="error")
-        switch = turned_off(run.user.files) if not torch.is_grad_enabled() else None
+        switch = turned_off(run.user.files) if run.gradients_were_off else None
         if switch is not None:
             advice = "Use it in a `with` block, so that it ends."
             return codes.CUT(
                 f"{subject}: gradients were turned off and never on again", switch, help=advice, severity="error"
             )
-        if cut := self._cuts.last_escape():
+        if run.deep and (cut := self._cuts.guilty()):
             return replace(cut.finding(subject), severity="error")
         parameters = [t for _, t in holders.tensors(self._look()) if isinstance(t, torch.nn.Parameter)]
         if parameters and not any(parameter.requires_grad for parameter in parameters):
@@ -153,8 +171,8 @@ class Crash:
         return codes.FORBIDDEN_WRITE(
             "this line overwrites a leaf that requires a gradient, while gradients are on",
             self._here,
-            help="If it is an update or a first value, put it under `with torch.no_grad():`. If the tensor only collects "
-            "results, make it without requires_grad=True.",
+            help="If it is an update or a first value, put it under `with torch.no_grad():`. If the tensor only "
+            "collects results, make it without requires_grad=True.",
         )
 
     def _view_written(self) -> Finding:

@@ -25,7 +25,7 @@ from ..wording import with_code
 _CALLS = 4
 
 
-def users_functions(base: type = torch.autograd.Function) -> Iterator[Any]:
+def users_functions(base: Any = torch.autograd.Function) -> Iterator[Any]:
     for cls in base.__subclasses__():
         if cls.__module__.partition(".")[0] != "torch":
             yield cls
@@ -70,7 +70,9 @@ class Functions:
 
     def line_made_node(self, frame: FrameType, stamp: Stamp) -> None:
         """A function named forward makes a node. In a Function that was applied, it would make none."""
-        if not inside_forward() and not private.in_backward() and len(stamp.stack) > 1 and len(self._direct) < 64:
+        if inside_forward() or private.in_backward() or len(stamp.stack) < 2 or len(self._direct) >= 64:
+            return
+        if frame.f_code.co_varnames[:1] != ("self",):
             forwards = ((cls, vars(cls).get("forward")) for cls in users_functions())
             function = next(
                 (c for c, f in forwards if getattr(getattr(f, "__func__", f), "__code__", None) is frame.f_code), None

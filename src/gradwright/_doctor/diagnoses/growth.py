@@ -1,8 +1,9 @@
 """Memory that grows with no graph in it: hooks that are added in every step, and containers of plain tensors."""
 
+import ast
 import collections
 import contextlib
-import itertools
+import re
 import sys
 import types
 import weakref
@@ -10,8 +11,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch.utils.hooks import RemovableHandle
 
+from ..._torch_private import module_parts
 from ..._torch_private.autograd import hook_table
 from ..._torch_private.functions import never_compile
 from .. import codes
@@ -45,8 +48,9 @@ class MemoryGrowth:
         self._run = run
         self._hooks: dict[tuple[Site, int], _Hooks] = {}
         self._hook_names: set[str] = {"forward"}
-        # For each container: the step and the bytes of each census.
-        self._sizes: dict[str, list[tuple[int, float]]] = {}
+        self._census = _FIRST_CENSUS
+        # For each container: the step of the last census, and its length and bytes then.
+        self._sizes: dict[str, tuple[int, int, float]] = {}
 
     def _hook_added(self, handle: RemovableHandle, site: Site) -> None:
         run, table = self._run, hook_table(handle)
@@ -83,12 +87,13 @@ class MemoryGrowth:
             yield
 
     def step_ended(self) -> None:
-        """A census at each power of two, and half way between the early ones."""
         step = self._run.step
-        if step < _FIRST_CENSUS or (step & (step - 1) and step != _FIRST_CENSUS * 3 // 2):
+        if step != self._census:
             return
+        self._census *= 2 if step == _FIRST_CENSUS else 8
         found = self._run.look()
-        self._hook_names.update(_function_name(hook) for holder, hook in found if holder.name == holders.HOOK)
+        for parts in (module_parts(value) for _, value in found if issubclass(type(value), torch.nn.Module)):
+            self._hook_names.update(_function_name(hook) for hook, _ in (*parts.pre_hooks, *parts.post_hooks))
         groups: dict[str, list[tuple[Holder, int, int]]] = collections.defaultdict(list)
         for holder, tensor in holders.tensors(found):
             if holder.length > 1 and not tensor.requires_grad and values.is_readable(tensor):
@@ -98,26 +103,39 @@ class MemoryGrowth:
         for name, members in groups.items():
             holder = members[-1][0]
             total = sum({start: length for _, start, length in members}.values()) * holders.sampling(holder.length)
-            sizes[name] = [*self._sizes.get(name, ()), (step, total)][-3:]
-            self._judge(holder, sizes[name])
+            sizes[name] = (step, holder.length, total)
+            then, length, old = self._sizes.get(name, sizes[name])
+            if holder.length - length >= step - then > 0 and not self._run.ledger.has("leak"):
+                self._judge(holder, (total - old) / (step - then))
         self._sizes = sizes
 
-    def _judge(self, holder: Holder, sizes: list[tuple[int, float]]) -> None:
-        if len(sizes) < 3:
-            return
-        early, late = ((b[1] - a[1]) / (b[0] - a[0]) for a, b in itertools.pairwise(sizes))
-        if not (early > 0 and late > 0.8 * early) or self._run.ledger.has("leak"):
-            return
-        store = source.store_of(holder, self._run.user.files, with_graph=False, growing=True)
-        function = store.statement.function if store else None
-        # A replay buffer or a history grows on purpose. What a layer or its hook stores is seldom meant to.
-        activations = (function.name if function else "") in self._hook_names and late >= 1000
-        if store is not None and (activations or late >= _NOTABLE_BYTES):
-            message = f"`{store.name}` grows by about {size(late)} of tensors in each step, and is never emptied"
-            advice = (
-                "Keep only the latest, or a summary such as .mean().item(). A slice holds all of its base: .clone() it."
+    def _is_emptied(self, name: str) -> bool:
+        """Whether any line may shrink or renew the container, at the end of an epoch say."""
+        stores: list[source.Store] = []
+        for statement in source.statements(self._run.user.files):
+            simple = not hasattr(statement.node, "body") and statement.mentions(name)
+            if simple and re.search(r"^del |\.(clear|pop\w*|remove)\(|maxlen", ast.unparse(statement.node)):
+                return True
+            stores += (
+                s for s in source.stores_in(statement) if s.how == "assign" and source.last_name(s.target) == name
             )
+        in_loop = any(isinstance(node, ast.For | ast.While) for store in stores for node in store.statement.around)
+        return in_loop or len(stores) > 1
+
+    def _judge(self, holder: Holder, per_step: float) -> None:
+        store = (
+            source.store_of(holder, self._run.user.files, with_graph=False, growing=True) if per_step >= 1000 else None
+        )
+        if store is None or self._is_emptied(holder.name):
+            return
+        # A replay buffer or a history grows on purpose. What a layer or its hook stores is seldom meant to.
+        function = store.statement.function
+        activations = function is not None and function.name in self._hook_names
+        if activations or per_step >= _NOTABLE_BYTES:
             finding = codes.HELD_TENSORS(
-                message, store.statement.at(), help=advice, severity="" if activations else "note"
+                f"`{store.name}` grows by about {size(per_step)} of tensors in each step, and is never emptied",
+                store.statement.at(),
+                help="Keep only the latest, or a summary such as .mean().item(). Clone a slice: it holds its base.",
+                severity="" if activations else "note",
             )
             self._run.ledger.add(finding, self._run.step, counted=False)

@@ -2,6 +2,7 @@
 
 import collections
 import gc
+import types
 import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +13,6 @@ from torch.autograd.function import BackwardCFunction
 
 from ..._findings.finding import Finding, defined_at
 from ..._torch_private import autograd as private
-from ..._torch_private import tensor_hooks
 from ..._torch_private.autograd import Node
 from .. import codes
 from ..evidence import holders, rewrite, source, values
@@ -22,6 +22,7 @@ from ..evidence.sites import Stack, place, places
 from ..probes.stamps import Generation, made_at, stamp_of, step_of
 from ..run import Backward, Run
 from ..wording import count, size, with_code
+from . import detaching
 
 # Steps whose graphs are alive at once: enough to look for the holder, and enough to tell of it while the run goes on.
 _SUSPICIOUS, _CERTAIN = 12, 100
@@ -37,6 +38,7 @@ class _Suspicion:
     # Dies with the first of the held graphs.
     oldest: "weakref.ref[Any]"
     held: int
+    name: str = ""
     # How many backward passes have run through that graph since. Graphs that are kept for one aren't a leak.
     uses: int = 0
     told: bool = False
@@ -73,7 +75,7 @@ class HeldGraphs:
     def backward_begins(self, backward: Backward, found: list[tuple[Holder, Any]]) -> None:
         self._in_use.update(holder.name for holder, node in holders.graphs(found) if node in backward.graph.children)
 
-    def step_ended(self) -> None:
+    def step_ended(self, backward: Backward | None) -> None:
         run = self._run
         if run.deep:
             self._largest_step = max(self._largest_step, sum(nodes for _, nodes in run.stamps.generation.alive()))
@@ -84,7 +86,7 @@ class HeldGraphs:
             self._follow(self._across, held)
         elif held >= self._threshold and self._searches < _MOST_SEARCHES:
             self._searches += 1
-            self._across = self._across_steps()
+            self._across = self._across_steps(backward)
             self._threshold = max(_SUSPICIOUS, 2 * (len(run.stamps.generations) - 1))
 
     def _follow(self, suspicion: _Suspicion, held: int) -> None:
@@ -96,6 +98,7 @@ class HeldGraphs:
             return
         self._across = None
         if suspicion.uses:
+            self._in_use.add(suspicion.name)
             run.ledger.withdraw(finding, "a later backward used those graphs, and then they were freed")
         elif held >= suspicion.held - 1:
             bounded = f"{finding.message}, up to a limit of {count(held, 'step')}"
@@ -114,7 +117,7 @@ class HeldGraphs:
         if across is not None and not across.told and across.uses not in (1, 2):
             # A leak grows to the end. What has stayed level is a constant, such as a table that is built once.
             steps = self._run.step - across.step
-            if len(self._run.stamps.generations) - _SUSPICIOUS >= steps // 16:
+            if across.held - _SUSPICIOUS >= steps // 16:
                 self._tell(across)
         if self._within is not None and not self._within.uses:
             self._tell(self._within)
@@ -128,7 +131,7 @@ class HeldGraphs:
     def _old_steps(self, nodes: Iterable[Node]) -> set[int]:
         return {step for node in nodes if (step := step_of(node)) and step < self._run.step}
 
-    def _across_steps(self) -> _Suspicion | None:
+    def _across_steps(self, backward: Backward | None) -> _Suspicion | None:
         run = self._run
         needed = (len(run.stamps.generations) - 1) // 2
         candidates = []
@@ -148,25 +151,30 @@ class HeldGraphs:
         _, holder, node, graph = max(candidates, key=lambda item: (item[0][0] >= most - 2, *item[0][1:], item[0][0]))
         steps = self._old_steps(graph.operations)
         old = [n for n in graph.operations if step_of(n) in steps]
-        growth = f"{count(round(len(old) / len(steps)), 'node')} and about {size(_bytes(old, self._parameters()) / len(steps))}"
-        finding = self._held(holder, node, f"keeps the graph of every step alive: {growth} more in each")
+        weight = size(_bytes(old, self._parameters()) / len(steps))
+        growth = f"{count(round(len(old) / len(steps)), 'node')} and about {weight}"
+        finding = self._held(holder, node, f"keeps the graph of every step alive: {growth} more in each", backward)
         oldest = next(n for n in reversed(old) if step_of(n) == sorted(steps)[1])
-        return self._suspect(finding, oldest, len(run.stamps.generations) - 1)
+        return self._suspect(finding, oldest, len(run.stamps.generations) - 1, holder)
 
-    def _suspect(self, finding: Finding, node: Node, held: int) -> _Suspicion:
+    def _suspect(self, finding: Finding, node: Node, held: int, holder: Holder) -> _Suspicion:
         # A node has no weak references. Its metadata dies with it.
         token = node.metadata["gradwright.alive"] = Generation(self._run.stamps, 0)
-        suspicion = _Suspicion(finding, self._run.step, weakref.ref(token), held)
+        suspicion = _Suspicion(finding, self._run.step, weakref.ref(token), held, holder.name)
         node.register_prehook(suspicion.used)
         return suspicion
 
-    def _held(self, holder: Holder, node: Node, what: str) -> Finding:
+    def _held(self, holder: Holder, node: Node, what: str, backward: Backward | None = None) -> Finding:
         made = made_at(node)
         store = source.store_of(holder, self._run.user.files, made)
         cause = store.statement.at() if store else place(made)
         advice = "Keep the value without its graph: .detach(), or .item() for a number."
         if self._has_saved(node):
             advice += " No backward ever runs through it, so torch.no_grad() would save the memory too."
+        edit = store and rewrite.detached(store, holder.keys)
+        if store and backward:
+            fresh = (n for n in backward.graph.operations if step_of(n) == self._run.step)
+            edit = detaching.edit(self._run, backward.record, store, holder, made, set(map(made_at, fresh)))
         computed = (
             place(made, "it is computed here") if store and made and not store.statement.covers(made[0]) else None
         )
@@ -174,7 +182,7 @@ class HeldGraphs:
             f"`{store.name if store else holder.base}` {what}",
             cause,
             related=places(cause, computed),
-            help=with_code(advice, store and rewrite.detached(store, holder.keys, for_storage=True)),
+            help=with_code(advice, edit),
         )
 
     @staticmethod
@@ -221,10 +229,12 @@ class HeldGraphs:
             )
         held = [(t, n) for t in objects if type(t) is torch.Tensor and t.requires_grad and (n := private.node_of(t))]
         held = [(tensor, node) for tensor, node in held if self._old_steps([node])]
-        hook = next((h for tensor, _ in held for h in tensor_hooks(tensor) if hasattr(h, "__code__")), None)
+        closures = (f for f in objects if type(f) is types.FunctionType and f.__code__.co_filename in run.user.files)
+        old = {id(tensor) for tensor, _ in held}
+        hook = next((f for f in closures if any(id(value) in old for _, value in self._under(f))), None)
         if hook is not None:
             return codes.GRAPH_CYCLE(
-                f"this hook refers to a tensor of the graph that it is on, so no step is freed: {growth}",
+                f"this hook holds a tensor of the graph that it is on, so no step is freed: {growth}",
                 defined_at(hook),
                 help="Let the hook use a detached copy, or remove it after backward with the handle that it returns.",
             )
@@ -233,6 +243,9 @@ class HeldGraphs:
             place(made_at(held[-1][1]) if held else busiest),
             help="Look for a library that is given this result, such as a logger or a cache, and give it .detach().",
         )
+
+    def _under(self, value: Any) -> list[tuple[Holder, Any]]:
+        return holders.search(self._run.user, [(Holder("", "", None, ""), value)], most=16)
 
     def many_nodes(self) -> None:
         """Far more nodes since the last backward than a step needs, as in validation without no_grad."""
@@ -253,12 +266,12 @@ class HeldGraphs:
                 finding = self._held(
                     holder, node, f"collects graphs that no backward uses: about {each} for each entry"
                 )
-                self._within = self._suspect(finding, pieces[0], 0)
+                self._within = self._suspect(finding, pieces[0], 0, holder)
                 return
 
     def _pieces(self, group: list[tuple[Holder, Node]]) -> list[Node]:
         """The separate graphs that a container or a running total holds. A recurrence is one graph."""
-        holder, node = group[-1]
+        node = group[-1][1]
         pieces = sorted({n for _, n in group if step_of(n) == self._run.step}, key=private.sequence_number)
         if len(group) == 1 and node.name().startswith("AddBackward"):
             pieces = []
@@ -274,7 +287,8 @@ class HeldGraphs:
     def _settle_within(self) -> None:
         suspicion = self._within
         if suspicion is not None and suspicion.uses:
+            self._in_use.add(suspicion.name)
             self._within = None
-        elif suspicion is not None and (suspicion.oldest() is None or self._run.step > suspicion.step + _SUSPICIOUS):
+        elif suspicion is not None and (suspicion.oldest() is None or self._run.step > suspicion.step + _CERTAIN):
             self._within = None
             self._tell(suspicion)

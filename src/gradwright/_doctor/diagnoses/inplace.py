@@ -31,17 +31,24 @@ def failed_node(backward: Backward, failed: Stamp | None) -> tuple[Node, torch.T
 
 def name_of(run: Run, tensor: torch.Tensor | None, *sites: Site | None) -> tuple[str, str | None]:
     """For a message, and the bare variable if one of these lines mentions it."""
-    if tensor is None or not values.is_readable(tensor):
-        return "a tensor", None
-    memory, lines = values.memory_of(tensor), list(filter(None, map(source.statement_at, sites)))
+    lines = list(filter(None, map(source.statement_at, sites)))
+    memory = values.memory_of(tensor) if values.is_readable(tensor) else range(0)
     held = [(h, t) for h, t in holders.tensors(run.look()) if values.is_readable(t) and t.data_ptr() in memory]
     for line in lines:
         for holder, _ in held:
             if line.mentions(holder.name):
                 return f"`{holder.path}`", holder.name
-    written = (store.name for line in lines[:1] for store in source.stores_in(line) if store.how != "assign")
+    written = (store.name for line in lines[:1] for store in source.stores_in(line) if store.accumulates)
     name = next(written, None) or next((holder.path for holder, _ in held), None)
-    return (f"`{name}`" if name else f"a {values.describe(tensor)} tensor"), None
+    return (f"`{name}`" if name else "a tensor"), None
+
+
+def spelled(write: Write) -> str:
+    """As the line has it. A function mode hears of `+=` as `add_`."""
+    statement = source.statement_at(write.site)
+    if statement is not None and isinstance(statement.node, ast.AugAssign):
+        return ast.unparse(ast.AugAssign(ast.Name(""), statement.node.op, ast.Name(""))).strip()
+    return OPERATORS.get(write.operation, write.operation)
 
 
 def _writer(run: Run, tensor: torch.Tensor | None, error: str) -> Write | None:
@@ -92,7 +99,7 @@ def _graph_writer(backward: Backward, node: Node, error: str) -> Location | None
     return None
 
 
-def _advice(write: Write, node: Node, variable: str | None, name: str, tensor: torch.Tensor | None) -> str:
+def _advice(run: Run, write: Write, node: Node, variable: str | None, name: str, tensor: torch.Tensor | None) -> str:
     saver = next(iter(made_at(node)), None)
     copy = rewrite.with_method(source.statement_at(saver), variable, "clone()") if variable else None
     if private.function_class(node) and tensor is not None and not tensor.requires_grad:
@@ -100,13 +107,26 @@ def _advice(write: Write, node: Node, variable: str | None, name: str, tensor: t
     if write.operation in ("embedding", "embedding_bag"):
         return with_code("max_norm rescales the weight in each lookup. Look up first, or use a copy before.", copy)
     plain = rewrite.out_of_place(write.site) if not _is_state(write) else None
+    if plain and write.into_view:
+        advice = "It is a view, so this also changes its base. If that is meant, .clone() the base first. If not:"
+        return with_code(advice, plain)
     if plain:
         return with_code("Make a new tensor instead.", plain)
     if write.operation == "__setitem__" and not copy:
         return f"Collect the pieces in a list and torch.stack them, or read from {name} with .clone()."
     if write.operation.strip("_") == write.operation:
-        return "Give this layer or call inplace=False, and no out=."
+        layer = source.find(
+            run.user.files, lambda s: "inplace=True" in ast.unparse(s.node) and _sets_layer(s, write.site)
+        )
+        edit = layer and rewrite.without_inplace(layer)
+        return with_code("Give this layer or call inplace=False, and no out=.", edit)
     return with_code("Write after the backward, or let the earlier line use a copy.", copy)
+
+
+def _sets_layer(statement: source.Statement, call: Site) -> bool:
+    line = source.statement_at(call)
+    names = (source.last_name(store.target) or "" for store in source.stores_in(statement))
+    return line is not None and any(map(line.mentions, names))
 
 
 def _is_state(write: Write) -> bool:
@@ -133,8 +153,8 @@ def overwritten(run: Run, backward: Backward, node: Node, tensor: torch.Tensor |
             help=f"Look for inplace=True, out= or TorchScript. To be sure of the line, {rerun(now.step)}.",
         )
     return codes.OVERWRITTEN(
-        f"{OPERATORS.get(write.operation, write.operation)} overwrites {name}, {saved}",
+        f"{spelled(write)} overwrites {name}, {saved}",
         write.site.at(),
         related=places(None, where(node, "saved here")),
-        help=_advice(write, node, variable, name, tensor),
+        help=_advice(run, write, node, variable, name, tensor),
     )

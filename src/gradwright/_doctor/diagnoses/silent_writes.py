@@ -2,6 +2,8 @@
 
 import ast
 import collections
+import sys
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,7 +17,7 @@ from ..._findings.finding import Finding, Location
 from ..._torch_private import autograd as private
 from ..._torch_private import inside_forward, version
 from ..._torch_private.autograd import Node
-from ..._torch_private.functions import backward_of, to_be_saved
+from ..._torch_private.functions import backward_of
 from .. import codes
 from ..evidence import rewrite, source, values
 from ..evidence.graph import operation
@@ -23,15 +25,16 @@ from ..evidence.sites import place, places
 from ..probes.lines import LineWatch
 from ..probes.operations import Operation
 from ..probes.stamps import made_at, stamp_of, where
-from ..probes.writes import OPERATORS, Write
+from ..probes.writes import Write
 from ..run import Backward, Run
 from ..wording import with_code
-from .inplace import name_of
+from .inplace import name_of, spelled
 
-_KEY = "gradwright.fingerprints"
+_KEY, _UNREAD = "gradwright.fingerprints", "gradwright.unread"
 # Of the nodes that one line makes in one step, as in a loop over time, only the first few are fingerprinted.
 _PER_LINE = 6
 _NORMS = ("batch_norm", "instance_norm")
+_TRAINING = ("training", "use_input_stats")
 
 
 @dataclass(frozen=True)
@@ -74,24 +77,26 @@ class SilentWrites:
         self._run, self._lines = run, lines
         self._counts: collections.Counter[int] = collections.Counter()
         self._read: set[int] = set()
-        self._placeholders: dict[int, None] = {}
         self._first_writes: list[_FirstWrite] = []
 
     def step_ended(self) -> None:
         self._counts.clear()
         self._read.clear()
-        self._placeholders.clear()
         self._first_writes.clear()
 
     def node_made(self, node: Node) -> None:
         self._counts[id(stamp_of(node))] += 1
         if self._counts[id(stamp_of(node))] > _PER_LINE and not self._run.schedule.forced:
             return
+        # Of a Function, only a call whose forward we saw tells a placeholder from a value.
+        if private.function_class(node) is None or _KEY in node.metadata:
+            self._remember(node, node.metadata.pop(_UNREAD, ()))
+
+    def _remember(self, node: Node, unread: Collection[int]) -> None:
         prints = node.metadata.setdefault(_KEY, {})
         for name, tensor in _kept(node).items():
             if name not in prints:
-                placeholder = private.function_class(node) is not None and tensor.data_ptr() in self._placeholders
-                prints[name] = _Print(values.fingerprint(tensor), version(tensor), placeholder)
+                prints[name] = _Print(values.fingerprint(tensor), version(tensor), tensor.data_ptr() in unread)
                 self._run.schedule.spend(20 + tensor.numel() / 3000)
                 storage = tensor.untyped_storage()
                 if tensor.is_cpu and not storage.resizable() and not storage.is_shared():
@@ -100,12 +105,9 @@ class SilentWrites:
     def function_ran(self, call: ForwardCall) -> None:
         """What it keeps on ctx can change before the next operation shows us its node."""
         if call.ctx.next_functions:
-            kept = {id(tensor) for tensor in (*_kept(call.ctx).values(), *to_be_saved(call.ctx))}
-            unread = (
-                t for _, t in call.named_inputs() if id(t) in kept and values.is_readable(t) and not t.requires_grad
-            )
-            self._placeholders.update(dict.fromkeys(t.data_ptr() for t in unread if t.data_ptr() not in self._read))
-            self.node_made(call.ctx)
+            given = {t.data_ptr() for _, t in call.named_inputs() if values.is_readable(t) and not t.requires_grad}
+            unread = call.ctx.metadata[_UNREAD] = given - self._read
+            self._remember(call.ctx, unread)
         self._read.clear()
 
     def operation_ran(self, op: Operation) -> None:
@@ -113,9 +115,7 @@ class SilentWrites:
         if inside_forward():
             self._read.update(tensor.data_ptr() for tensor in op.inputs if values.is_readable(tensor))
         written = []
-        if op.name in _NORMS and (
-            op.kwargs.get("training") or op.kwargs.get("use_input_stats") or any(a is True for a in op.args[5:6])
-        ):
+        if op.name in _NORMS and any(flag is True for flag in (*op.args[5:6], *map(op.kwargs.get, _TRAINING))):
             written = [t for t in op.inputs[1:] if t.dim() == 1 and not isinstance(t, torch.nn.Parameter)]
         elif op.spelling == "set_data":
             written = op.inputs[:1]
@@ -129,14 +129,16 @@ class SilentWrites:
     def first_write(self, tensor: torch.Tensor, write: Write) -> None:
         """A line that first runs late, such as logging in every hundredth step, is met by no deep step."""
         run = self._run
-        if not run.deep and run.stamps.forward_start is not None and len(self._first_writes) < 16:
+        if run.deep:
+            write.site.writes = sys.maxsize
+        elif run.stamps.forward_start is not None and len(self._first_writes) < 16:
             with run.guarded():
                 if values.is_readable(tensor) and tensor.is_contiguous():
                     size, value = tensor.numel() * tensor.element_size(), values.fingerprint(tensor)
                     self._first_writes.append(_FirstWrite(write, private.next_sequence_number(), size, value))
 
     def arm(self, backward: Backward) -> None:
-        """Compare as each node runs: one that doesn't run needs nothing, and sharding restores its weights only then."""
+        """Compare as each node runs: some never do, and sharding restores a layer's weights only then."""
         if self._run.deep:
             for node in backward.graph.operations:
                 if prints := node.metadata.pop(_KEY, None):
@@ -150,7 +152,8 @@ class SilentWrites:
             for first in self._first_writes:
                 same = tensor.data_ptr() == first.write.address and tensor.numel() * tensor.element_size() == first.size
                 if same and tensor.is_contiguous() and private.sequence_number(node) < first.sequence:
-                    self._compare_at(node, {name: _Print(first.value, version(tensor))}, backward)
+                    blank = first.value == 0 and private.function_class(node) is not None
+                    self._compare_at(node, {name: _Print(first.value, version(tensor), blank)}, backward)
 
     def _compare_at(self, node: Node, prints: dict[str, _Print], backward: Backward) -> None:
         found: list[Finding] = []
@@ -208,9 +211,13 @@ class SilentWrites:
         if write.operation in _NORMS:
             advice = "Run the pass in training mode first, or call backward() on the pass in eval mode before it."
             return write.site.at(), "a norm layer in training mode", advice
-        how = "assigning .data" if write.operation == "set_data" else OPERATORS.get(write.operation, write.operation)
+        how = "assigning .data" if write.operation == "set_data" else spelled(write)
         statement = source.statement_at(write.site)
         # As a statement of its own, the write is what the line is for.
-        edit = rewrite.out_of_place(write.site) if statement and not isinstance(statement.node, ast.Expr) else None
+        edit = (
+            rewrite.out_of_place(write.site)
+            if statement and not isinstance(statement.node, ast.Expr | ast.AugAssign)
+            else None
+        )
         advice = ".data hides a write from autograd. Write after the backward, or make a new tensor."
-        return write.site.at(), how, with_code(advice, edit if write.operation not in OPERATORS else None)
+        return write.site.at(), how, with_code(advice, edit)

@@ -16,6 +16,7 @@ from ..probes.stamps import Stamp, made_at, stamp_of, step_of
 from ..run import Backward, Pass, Run
 from ..training import Optimiser
 from ..wording import listed, with_code
+from . import detaching
 
 MESSAGE = "backward through the graph a second time"
 _NOT_RETAIN = "retain_graph=True would not help: the old graph would grow, and its weights are out of date."
@@ -82,6 +83,8 @@ class StaleGraphs:
 
     def _holder(self, old: Node, user: Stack) -> tuple[Holder, Store | None] | None:
         number, uses = sequence_number(old), list(filter(None, map(source.statement_at, user)))
+        # A variable of the training loop is a better name than a function's argument.
+        outer = {site.code.co_name for site in self._run.user.stack()}
         candidates = [*self._held.get(number, ()), *self._holders().get(number, ())]
         stores = [(holder, source.store_of(holder, self._run.user.files, made_at(old))) for holder in candidates]
 
@@ -91,6 +94,7 @@ class StaleGraphs:
                 store is not None,
                 any(use.mentions(holder.name) for use in uses),
                 holder.scope is None or bool(holder.keys),
+                holder.scope in outer,
             )
 
         return max(stores, key=rank, default=None)
@@ -110,16 +114,20 @@ class StaleGraphs:
         user, old, named = max(found, key=lambda item: (item[2] is not None, bool(item[2] and item[2][1])))
         holder, store = named or (None, None)
         made, used = parting(made_at(old), made_at(user)), parting(made_at(user), made_at(old))
-        if store is None:
-            statement = source.statement_at(made[0] if made else None)
-            store = next(source.stores_in(statement), None) if statement and holder is None else None
+        if holder is None and (statement := source.statement_at(made[0] if made else None)):
+            # Its variable has been rebound since. The line that computed it may still say which it was.
+            stores = list(source.stores_in(statement))
+            store = next((s for s in stores if s.accumulates), stores[-1] if stores else None)
+            holder = store and store.holder
         name = f"`{store.name}`" if store else f"`{holder.path}`" if holder else "a tensor"
         cause = store.statement.at() if store else place(made) or place(used) or now.at()
         first = next((p for p in self._since(node) if not p.retains), None)
         related = places(
             cause,
             place(made_at(user), f"step {now.step} uses it here"),
-            place(made, "it was computed here") if store and made and not store.statement.covers(made[0]) else None,
+            place(made, "it was computed here")
+            if store and not any(map(store.statement.covers, made_at(old)))
+            else None,
             first.at(f"this {first.name} freed that graph")
             if first
             else again[-1].at("retain_graph=True keeps that graph"),
@@ -128,48 +136,32 @@ class StaleGraphs:
         if first is None:
             message += ", where backward finds that what it saved has been overwritten since"
         advice = self._advice(backward, old, holder, store, name, start)
-        closing = (
-            _NOT_RETAIN if first else "Then retain_graph=True can go, unless a second backward in one step needs it."
-        )
-        return codes.CARRIED_GRAPH(message, cause, related=related, help=f"{advice}\n{closing}")
+        closing = _NOT_RETAIN if first else "retain_graph=True only turns one error into another here, and can go."
+        return codes.CARRIED_GRAPH(message, cause, related=related, help=f"{closing}\n{advice}")
 
     def _advice(
         self, backward: Backward, old: Node, holder: Holder | None, store: Store | None, name: str, start: int
     ) -> str:
         run, graph = self._run, backward.graph
-        renewed = {site for node in graph.operations if sequence_number(node) >= start for site in made_at(node)[:1]}
+        renewed = {made_at(node) for node in graph.operations if sequence_number(node) >= start}
         owners = run.training.owners()
         afresh = {id(leaf) for leaf in leaves(graph.under(graph.roots, lambda node: sequence_number(node) < start))}
         only_here = [leaf for leaf in leaves(graph.under([old])) if id(leaf) in owners and id(leaf) not in afresh]
         if only_here:
             names = listed([run.training.name_of(leaf) for leaf in only_here])
-            return f"Compute {name} again in each step. Detaching it would stop the training of {names}."
+            return f"Compute that value again in each step. Detaching it would stop the training of {names}."
         if store is None:
             return f"Detach {name} where it is kept from one step to the next."
-        keys = holder.keys if holder else ()
         if store.how == "add" and any(h.base == holder.base for h in self._in_use(graph, start) if holder):
-            return f"If this step needs only its own entries, empty {name} after each backward. If not, detach the old ones."
-        recurrent = store.how in ("assign", "unpack", "update") and renewed.intersection(made_at(old)[:1])
-        edit = self._after_backward(backward, holder) if recurrent and holder else None
-        return with_code("Keep its value without the graph.", edit or rewrite.detached(store, keys))
+            return f"Empty {name} after each backward. If later steps need the old entries, detach those."
+        return with_code(
+            "Keep its value without the graph.",
+            detaching.edit(run, backward.record, store, holder, made_at(old), renewed),
+        )
 
     def _in_use(self, graph: Graph, start: int) -> list[Holder]:
         held = holders.graphs(self._run.look())
         return [holder for holder, node in held if node in graph.children and sequence_number(node) >= start]
-
-    def _after_backward(self, backward: Backward, holder: Holder) -> str | None:
-        """State that is read again within a step must keep its graph until the backward."""
-        frame = next(self._run.user.frames(), None)
-        statement = source.statement_at(backward.record.stack[0] if backward.record.stack else None)
-        if frame is None or statement is None or not statement.calls("backward") or len(holder.keys) > 1:
-            return None
-        same = [h for h, _ in holders.graphs(self._run.look([frame])) if (h.name, h.keys) == (holder.name, holder.keys)]
-        local = holder.scope is None or any(h.scope == frame.f_code.co_name for h in same)
-        paths = list(dict.fromkeys(h.base for h in same))
-        if not (paths and local and len(paths) <= 4) or any(not isinstance(key, int) for key in holder.keys):
-            return None
-        lines = [f"{path} = {rewrite.without_graph(path, bool(holder.keys))}" for path in paths]
-        return rewrite.edit(rewrite.AFTER, statement, "; ".join(lines))
 
     def _old_loss(self, backward: Backward, last: Pass) -> Finding:
         """The whole graph is older than the last backward from this line."""

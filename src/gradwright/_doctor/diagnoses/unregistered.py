@@ -29,7 +29,7 @@ def in_container(run: Run, attribute: Holder, birth: Stack, subject: str) -> Fin
         wrapper = f"torch.nn.{kind}{'List' if isinstance(value, ast.List | ast.ListComp) else 'Dict'}"
         edit = rewrite.replaced(store.statement, value, f"{wrapper}({ast.unparse(value)})")
     return codes.NOT_OPTIMISED(
-        f"{subject}: `{store.name if store else attribute.base}` is a plain container, so parameters() doesn't look into it",
+        f"{subject}: parameters() doesn't look into `{store.name if store else attribute.base}`, a plain container",
         store.statement.at() if store else place(birth),
         help=with_code("Use nn.ModuleList, nn.ModuleDict or nn.ParameterList.", edit),
     )
@@ -99,17 +99,17 @@ class Unregistered:
         ]
         if late:
             return codes.NOT_OPTIMISED(
-                f"{SUBJECT}: it was made after {late[0].title}, which has only the parameters from before",
+                f"{SUBJECT}: this line ran after {late[0].title} was built, which has only the earlier parameters",
                 place(birth.stack),
                 related=places(None, late[0].made_at and replace(late[0].made_at, note="the optimizer was built here")),
                 help="Make the layer in __init__, build the optimizer after it, or call add_param_group.",
             )
         untrained = birth.by_user and module.training and not run.training.was_loaded(module) and not registered
         return codes.NOT_OPTIMISED(
-            f"{SUBJECT}: it gets a gradient in each step, but is in no optimizer",
+            f"{SUBJECT}: there is a gradient in each step, but no optimizer to apply it",
             optimiser.made_at,
-            related=places(None, place(birth.stack, "it was made here")),
-            help="Give it to an optimizer. If it should stay as it is, requires_grad_(False) says so and saves time.",
+            related=places(None, place(birth.stack, "made here")),
+            help="Give an optimizer these parameters. If they should stay fixed, requires_grad_(False) saves time.",
             severity="" if untrained and self._after_trained(leaf) else "note",
         )
 

@@ -4,7 +4,6 @@ import ast
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 
@@ -12,7 +11,6 @@ from ..._findings.finding import Finding
 from .. import codes
 from ..evidence import source, values
 from ..evidence.graph import leaves
-from ..evidence.holders import Holder
 from ..evidence.sites import Site, Stack, place, places
 from ..probes.stamps import made_at
 from ..run import Backward, Run
@@ -48,8 +46,6 @@ class Untrained:
         self, run: Run, cuts: Cuts, gradient_norms: Callable[[], dict[int, float]], bypassed: set[Site]
     ) -> None:
         self._run, self._cuts, self._gradient_norms = run, cuts, gradient_norms
-        self._trained: set[int] = set()
-        self._fed: set[int] = set()
         self._suspects: dict[int, _Suspect] = {}
         self._told: list[tuple[Finding, list[_Suspect]]] = []
         # By optimizer: in how many steps its parameters got a gradient before its first update.
@@ -60,6 +56,10 @@ class Untrained:
 
     def nested_backward(self, backward: Backward) -> None:
         self._nested.update(map(id, leaves(backward.graph.children)))
+
+    def _is_fed(self, parameter: torch.Tensor) -> bool:
+        leaf = self._run.training.leaf(parameter)
+        return leaf.fed or leaf.trained
 
     def _suspect(self, leaf: torch.Tensor, finding: Finding | None, *, firm: bool = True, decays: bool = False) -> None:
         old = self._suspects.get(id(leaf))
@@ -77,18 +77,15 @@ class Untrained:
             firm,
         )
 
-    def survey(self, backward: Backward, flats: FlatNodes, found: list[tuple[Holder, Any]]) -> None:
+    def survey(self, backward: Backward, flats: FlatNodes) -> None:
         """After a deep backward."""
         run, owners = self._run, self._run.training.owners()
         reached = {id(leaf): leaf for leaf in leaves(backward.graph.children)}
-        waiting = [
-            p for o in run.training.optimisers for p in o.parameters if p.requires_grad and id(p) not in self._fed
-        ]
-        waiting = [p for p in waiting if not self._gradient_norms().get(id(p))]
+        waiting = [p for o in run.training.optimisers for p in o.parameters if p.requires_grad and not self._is_fed(p)]
         strays = [leaf for key, leaf in reached.items() if key not in owners and key not in self._suspects]
         if not (waiting or (strays and owners)):
             return
-        survey = Unregistered(run, found)
+        survey = Unregistered(run, run.look())
         for leaf in strays if owners else ():
             self._suspect(leaf, survey.reason(leaf))
         for parameter in waiting:
@@ -106,23 +103,22 @@ class Untrained:
         run, cuts, module = self._run, self._cuts, survey.module_of(parameter)
         built = optimiser.made_at and replace(optimiser.made_at, note=f"{optimiser.title} was built here")
         if (replaced := run.training.replaced.get(id(parameter))) and has_strays:
+            in_function = replaced[0].code.co_name != "<module>"
             return codes.NOT_OPTIMISED(
                 f"this line replaces parameters after {optimiser.title} was built: it keeps updating the old ones, "
                 "and the new ones never train",
                 place(replaced),
-                related=places(None, place(replaced[1:], "called from here"), built),
+                related=places(None, place(replaced[1:], "called from here") if in_function else None, built),
                 help="Build the optimizer after this line, or copy into the old parameter under torch.no_grad().",
             ), True
         if cut := cuts.guilty(parameter):
-            freeze = "If it should stay as it is, requires_grad_(False) says so. If not: "
+            freeze = "If that is on purpose, requires_grad_(False) says so."
             finding = cut.finding(SUBJECT, freeze)
             on_purpose = (
                 module is not None and not module.training and (cut.how == "no_grad" or cut.operation == "detach")
             )
             return replace(finding, severity="note") if on_purpose else finding, True
-        if has_strays and not any(
-            id(p) in self._fed or self._gradient_norms().get(id(p)) for p in optimiser.parameters
-        ):
+        if has_strays and not any(map(self._is_fed, optimiser.parameters)):
             return codes.NOT_OPTIMISED(
                 f"{optimiser.title} trains nothing: the loss comes from other parameters than those it was given",
                 optimiser.made_at,
@@ -131,17 +127,30 @@ class Untrained:
         for use in cuts.dropped:
             for site in use.stack if use.sources & cuts.bit(parameter) else ():
                 statement = source.statement_at(site)
-                if statement and isinstance(statement.node, ast.Expr) and site.code.co_name == "forward":
-                    if not any(source.stores_in(statement)):
-                        message = f"{SUBJECT}: this line uses it and throws the result away"
-                        return codes.CUT(message, site.at(), help="Assign the result, and go on with it."), True
+                bare = statement and isinstance(statement.node, ast.Expr) and not any(source.stores_in(statement))
+                if bare and site.code.co_name == "forward":
+                    message = f"{SUBJECT}: this line throws its result away"
+                    return codes.CUT(message, site.at(), help="Assign the result, and go on with it."), True
+        if has_strays and cuts.used & cuts.bit(parameter) and (wrapping := self._wrapping_line()):
+            message = f"{SUBJECT}: wrapping a result in a new Parameter or Variable starts a new graph"
+            return codes.CUT(message, wrapping.at(), help="Use the result as it is."), True
         used = (
-            "what is computed from it never reaches the loss"
+            "what comes of that never reaches the loss"
             if cuts.used & cuts.bit(parameter)
-            else "forward doesn't use it"
+            else "forward makes no use of that"
         )
         advice = "If that is a slip, look for a layer that is skipped, or for another that is used twice."
         return codes.CUT(f"{SUBJECT}: {used}", optimiser.made_at, help=advice, severity="note"), False
+
+    def _wrapping_line(self) -> source.Statement | None:
+        """No function mode hears of these two constructors."""
+
+        def wraps(statement: source.Statement) -> bool:
+            function = statement.function
+            repeated = function.name == "forward" if function else any(isinstance(n, ast.For) for n in statement.around)
+            return repeated and bool(statement.calls("Parameter", "Variable"))
+
+        return source.find(self._run.user.files, wraps)
 
     def layer_made(self, stack: Stack) -> None:
         """A forward pass may make a layer anew in each step."""
@@ -164,18 +173,13 @@ class Untrained:
         for optimiser in run.training.optimisers:
             if not optimiser.updates and any(0 < norms.get(id(p), 0) < float("inf") for p in optimiser.parameters):
                 self._idle[optimiser] = self._idle.get(optimiser, 0) + 1
-                if self._idle[optimiser] == 1:
+                if self._idle[optimiser] == 8:
                     self._never_stepped(optimiser)
-        if len(self._fed) < len(run.training.leaves) or run.deep:
-            self._fed.update(key for key, norm in norms.items() if norm != 0 and key in run.training.leaves)
-            self._fed.intersection_update(run.training.leaves) if len(self._fed) > 2 * len(
-                run.training.leaves
-            ) else None
         if run.step & (run.step - 1) == 0 or run.step in (_FEWEST_STEPS, 12, 24, 48):
             self._drop_changed()
         if run.step == 12 and any(not suspect.firm for suspect in self._suspects.values()):
             run.schedule.request_deep()
-        if run.step % _PATIENCE == 0:
+        if run.step % _PATIENCE == 0 and not run.ledger.has_error_in():
             self._tell(final=False)
 
     def _never_stepped(self, optimiser: Optimiser) -> None:
@@ -183,35 +187,32 @@ class Untrained:
         bare = source.find(
             run.user.files, lambda s: isinstance(s.node, ast.Expr) and source.last_name(s.node.value) == "step"
         )
-        cause = bare.at() if bare else run.passes[-1].at()
+        cause = bare.at() if bare else run.passes[-1].at() if run.passes else None
         finding = codes.NOT_APPLIED(
-            f"{SUBJECT}: it gets gradients, but the step() of {optimiser.title} is never called",
+            f"{SUBJECT}: there are gradients, but the step() of {optimiser.title} is never called",
             cause,
             related=places(cause, optimiser.made_at and replace(optimiser.made_at, note="built here")),
             help="Add the parentheses." if bare else "Call step() after backward().",
         )
         for parameter in optimiser.parameters:
-            if self._gradient_norms().get(id(parameter)):
+            if self._gradient_norms().get(id(parameter)) and not run.training.leaf(parameter).trained:
                 self._suspect(parameter, finding, firm=False)
 
     def updating(self, optimiser: Optimiser) -> None:
         """When an optimizer is about to read the gradients, or with a closure, has read them."""
         self._idle.pop(optimiser, None)
-        waiting = [p for p in optimiser.parameters if id(p) not in self._trained and p.requires_grad]
-        for parameter in waiting:
+        leaf_of = self._run.training.leaf
+        for parameter in [p for p in optimiser.parameters if p.requires_grad and not leaf_of(p).trained]:
             key, grad = id(parameter), parameter.grad
             suspect = self._suspects.get(key)
             numbers = values.dense_part(grad)
             if grad is not None and (numbers is None or numbers.detach().any()):
-                self._trained.add(key)
-                self._fed.add(key)
+                leaf_of(parameter).trained = True
                 self._suspects.pop(key, None)
             elif self._gradient_norms().get(key) and not (suspect and suspect.firm):
                 self._suspect(parameter, self._cleared(optimiser), decays=True)
             elif suspect is not None and suspect.finding.code == codes.NOT_APPLIED.number and not suspect.firm:
                 del self._suspects[key]
-        if len(self._trained) > 2 * len(self._run.training.leaves) + 1024:
-            self._trained.intersection_update(self._run.training.owners())
 
     def _cleared(self, optimiser: Optimiser) -> Finding:
         run = self._run
@@ -220,7 +221,7 @@ class Untrained:
         calls = [s for s in source.statements(run.user.files) if s.calls("zero_grad", "zero_")]
         clearing = next((s for s in calls if s.node.lineno > after.get(s.file, 1e9)), next(iter(calls), None))
         return codes.NOT_APPLIED(
-            f"{SUBJECT}: its gradient is cleared between backward() and the step() of {optimiser.title}",
+            f"{SUBJECT}: the gradients are cleared between backward() and the step() of {optimiser.title}",
             clearing.at() if clearing else place(stack),
             related=places(None, place(backward, "this computes it"), place(stack, "this finds nothing")),
             help="Call zero_grad() before backward(), or after step().",
@@ -234,11 +235,11 @@ class Untrained:
                 # One that is gone so soon was no lasting parameter.
                 if self._run.step - suspect.since < _FEWEST_STEPS:
                     del self._suspects[key]
-            elif not tensor.requires_grad or (key in owners and not suspect.in_optimizer):
+                continue
+            compared = suspect.fingerprint is not None and values.is_readable(tensor)
+            changed = compared and values.fingerprint(tensor) != suspect.fingerprint
+            if changed or not tensor.requires_grad or (key in owners and not suspect.in_optimizer):
                 del self._suspects[key]
-            elif suspect.fingerprint is not None and values.is_readable(tensor):
-                if values.fingerprint(tensor) != suspect.fingerprint:
-                    del self._suspects[key]
 
     def _tell(self, *, final: bool) -> None:
         run = self._run
@@ -256,7 +257,7 @@ class Untrained:
         explained = any(f.code == codes.NOT_OPTIMISED.number and group[0].in_optimizer for f, group in groups.items())
         for finding, group in groups.items():
             waits = finding.code == codes.NOT_APPLIED.number and not group[0].firm
-            if (explained and not group[0].in_optimizer) or (waits and run.step - group[0].since < 10):
+            if (explained and not group[0].in_optimizer) or (waits and run.step - group[0].since < 4):
                 continue
             names = listed([suspect.name for suspect in group])
             subject = f"{names} did not train in {count(run.step - 1 if final else run.step, 'step')}"
@@ -266,6 +267,6 @@ class Untrained:
                 run.ledger.add(told, group[0].since, counted=False)
 
     def run_ended(self) -> None:
-        # Spoiled weights have no gradient worth the name.
-        if not self._run.ledger.has("nonfinite"):
+        # After an error, missing gradients are a consequence.
+        if not (self._run.ledger.has_error_in() or self._run.ledger.has("nonfinite")):
             self._tell(final=True)

@@ -8,8 +8,7 @@ import re
 import sys
 import types
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, final
 
 import torch
 
@@ -17,17 +16,15 @@ from ..._torch_private import autograd as private
 from ..._torch_private import module_parts
 from .sites import UserCode
 
-HOOK = "<hook>"
-_MOST_OBJECTS = 20_000
 # Of a longer container, only this many items at each end are looked at.
 _ENDS = 48
 _ATOMS = {int, float, bool, str, bytes, complex, type(None), range, torch.dtype, torch.device, torch.Size}
 _SEQUENCES = (list, tuple, collections.deque, set, frozenset)
 
 
-@dataclass(frozen=True, slots=True)
-class Holder:
-    """A way to reach a value. `name` is the last variable or attribute on the way, and `keys` are the items after it."""
+@final
+class Holder(NamedTuple):
+    """A way to reach a value. `name` is the last variable or attribute on the way, and `keys` come after it."""
 
     # Up to and including `name`.
     base: str
@@ -43,6 +40,8 @@ class Holder:
 
     @property
     def path(self) -> str:
+        if not self.keys:
+            return self.base
         return self.base + "".join(f"[{key!r}]" if type(key) in _ATOMS else "[...]" for key in self.keys)
 
     @property
@@ -127,12 +126,17 @@ def _own_attributes(value: Any) -> dict[str, Any]:
 class _Search:
     def __init__(self, user: UserCode) -> None:
         self._user = user
+        self._files: dict[str, str] = {}
 
     def _file_of(self, module: Any) -> str:
         """The file of a module, by its name, if that is the user's."""
-        loaded = sys.modules.get(module) if isinstance(module, str) else None
-        file = vars(loaded).get("__file__", "<cell>") if isinstance(loaded, types.ModuleType) else None
-        return file if isinstance(file, str) and self._user.owns_file(file, module) else ""
+        if not isinstance(module, str):
+            return ""
+        if module not in self._files:
+            loaded = sys.modules.get(module)
+            file = vars(loaded).get("__file__", "<cell>") if isinstance(loaded, types.ModuleType) else None
+            self._files[module] = file if isinstance(file, str) and self._user.owns_file(file, module) else ""
+        return self._files[module]
 
     def children(self, holder: Holder, value: Any) -> Iterator[tuple[Holder, Any]]:
         kind = type(value)
@@ -163,7 +167,7 @@ class _Search:
 
     def _closure(self, function: types.FunctionType) -> Iterator[tuple[Holder, Any]]:
         code = function.__code__
-        if not self._file_of(function.__module__):
+        if code.co_filename not in self._user.files and not self._file_of(function.__module__):
             return
         outer = function.__qualname__.rpartition(".<locals>.")[0].rpartition(".")[2]
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
@@ -177,24 +181,25 @@ class _Search:
     def _members(self, holder: Holder, module: torch.nn.Module) -> Iterator[tuple[Holder, Any]]:
         file, parts = self._file_of(type(module).__module__), module_parts(module)
         for name, value in (*parts.parameters.items(), *parts.buffers.items(), *parts.children.items()):
-            yield holder.attribute(name, file), value
+            if value is not None:
+                yield holder.attribute(name, file), value
         for name, value in vars(module).items():
             if name not in _MODULE_INTERNALS and type(value) not in _ATOMS:
                 plain = holder.attribute(name, file)
-                yield Holder(plain.base, name, None, plain.file, (), plain.length, plain), value
+                yield plain._replace(unregistered=plain), value
         for hook, _ in (*parts.pre_hooks, *parts.post_hooks):
-            yield holder.attribute(HOOK), hook
+            yield holder.attribute("<hook>"), hook
 
 
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 
 
-def search(user: UserCode, starts: Iterable[tuple[Holder, Any]]) -> list[tuple[Holder, Any]]:
+def search(user: UserCode, starts: Iterable[tuple[Holder, Any]], most: int = 20_000) -> list[tuple[Holder, Any]]:
     """What can be reached from `starts`, the nearest first. A tensor is listed once for each holder."""
     finder, pending = _Search(user), collections.deque(starts)
     found: list[tuple[Holder, Any]] = []
     seen: set[int] = set()
-    while pending and len(found) < _MOST_OBJECTS:
+    while pending and len(found) < most:
         holder, value = pending.popleft()
         kind = type(value)
         if kind in _ATOMS or (id(value) in seen and not issubclass(kind, torch.Tensor)):

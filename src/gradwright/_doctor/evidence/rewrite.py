@@ -54,7 +54,7 @@ def with_method(statement: Statement | None, name: str, call: str) -> str | None
     return replaced(statement, reads[0], f"{_operand(reads[0])}.{call}") if statement and len(reads) == 1 else None
 
 
-def with_keyword(site: Site | None, functions: Sequence[str], keyword: str, value: object) -> str | None:
+def with_keyword(site: Site | None, functions: Sequence[str], keyword: str, value: bool | int) -> str | None:
     statement = statement_at(site)
     calls = statement.calls(*functions) if statement else []
     if statement is None or len(calls) != 1:
@@ -63,18 +63,17 @@ def with_keyword(site: Site | None, functions: Sequence[str], keyword: str, valu
     return replaced(statement, calls[0], ast.unparse(ast.Call(calls[0].func, calls[0].args, keywords)))
 
 
-def detached(store: Store, keys: Sequence[Any], *, for_storage: bool = False) -> str | None:
-    """The store without the graph of the tensor that lies under `keys` in its target.
+def _is_constructor(node: ast.expr | None) -> bool:
+    return isinstance(node, ast.Call) and (last_name(node.func) or "")[:1].isupper()
 
-    Unless it is `for_storage`, the value may still be needed with its graph in the step that stores it.
-    """
+
+def detached(store: Store, keys: Sequence[Any]) -> str | None:
+    """The store without the graph of the tensor that lies under `keys` in its target."""
     statement, value = store.statement, store.value
-    if not for_storage and (store.how == "write" or (store.how == "item" and store.depth > len(keys))):
-        # The target is itself a tensor, and takes part in this step's graph.
-        return edit(BEFORE, statement, f"{store.name} = {store.name}.detach().clone()") if not keys else None
     keys = list(keys[store.depth :])
-    while keys and isinstance(value, ast.Tuple | ast.List | ast.Dict):
-        items: dict[Any, ast.expr] = dict(enumerate(getattr(value, "elts", ())))
+    # A call whose result has items is taken for a named tuple's constructor.
+    while keys and (isinstance(value, ast.Tuple | ast.List | ast.Dict) or _is_constructor(value)):
+        items: dict[Any, ast.expr] = dict(enumerate(getattr(value, "elts", getattr(value, "args", ()))))
         if isinstance(value, ast.Dict):
             items = {k.value: v for k, v in zip(value.keys, value.values, strict=True) if isinstance(k, ast.Constant)}
         value = items.get(keys.pop(0))
@@ -93,6 +92,15 @@ def without_graph(name: str, is_sequence: bool) -> str:
     return f"tuple(part.detach() for part in {name})" if is_sequence else f"{name}.detach()"
 
 
+def _inplace_keywords(statement: Statement) -> list[ast.keyword]:
+    return [node for node in statement.expressions() if isinstance(node, ast.keyword) and node.arg == "inplace"]
+
+
+def without_inplace(statement: Statement) -> str | None:
+    keywords = _inplace_keywords(statement)
+    return replaced(statement, keywords[0].value, "False") if len(keywords) == 1 else None
+
+
 def out_of_place(site: Site | None) -> str | None:
     statement = statement_at(site)
     if statement is None:
@@ -104,11 +112,9 @@ def out_of_place(site: Site | None) -> str | None:
             statement,
             f"{ast.unparse(node.target)} = {ast.unparse(ast.BinOp(node.target, node.op, node.value))}",
         )
+    if _inplace_keywords(statement):
+        return None if isinstance(node, ast.Expr) else without_inplace(statement)
     calls = [call for call in statement.expressions() if isinstance(call, ast.Call)]
-    for call in calls:
-        if any(k.arg == "inplace" for k in call.keywords):
-            plain = ast.Call(call.func, call.args, [k for k in call.keywords if k.arg != "inplace"])
-            return None if isinstance(node, ast.Expr) else replaced(statement, call, ast.unparse(plain))
     writes = [c for c in calls if (name := last_name(c.func) or "").endswith("_") and not name.endswith("__")]
     if len(writes) != 1 or not isinstance(method := writes[0].func, ast.Attribute) or method.attr in _NO_TWIN:
         return None
@@ -132,7 +138,8 @@ def operands(site: Site | None, operation: str) -> tuple[Statement, list[ast.exp
             is_method = last_name(node.func.value) not in _MODULES
             found.append((node, [node.func.value, *node.args] if is_method else list(node.args)))
     if len(found) > 1:
-        found = [(node, args) for node, args in found if (node.end_lineno, node.end_col_offset) == site.end]
+        end = site.span and site.span[1::2]
+        found = [(node, args) for node, args in found if (node.end_lineno, node.end_col_offset) == end]
     return (statement, found[0][1]) if len(found) == 1 else None
 
 

@@ -12,13 +12,14 @@ from typing import TypeAlias
 from ..._findings.finding import Location
 
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
-_LIBRARY_FOLDERS = (PACKAGE_FOLDER, *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "scripts")))
+_OUTER_FOLDERS = (PACKAGE_FOLDER, sysconfig.get_path("scripts") + os.sep)
+_LIBRARY_FOLDERS = (*_OUTER_FOLDERS, sysconfig.get_path("stdlib") + os.sep)
 _MOST_CODES = 20_000
 
 
 @dataclass(eq=False, slots=True)
 class Site:
-    """One instruction of the user's code. There is one object for each."""
+    """One expression of the user's code. There is one object for each."""
 
     code: CodeType
     offset: int
@@ -31,12 +32,10 @@ class Site:
         return Location(self.code.co_filename, self.line, note)
 
     @property
-    def end(self) -> tuple[int | None, int | None] | None:
-        """The line and column where its expression ends. Python 3.10 doesn't know."""
-        if sys.version_info < (3, 11):  # noqa: UP036
-            return None
-        position = next(itertools.islice(self.code.co_positions(), max(self.offset, 0) // 2, None), None)
-        return position and (position[1], position[3])
+    def span(self) -> tuple[int | None, ...] | None:
+        """The first and last line of its expression, and its first and last column. Python 3.10 doesn't know."""
+        positions: Iterable[tuple[int | None, ...]] = getattr(self.code, "co_positions", tuple)()
+        return next(itertools.islice(positions, max(self.offset, 0) // 2, None), None)
 
 
 # The user's frames, the innermost first.
@@ -55,6 +54,9 @@ def places(cause: Location | None, *related: Location | None) -> tuple[Location,
 
 def parting(one: Stack, other: Stack) -> Stack:
     """`one` from the outermost frame in which it is on another line than `other`."""
+    if not one or not other or one[-1].code is not other[-1].code:
+        # Outside a deep step only the innermost frame is known.
+        return one
     for depth, (a, b) in enumerate(zip(reversed(one), reversed(other), strict=False)):
         if a.code is not b.code or a.line != b.line:
             return one[len(one) - 1 - depth :]
@@ -67,20 +69,20 @@ class UserCode:
     def __init__(self, packages: Iterable[str] = ()) -> None:
         self._packages = set(packages) - {"", "gradwright", "torch"}
         # By id, since hashing a code object reads all of it. A library's code has no table.
-        self._tables: dict[int, tuple[CodeType, dict[int, Site] | None]] = {}
+        self._tables: dict[int, tuple[CodeType, dict[object, Site] | None]] = {}
         # By file name.
         self.files: dict[str, None] = {}
 
     def owns_file(self, file: str, module: str) -> bool:
         package = module.partition(".")[0]
-        if package in self._packages and not file.startswith(PACKAGE_FOLDER):
+        if package in self._packages and not file.startswith(_OUTER_FOLDERS):
             return True
         if file.startswith("<"):
             return module == "__main__"
         installed = {"site-packages", "dist-packages"}.intersection(file.split(os.sep))
         return not (installed or package == "torch" or file.startswith(_LIBRARY_FOLDERS))
 
-    def _table(self, frame: FrameType) -> dict[int, Site] | None:
+    def _table(self, frame: FrameType) -> dict[object, Site] | None:
         code = frame.f_code
         entry = self._tables.get(id(code))
         if entry is None:
@@ -102,9 +104,9 @@ class UserCode:
             return None
         site = table.get(frame.f_lasti)
         if site is None:
-            site = table[frame.f_lasti] = Site(
-                frame.f_code, frame.f_lasti, frame.f_lineno or frame.f_code.co_firstlineno
-            )
+            # Once Python has specialised a call, another of its instructions makes it.
+            site = Site(frame.f_code, frame.f_lasti, frame.f_lineno or frame.f_code.co_firstlineno)
+            site = table[frame.f_lasti] = table.setdefault(site.span or site.offset, site)
         return site
 
     def frames(self, frame: FrameType | None = None) -> Iterator[FrameType]:
@@ -119,7 +121,14 @@ class UserCode:
         return None
 
     def stack(self, frame: FrameType | None = None) -> Stack:
-        return tuple(filter(None, map(self.site_of, all_frames(frame or sys._getframe(1)))))
+        found, tables, frame = [], self._tables, frame or sys._getframe(1)
+        while frame is not None:
+            # Most frames are a library's, and this runs for every node of a deep step.
+            entry = tables.get(id(frame.f_code))
+            if (entry is None or entry[1] is not None) and (site := self.site_of(frame)):
+                found.append(site)
+            frame = frame.f_back
+        return tuple(found)
 
 
 def all_frames(frame: FrameType | None) -> Iterator[FrameType]:

@@ -7,6 +7,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import final
 
 from ..._findings.finding import Location
 from .holders import Holder
@@ -20,6 +21,7 @@ _GRAPH_FREE_CALLS = {
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
+@final
 @dataclass(frozen=True, eq=False)
 class Statement:
     file: str
@@ -109,6 +111,7 @@ def gradients_off(stack: Stack) -> Location | None:
     return None
 
 
+@final
 @dataclass(frozen=True)
 class Store:
     """A statement that puts `value` into `target`, or into an item of it.
@@ -128,9 +131,16 @@ class Store:
         return ast.unparse(self.target)
 
     @property
+    def holder(self) -> Holder:
+        function = self.statement.function
+        scope = None if isinstance(self.target, ast.Attribute) else function.name if function else "<module>"
+        return Holder(self.name, last_name(self.target) or "", scope, self.statement.file)
+
+    @property
     def accumulates(self) -> bool:
         """Whether the new value is made from the old one."""
-        reads = ast.walk(self.value) if self.value else ()
+        whole = self.value or getattr(self.statement.node, "value", None)
+        reads = ast.walk(whole) if whole else ()
         return self.how in ("update", "write") or any(
             isinstance(node, ast.Name | ast.Attribute) and ast.unparse(node) == self.name for node in reads
         )

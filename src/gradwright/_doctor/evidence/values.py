@@ -11,7 +11,7 @@ from ..._torch_private import autograd as private
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128}
-_WEIGHED = 1 << 14
+_WEIGHED = 1 << 12
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -19,20 +19,20 @@ def tensors_among(values: Any, depth: int = 3) -> Iterator[torch.Tensor]:
     for value in values:
         if type(value) in _PLAIN:
             yield value
-        elif depth and isinstance(value, tuple | list):
-            # A long list of numbers isn't worth a pass.
-            if value and (len(value) < 64 or type(value[0]) not in (int, float)):
-                yield from tensors_among(value, depth - 1)
+        # A long list of numbers isn't worth a pass.
+        elif depth and isinstance(value, tuple | list) and (len(value) < 64 or type(value[0]) not in (int, float)):
+            yield from tensors_among(value, depth - 1)
 
 
 def is_readable(value: Any) -> TypeGuard[torch.Tensor]:
     """Whether `value` is an ordinary dense tensor whose memory is there. Sharding frees that of a live tensor."""
-    if type(value) not in _PLAIN or value.layout is not torch.strided or value.is_nested or value.is_quantized:
+    if type(value) not in _PLAIN or value.is_nested or value.is_quantized:
         return False
     if not (value.is_cpu or (value.is_cuda and not torch.cuda.is_current_stream_capturing()) or value.is_mps):
         return False
     try:
-        return bool(value.data_ptr() > value.storage_offset() * value.element_size())
+        # Other layouts have no address. With no memory, the address is just the offset.
+        return bool(value.data_ptr() > 16 * value.storage_offset())
     except RuntimeError:
         return False
 
@@ -64,7 +64,7 @@ def largest(tensor: torch.Tensor) -> float:
 
 def dense_part(tensor: torch.Tensor | None) -> torch.Tensor | None:
     """The numbers of a dense or sparse tensor, if they can be read."""
-    if type(tensor) in _PLAIN and tensor is not None and tensor.is_sparse:
+    if tensor is not None and type(tensor) in _PLAIN and tensor.is_sparse:
         tensor = private.sparse_values(tensor)
     return tensor if is_float(tensor) else None
 

@@ -1,5 +1,6 @@
 """NaN and inf that no operation of ours made: in which variable they came."""
 
+import itertools
 import sys
 from typing import Any
 
@@ -48,6 +49,10 @@ def data_origin(run: Run, tensor: torch.Tensor, used_at: Stack, *, certain: bool
     holder, elements = (array, "") if array else (holder, _elements(whole))
     store = holder and source.store_of(holder, run.user.files, used_at, with_graph=False)
     name = f"`{holder.path}`" if holder else f"an input of {values.describe(tensor)}"
-    certain |= array is not None or whole.numel() > tensor.numel()
+    certain |= array is not None or not whole.untyped_storage().resizable() or whole.numel() > tensor.numel()
     assigned = store.statement.at() if store else None
+    if holder is not None and store is None:
+        # It is a function's argument.
+        calls = itertools.pairwise(run.user.stack())
+        assigned = next((caller.at() for site, caller in calls if site.code.co_name == holder.scope), None)
     return Origin(what, "data", name, used_at, run.step, elements, assigned=assigned, certain=certain)

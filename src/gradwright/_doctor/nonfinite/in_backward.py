@@ -48,7 +48,7 @@ class Births:
 
     def _ran(self, node: Node, results: Sequence[Any], incoming: Sequence[Any]) -> None:
         with self._run.guarded():
-            self._run.schedule.spend(25 + sum(result.numel() for result in results if result is not None) / 5000)
+            self._run.schedule.spend(40 + sum(result.numel() for result in results if result is not None) / 5000)
             edges = zip(results, node.next_functions, strict=False)
             bad = [
                 (r, child)

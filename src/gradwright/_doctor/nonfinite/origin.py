@@ -16,7 +16,7 @@ from ..wording import rerun, with_code
 Reason = Literal["domain", "overflow", "data", "constant", "unknown"]
 
 _LOGS = ("log", "log2", "log10")
-_ROWS = (
+ROWS = (
     "softmax",
     "log_softmax",
     "safe_softmax",
@@ -30,7 +30,7 @@ _GROWING = ("exp", "exp2", "expm1", "sinh", "cosh", "prod", "cumprod")
 HAZARDS = frozenset(
     (
         *_LOGS,
-        *_ROWS,
+        *ROWS,
         *_SPREADS,
         *_GROWING,
         *("log1p", "sqrt", "rsqrt", "pow", "div", "reciprocal", "acos", "asin", "acosh", "atanh", "atan2", "tan"),
@@ -50,7 +50,7 @@ HAZARDS = frozenset(
 )
 # These can drop a NaN from forward and leave it in backward, where 0 * NaN is NaN.
 HIDERS = frozenset(("nan_to_num", "where", "masked_fill", "masked_select", "nansum", "nanmean", "getitem", "index"))
-_ELEMENTWISE = HAZARDS - {*_ROWS, *_SPREADS, "prod", "cumprod", "cdist", "kl_div"} | {"add", "sub", "mul", "square"}
+_ELEMENTWISE = HAZARDS - {*ROWS, *_SPREADS, "prod", "cumprod", "cdist", "kl_div"} | {"add", "sub", "mul", "square"}
 _UNINITIALISED = ("empty", "empty_like", "new_empty", "empty_strided", "Tensor", "FloatTensor")
 
 
@@ -80,7 +80,7 @@ class Origin:
         """An inf is to blame for the NaN that it leads to, unless it was put there on purpose, as in a mask."""
         parent = self.parent.root if self.parent else None
         on_purpose = parent is None or parent.reason == "constant" or (parent.reason, parent.what) == ("data", "-inf")
-        return self if parent is None or (on_purpose and self.operation in _ROWS) else parent
+        return self if parent is None or (on_purpose and self.operation in ROWS) else parent
 
 
 def _number(value: Any) -> str:
@@ -103,7 +103,7 @@ def operand_values(operation: str, operands: Sequence[Any], result: torch.Tensor
     if first is None:
         return "", []
     peak = max(map(values.largest, tensors), default=0.0)
-    if operation in _ROWS and any(tensor.isneginf().any() for tensor in tensors):
+    if operation in ROWS and any(tensor.isneginf().any() for tensor in tensors):
         return " of a row that is all -inf", [peak]
     return f" of {values.describe(first)}" + (f" with values up to {_number(peak)}" if peak else ""), [peak]
 
@@ -144,10 +144,10 @@ def _domain_advice(origin: Origin) -> str:
     if name in _SPREADS and not origin.in_backward:
         edit = rewrite.with_keyword(site, [name], "correction", 0)
         return with_code("One value has no unbiased spread. Drop such a batch, or use the biased form.", edit)
-    if name in _ROWS:
+    if name in ROWS:
         return "Leave one entry of each row unmasked, or mask with torch.finfo(dtype).min in place of -inf."
     if name in ("mean", "nanmean", "median") or name.endswith(("loss", "cross_entropy", "with_logits")):
-        return "The mean of nothing is NaN. If the batch is empty or all ignored, skip it, or divide a sum by max(count, 1)."
+        return "The mean of nothing is NaN. Skip a batch that is empty or all ignored, or divide a sum by max(n, 1)."
     if name.startswith("linalg_") or name == "svd":
         return "This has no derivative at repeated or zero eigenvalues. Add a small, uneven diagonal to the matrix."
     return "Keep the operands where the operation and its derivative are finite."
@@ -201,12 +201,12 @@ def finding(first: Origin, reaches: str, step: int, severity: str = "") -> Findi
             "Use torch.zeros, or an nn.init.",
         )
     elif origin.reason == "constant":
-        advice = "Use a large finite number, or leave these entries out with torch.where before the arithmetic."
-        code, message = codes.DOMAIN, f"{origin.operation} writes {origin.what}"
+        advice = "Leave these entries out, or replace them with finite numbers, before any arithmetic on them."
+        code, message = codes.DOMAIN, f"this line writes {origin.what}"
     else:
         code, message, advice = codes.DOMAIN, f"{subject} is {origin.what}", _domain_advice(origin)
     if hider:
-        advice = f"{hider[0]} can't cure this, since it comes too late for backward. {advice}"
+        advice = f"Hiding it afterwards comes too late for backward. {advice}"
     return code(
         f"{message}, and {ending}", cause, related=places(cause, called, *related), help=advice, severity=severity
     )

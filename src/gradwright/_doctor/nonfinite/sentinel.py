@@ -1,5 +1,6 @@
 """Reads the loss and the gradients once a step, and decides what a NaN or inf there means."""
 
+import collections
 import math
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -11,9 +12,11 @@ import torch
 
 from ..._findings.finding import Finding
 from ..._torch_private import autograd as private
+from .. import codes
 from ..evidence import holders, values
 from ..evidence.graph import Graph, leaves
 from ..history import Sample, by_layer
+from ..probes.stamps import stamp_of
 from ..run import Backward, Run
 from ..schedule import Depth
 from ..training import Leaf, Optimiser
@@ -28,7 +31,7 @@ from .trails import Trails
 _NEAREST, _MOST_HOOKS = 200, 16
 # From its default start, a GradScaler has come down to a scale of 1 after skipping 16 steps in a row.
 _MOST_SKIPS = 24
-_MOST_DIAGNOSES = 12
+_MOST_DIAGNOSES, _SHORT = 12, 100
 
 
 class Sentinel:
@@ -43,7 +46,7 @@ class Sentinel:
         self._pending: Finding | None = None
         self._in_line_search = False
         self._loss_spoiled = self._weights_spoiled = False
-        self._skips = self._diagnoses = 0
+        self._last_symptom = self._in_a_row = self._diagnoses = 0
         self._latest: Finding | None = None
         # By the id of a leaf: the norm of its gradient after the latest backward.
         self.gradient_norms: dict[int, float] = {}
@@ -55,12 +58,12 @@ class Sentinel:
     def before(self, backward: Backward, is_step: bool) -> None:
         run = self._run
         if is_step:
-            self._growth.begin() if run.deep else None
+            self._growth.begin()
             self._read_loss(backward)
         if self._weights_spoiled or self._loss_spoiled:
             return
         if run.schedule.depth >= Depth.FOLLOW and run.schedule.affords(on_graph=True):
-            nodes = backward.graph.operations
+            nodes = self._telling(backward.graph.operations)
             self._hazards_near |= run.deep and any(map(is_hazard, nodes[-_NEAREST:]))
         elif self._hazards_near or run.stamps.new_lines:
             nodes = [node for node in Graph(backward.nodes, _NEAREST).children if is_hazard(node)][:_MOST_HOOKS]
@@ -68,6 +71,19 @@ class Sentinel:
         else:
             return
         self._births[backward] = Births(run, self._trails, backward, nodes)
+
+    def _telling(self, nodes: list[private.Node]) -> list[private.Node]:
+        """In a long graph, the hazards and a few nodes of each line."""
+        if len(nodes) <= _SHORT or self._run.schedule.forced or self._trails.live:
+            return nodes
+        seen: collections.Counter[tuple[int, type]] = collections.Counter()
+        found = []
+        for node in reversed(nodes):
+            key = (id(stamp_of(node)), type(node))
+            seen[key] += 1
+            if seen[key] <= 2 or is_hazard(node):
+                found.append(node)
+        return found[::-1]
 
     def _read_loss(self, backward: Backward) -> None:
         loss = next((root for root in backward.roots if root.numel() == 1 and values.is_float(root)), None)
@@ -119,16 +135,17 @@ class Sentinel:
 
     def gradients_set(self) -> None:
         """For a step with no backward(), whose gradients the script has put in place itself."""
-        self._growth.begin() if self._run.deep else None
+        self._growth.begin()
         self._read_gradients(None, None)
         self._inner = None
 
     def _read_gradients(self, backward: Backward | None, births: Births | None) -> None:
         run, live = self._run, self._live()
-        pairs = [(leaf, tensor, values.dense_part(tensor.grad)) for leaf, tensor in live if tensor.is_leaf]
-        graded = [(leaf, tensor, grad) for leaf, tensor, grad in pairs if grad is not None]
-        norms = values.norms([grad for _, _, grad in graded])
-        self.gradient_norms = {id(tensor): norm for (_, tensor, _), norm in zip(graded, norms, strict=True)}
+        graded = [(leaf, t, grad) for leaf, t in live if t.is_leaf and (grad := values.dense_part(t.grad)) is not None]
+        norms, self.gradient_norms = values.norms([grad for _, _, grad in graded]), {}
+        for (leaf, tensor, _), norm in zip(graded, norms, strict=True):
+            self.gradient_norms[id(tensor)] = norm
+            leaf.fed = leaf.fed or norm != 0
         spoiled = [] if math.isfinite(sum(norms)) else [t for (_, t, g) in graded if not values.is_finite(g)]
         if run.ledger.history.wants(run.step) or ((spoiled or self._loss_spoiled) and self._latest is None):
             self._sample(live, by_layer([leaf.layer for leaf, _, _ in graded], norms))
@@ -136,7 +153,7 @@ class Sentinel:
         owners = run.training.owners() if spoiled else {}
         spoiled = [t for t in spoiled if id(t) in owners] if owners else spoiled
         if not spoiled:
-            self._pending, self._skips = self._pending if self._in_line_search else None, 0
+            self._pending = self._pending if self._in_line_search or self._loss_spoiled else None
         elif not self._loss_spoiled:
 
             def trace() -> Origin:
@@ -161,51 +178,59 @@ class Sentinel:
         layers = by_layer([layer for layer, _ in weights], norms)
         run.ledger.history.add(Sample(run.step, self._loss, gradients, layers, run.stamps.nodes_alive()))
 
+    def _spoiled_weight(self) -> torch.Tensor | None:
+        owners = self._run.training.owners()
+        weights = (t for leaf, t in self._live() if isinstance(t, torch.nn.Parameter) or id(t) in owners or leaf.fed)
+        return next((tensor for tensor in weights if not values.is_finite(tensor)), None)
+
     def _symptom(self, reaches: str, what: str, trace: Callable[[], Origin], *, is_loss: bool) -> None:
-        """Once the weights are spoiled, all that follows is a consequence."""
-        run = self._run
-        weight = next(
-            (tensor for _, tensor in self._live() if tensor.requires_grad and not values.is_finite(tensor)), None
-        )
-        owned = weight is not None and (isinstance(weight, torch.nn.Parameter) or id(weight) in run.training.owners())
-        scaled = run.training.scaler is not None
-        self._skips += 1
-        if self._weights_spoiled or (owned and self._latest is not None and self._pending is None):
-            self._weights_spoiled = True
+        run, latest = self._run, self._latest
+        if self._weights_spoiled:
             return
-        if self._diagnoses >= _MOST_DIAGNOSES and self._latest is not None and not scaled:
-            run.report(self._latest)
-            return
+        self._in_a_row = self._in_a_row + 1 if self._last_symptom >= run.step - 1 else 1
+        self._last_symptom, weight = run.step, self._spoiled_weight()
+        # Once the weights are spoiled, all that follows is a consequence.
+        self._weights_spoiled = weight is not None
+        if latest is not None and latest.severity == "error":
+            known = latest.code != codes.UNTRACED.number
+            if weight is not None or (known and self._in_a_row > 1) or self._diagnoses >= _MOST_DIAGNOSES:
+                run.report(latest if weight is None else None)
+                return
         origin = trace()
         if origin.root.reason == "unknown" and self._inner is not None:
             origin = self._inner
         reason = origin.root.reason
-        finding = self._growth.diagnose(origin, f"{reaches} is {what} in step {run.step}")
-        if finding is None and owned and weight is not None and reason == "unknown":
-            finding = self._pending or self._growth.bad_update(weight)
-        finding = finding or origins.finding(origin, reaches, run.step)
-        if owned:
-            self._weights_spoiled = True
-        elif scaled and self._skips < _MOST_SKIPS and (reason in ("overflow", "unknown") and not is_loss):
-            self._pending = finding
+        diverged = self._growth.diagnose(origin, f"{reaches} is {what} in step {run.step}")
+        finding = diverged or origins.finding(origin, reaches, run.step)
+        if weight is not None:
+            vague = diverged is None and reason == "unknown"
+            self._report(self._pending or (self._growth.bad_update(weight) if vague else finding))
             return
-        elif scaled:
-            finding = replace(finding, severity="warning", message=f"{finding.message}. GradScaler skips that step")
-        elif self._in_line_search or (not is_loss and origin.root.dtype == "float16" and reason == "overflow"):
-            self._pending = finding
-            return
-        self._report(finding)
-        self._pending = finding if scaled else None
-        if reason == "unknown":
+        self._pending = finding
+        scaled = run.training.scaler is not None
+        may_be_scale = not is_loss and reason in ("overflow", "unknown") and self._in_a_row < _MOST_SKIPS
+        if reason == "unknown" and not scaled:
             run.schedule.request_deep()
+        if self._in_line_search or (may_be_scale and (scaled or diverged is None)):
+            return
+        if scaled:
+            finding = replace(finding, severity="warning", message=f"{finding.message}. GradScaler skips that step")
+        self._report(finding)
 
-    def _report(self, finding: Finding) -> None:
+    def _report(self, finding: Finding, step: int | None = None) -> None:
+        latest, ledger = self._latest, self._run.ledger
         self._latest, self._diagnoses = finding, self._diagnoses + 1
-        self._run.report(finding)
+        self._pending = None if finding.severity == "error" else self._pending
+        self._run.report(finding, step)
+        if latest is not None and latest.code == codes.UNTRACED.number != finding.code:
+            ledger.withdraw(latest, "its cause has been found")
 
     def updating(self, optimiser: Optimiser, has_closure: bool) -> None:
         """Just before an optimizer's step. The script may have changed the gradients since the backward."""
         run = self._run
+        if optimiser.updates <= 1 and self._weights_spoiled and all(map(values.is_finite, optimiser.parameters)):
+            # A new model, as in a search for the learning rate.
+            self._weights_spoiled, self._latest = False, None
         self._in_line_search = has_closure and optimiser.kind == "LBFGS"
         # A fused optimizer is called even for a step that GradScaler skips.
         skips_itself = getattr(optimiser.reference(), "found_inf", None) is not None
@@ -219,9 +244,7 @@ class Sentinel:
         step, stack = max(run.step - 1, 1), run.user.stack()
         origin = self._trails.known(bad[1]) or Origin(values.worst(bad[1]), "unknown", "this step()", stack, step)
         reaches = f"the gradient of `{run.training.name_of(bad[0])}`"
-        self._latest = replace(self._pending or origins.finding(origin, reaches, step), severity="error")
-        self._pending = None
-        run.report(self._latest, step)
+        self._report(self._pending or origins.finding(origin, reaches, step), step)
 
     def updated(self, optimiser: Optimiser) -> None:
         if self._in_line_search and self._pending and not all(map(values.is_finite, optimiser.parameters)):
@@ -244,9 +267,11 @@ class Sentinel:
         if self._latest is not None:
             return
         run = self._run
-        owners = run.training.owners()
-        weight = next((t for _, t in self._live() if id(t) in owners and not values.is_finite(t)), None)
-        if weight is not None and run.step > 1:
+        weight = self._spoiled_weight()
+        if self._pending is not None and not run.training.made:
+            # With no optimizer, the gradient itself is what the script is after.
+            run.report(self._pending, self._last_symptom)
+        elif weight is not None and run.step > 1:
             symptom = f"`{run.training.name_of(weight)}` is {values.worst(weight)} at the end"
             finding = self._pending or self._growth.diagnose(None, symptom) or self._growth.bad_update(weight)
             run.report(finding, run.step - 1)

@@ -42,24 +42,24 @@ class Trails:
         self._origins.setdefault(tensor.untyped_storage(), {})[values.worst(tensor).lstrip("-")] = origin
         self.live, self.latest = True, origin
 
-    def wants(self, op: Operation) -> bool:
-        return self._run.deep or self.live or op.name in HAZARDS or op.name in ("mean", *_FILLERS)
+    def needs(self, op: Operation) -> bool:
+        """Whether to look at it even where most operations are passed by."""
+        return self.live or op.name in HAZARDS or op.name in _FILLERS or op.name == "mean"
 
-    def before(self, op: Operation, in_place: bool) -> None:
-        if in_place and op.inputs and op.name not in ("copy", "zero", "fill", "normal", "uniform"):
+    def before(self, op: Operation) -> None:
+        if op.in_place and op.inputs and op.name not in ("copy", "zero", "fill", "normal", "uniform"):
             op.spoiled = not values.is_finite(op.inputs[0])
 
-    def after(self, op: Operation, in_place: bool) -> None:
-        if op.name.startswith(("empty", "new_empty")):
-            for output in filter(values.is_float, op.outputs):
-                if not values.is_finite(output) and not self._run.user.owns(op.frame):
-                    return
+    def after(self, op: Operation) -> None:
+        if op.name.startswith(("empty", "new_empty")) and not self._run.user.owns(op.frame):
+            # A library fills it next.
+            return
         for output in filter(values.is_float, op.outputs):
-            if not in_place and any(base_of(output) is base_of(t) for t in op.inputs[:1]):
+            if not op.in_place and any(base_of(output) is base_of(t) for t in op.inputs[:1]):
                 continue
-            self._run.schedule.spend(8 + output.numel() / 5000)
+            self._run.schedule.spend(15 + output.numel() / 5000)
             if not values.is_finite(output):
-                self._continue(op, output, in_place)
+                self._continue(op, output)
             elif self.live and op.name in HIDERS:
                 self._hide(op)
 
@@ -84,8 +84,8 @@ class Trails:
             self._origins.setdefault(tensor.untyped_storage(), {})[what.lstrip("-")] = origin
         return origin
 
-    def _continue(self, op: Operation, output: torch.Tensor, in_place: bool) -> None:
-        what, run = values.worst(output), self._run
+    def _continue(self, op: Operation, output: torch.Tensor) -> None:
+        what, run, in_place = values.worst(output), self._run, op.in_place
         others = op.inputs[1:] if in_place else op.inputs
         bad = [(t, values.worst(t)) for t in others if not values.is_finite(t)]
         if op.spoiled:
@@ -100,9 +100,8 @@ class Trails:
             return
         text, numbers = ("", []) if in_place else operand_values(op.name, op.operands, output)
         reason = classify(op.name, what, numbers, output.dtype)
-        if any(isinstance(v, float) and not math.isfinite(v) for v in (*op.args, *op.kwargs.values())):
-            reason = "constant"
-        elif op.name in _CONVERTERS and not op.inputs:
+        written_out = any(isinstance(v, float) and not math.isfinite(v) for v in (*op.args, *op.kwargs.values()))
+        if written_out or (op.name in _CONVERTERS and not op.inputs):
             reason = "constant"
         parent = self._source(op, *bad[0]) if bad else None
         dtype = str(output.dtype).removeprefix("torch.")

@@ -4,6 +4,7 @@ It is a function mode. A dispatch mode would see more, but it switches `torch.co
 """
 
 import contextlib
+import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -20,6 +21,7 @@ from ..._torch_private.functions import never_compile
 from ..evidence.values import tensors_among
 from ..tracebacks import drop_own_frame
 from .patching import once_imported, patched
+from .writes import OPERATORS, writes_in_place
 
 _ALIASES = {
     **{"truediv": "div", "rtruediv": "div", "rdiv": "div", "true_divide": "div", "divide": "div"},
@@ -27,7 +29,6 @@ _ALIASES = {
     **{"arccos": "acos", "arcsin": "asin", "arctanh": "atanh", "arccosh": "acosh", "arctan2": "atan2"},
 }
 _REVERSED = {"__rtruediv__", "__rdiv__", "__rpow__", "__rsub__"}
-_IN_PLACE_OPERATORS = {f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "div", "pow", "mod", "floordiv")}
 # The only properties that give a tensor's values.
 _VALUE_PROPERTIES = {"data", "T", "mT"}
 
@@ -36,6 +37,8 @@ _VALUE_PROPERTIES = {"data", "T", "mT"}
 class Operation:
     # As it was called: `__itruediv__`, `add_`, or `data` for a property.
     spelling: str
+    # `div` for every way to divide.
+    name: str
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     frame: FrameType
@@ -47,11 +50,8 @@ class Operation:
     _inputs: list[torch.Tensor] | None = None
 
     @property
-    def name(self) -> str:
-        """`div` for every way to divide."""
-        spelling = self.spelling
-        stem = (spelling[3:] if spelling in _IN_PLACE_OPERATORS else spelling).strip("_")
-        return _ALIASES.get(stem, stem)
+    def in_place(self) -> bool:
+        return writes_in_place(self.spelling) or self.kwargs.get("inplace") is True
 
     @property
     def operands(self) -> tuple[Any, ...]:
@@ -73,6 +73,12 @@ class Observer(Protocol):
     def before(self, operation: Operation) -> bool: ...
     def after(self, operation: Operation) -> None: ...
     def compiled_code_entered(self) -> None: ...
+
+
+@functools.lru_cache(maxsize=2048)
+def _name(spelling: str) -> str:
+    stem = (spelling[3:] if spelling in OPERATORS and spelling != "__setitem__" else spelling).strip("_")
+    return _ALIASES.get(stem, stem)
 
 
 def _spelling(function: Any) -> str | None:
@@ -103,7 +109,7 @@ class Operations(TorchFunctionMode):
         operation, spelling = None, _spelling(func) if self._wanted else None
         if spelling and self._observer.wants(spelling) and not private.is_recording():
             with self._guarded():
-                candidate = Operation(spelling, args, kwargs, sys._getframe(1))
+                candidate = Operation(spelling, _name(spelling), args, kwargs, sys._getframe(1))
                 operation = candidate if self._observer.before(candidate) else None
         self._thread.handling += 1
         try:
@@ -125,7 +131,7 @@ class Operations(TorchFunctionMode):
         self.settle()
 
     def settle(self) -> None:
-        if self._thread.pushed == self._wanted or self._thread.handling:
+        if self._thread.pushed == self._wanted or self._thread.handling or private.in_backward():
             return
         modes = private.function_modes()
         others, device = [mode for mode in modes if mode is not self], private.default_device_mode()

@@ -84,8 +84,9 @@ class Stamps:
         self.generations: weakref.WeakValueDictionary[int, Generation] = weakref.WeakValueDictionary()
         self.generation = self.generations[1] = Generation(self, 1)
         self._nowhere = self._new(())
-        # By the id of a code object: this step's stamps by instruction, or False for a library's code.
-        self._tables: dict[int, Any] = {}
+        # By the id of a code object, which `_codes` keeps alive: this step's stamps, by instruction.
+        self._tables: dict[int, dict[int, Stamp]] = {}
+        self._libraries: set[str] = set()
         self._codes: list[Any] = []
         self._whole: dict[Stack, Stamp] = {}
         self.whole_stacks = True
@@ -133,6 +134,15 @@ class Stamps:
         self._tables.clear()
         self._codes.clear()
 
+    def _table_for(self, frame: FrameType) -> dict[int, Stamp] | None:
+        if self._user.owns(frame):
+            self._codes.append(frame.f_code)
+            return self._tables.setdefault(id(frame.f_code), {})
+        # A name like <string> stands for many sources.
+        if not frame.f_code.co_filename.startswith("<"):
+            self._libraries.add(frame.f_code.co_filename)
+        return None
+
     def _first_of_its_line(self, frame: FrameType, table: dict[int, Stamp]) -> Stamp:
         site = self._user.site_of(frame)
         assert site is not None
@@ -165,7 +175,7 @@ class Stamps:
 
     def _formatter(self) -> Callable[[], Stamp]:
         # This runs for every node, so it keeps to local names and dict lookups.
-        tables, countdown, caller = self._tables, self.countdown, sys._getframe
+        tables, libraries, countdown, caller = self._tables, self._libraries, self.countdown, sys._getframe
 
         def format_stack() -> Stamp:
             try:
@@ -176,13 +186,13 @@ class Stamps:
                         self.on_many()
                 frame: Any = caller(1)
                 while frame is not None:
-                    table = tables.get(id(frame.f_code))
-                    if table is None:
-                        self._codes.append(frame.f_code)
-                        table = tables[id(frame.f_code)] = {} if self._user.owns(frame) else False
-                    if table is not False:
-                        stamp: Stamp | None = table.get(frame.f_lasti)
-                        return self._first_of_its_line(frame, table) if stamp is None else stamp
+                    if frame.f_code.co_filename not in libraries:
+                        table = tables.get(id(frame.f_code))
+                        if table is None:
+                            table = self._table_for(frame)
+                        if table is not None:
+                            stamp = table.get(frame.f_lasti)
+                            return self._first_of_its_line(frame, table) if stamp is None else stamp
                     frame = frame.f_back
             except Exception:
                 # Such as a thread of C++ that has no Python frame, or a stack that is nearly full.

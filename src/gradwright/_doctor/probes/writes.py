@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from ..._torch_private import version
-from ..._torch_private.autograd import without_torch_function
+from ..._torch_private.autograd import base_of, without_torch_function
 from ..._torch_private.functions import never_compile
 from ..evidence import values
 from ..evidence.sites import Site, UserCode
@@ -39,6 +39,7 @@ class Write(NamedTuple):
     version: int | None
     site: Site
     operation: str
+    into_view: bool = False
 
 
 def writes_in_place(name: str) -> bool:
@@ -78,7 +79,7 @@ class WriteLog:
                     site = innermost(caller(2))
                     if site is None:
                         return
-                    write = Write(tensor.data_ptr(), version(tensor), site, name)
+                    write = Write(tensor.data_ptr(), version(tensor), site, name, base_of(tensor) is not tensor)
                 self.add(write)
                 if site.writes < _NEW:
                     site.writes += 1
