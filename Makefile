@@ -1,7 +1,7 @@
 # Each target makes its own virtual environment, and remakes it when the dependencies change.
 PYTHON ?= python3
 
-.PHONY: demo test bench clean
+.PHONY: demo test bench bench-doctor bench-check clean
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/spiking_digits/demo.py
@@ -14,6 +14,9 @@ test: .venv-test/installed
 
 bench: .venv-test/installed
 	.venv-test/bin/python benchmarks/spike.py
+
+bench-doctor bench-check: bench-%: .venv-test/installed
+	.venv-test/bin/python benchmarks/$*.py
 
 clean:
 	rm -rf .venv-demo .venv-test

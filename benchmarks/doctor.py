@@ -59,8 +59,11 @@ def convnet():
 
 MODELS = {
     "RNN cell loop": (Recurrent, lambda: torch.randn(16, 32, 8)),
-    "transformer": (Transformer, lambda: torch.randint(100, (8, 16))),
-    "convnet": (convnet, lambda: torch.randn(16, 3, 16, 16)),
+    "transformer": (Transformer, lambda: torch.randint(100, (16, 32))),
+    "convnet": (convnet, lambda: torch.randn(64, 3, 16, 16)),
+    # The same networks on a quarter of the data, where the doctor's fixed cost weighs more.
+    "transformer, tiny batch": (Transformer, lambda: torch.randint(100, (8, 16))),
+    "convnet, tiny batch": (convnet, lambda: torch.randn(16, 3, 16, 16)),
 }
 CONTENDERS = {"plain": contextlib.nullcontext, "doctor": gw.watch, "detect_anomaly": torch.autograd.detect_anomaly}
 

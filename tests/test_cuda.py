@@ -33,3 +33,12 @@ def test_compile(backend, served):
     op = gw.compile(Spike, backend=backend)
     assert_matches(op, Spike.apply, on_gpu(5), order=2)
     assert op.backend == served
+
+
+def test_the_doctor_names_a_nan_on_a_gpu():
+    weight = torch.zeros(3, device="cuda", requires_grad=True)
+    with gw.watch() as report:
+        weight.square().sqrt().sum().backward()
+    assert [(finding.code, finding.cause.text) for finding in report.findings] == [
+        ("GW321", "weight.square().sqrt().sum().backward()")
+    ]

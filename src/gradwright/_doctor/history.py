@@ -1,5 +1,6 @@
 """The curves of a run, in a fixed amount of memory."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -44,7 +45,8 @@ class History:
         for sample in list(self._samples):
             for label, value in getattr(sample, part).items():
                 points.setdefault(label, []).append((sample.step, value))
-        return tuple(Curve(label, [x for x, _ in row], [y for _, y in row]) for label, row in points.items())
+        ordered = sorted(points.items(), key=lambda item: natural_order(item[0]))
+        return tuple(Curve(label, [x for x, _ in row], [y for _, y in row]) for label, row in ordered)
 
     def plots(self, marks: Sequence[Mark]) -> list[Plot]:
         samples = list(self._samples)
@@ -56,6 +58,11 @@ class History:
             ("Graph nodes alive", (nodes,) if samples else (), False),
         ]
         return [Plot(title, "step", curves[:_MOST_CURVES], tuple(marks), log) for title, curves, log in parts if curves]
+
+
+def natural_order(name: str) -> list[str]:
+    """Sorts `layers[2]` before `layers[10]`."""
+    return ["".join(run).zfill(8) if digits else "".join(run) for digits, run in itertools.groupby(name, str.isdigit)]
 
 
 def layers(names: Sequence[str]) -> list[str]:

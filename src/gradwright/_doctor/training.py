@@ -22,7 +22,7 @@ from .._torch_private.functions import never_compile
 from .evidence import holders, source, values
 from .evidence.holders import Holder
 from .evidence.sites import Stack, UserCode, all_frames, place
-from .history import layers
+from .history import layers, natural_order
 from .probes.patching import Noticed, patched
 
 
@@ -99,6 +99,8 @@ class Leaf:
     # Whether it has had a gradient other than zero: after a backward, and at an optimizer's step.
     fed: bool = False
     trained: bool = False
+    # From the start, as for the forbidden transitions of a CRF.
+    has_infinities: bool = False
 
 
 class Training:
@@ -156,7 +158,7 @@ class Training:
         new = [tensor for tensor in tensors if id(tensor) not in self.leaves]
         for tensor in new:
             forget = functools.partial(lambda key, _: self.leaves.pop(key, None), id(tensor))
-            self.leaves[id(tensor)] = Leaf(weakref.ref(tensor, forget))
+            self.leaves[id(tensor)] = Leaf(weakref.ref(tensor, forget), has_infinities=not values.is_finite(tensor))
         return bool(new)
 
     def leaf(self, tensor: torch.Tensor) -> Leaf:
@@ -182,7 +184,9 @@ class Training:
             leaf = self.leaves.get(id(tensor))
             if leaf is not None and not leaf.name:
                 leaf.name = holder.path
-        named = sorted((leaf for leaf in list(self.leaves.values()) if leaf.name), key=lambda leaf: _natural(leaf.name))
+        named = sorted(
+            (leaf for leaf in list(self.leaves.values()) if leaf.name), key=lambda leaf: natural_order(leaf.name)
+        )
         for leaf, layer in zip(named, layers([leaf.name for leaf in named]), strict=True):
             leaf.layer = layer
 
@@ -247,8 +251,3 @@ class Training:
             for owner, name, notice in notices:
                 stack.enter_context(patched(owner, name, Noticed(owner, name, notice)))
             yield
-
-
-def _natural(name: str) -> list[str]:
-    """Sorts `layers[2]` before `layers[10]`."""
-    return ["".join(run).zfill(8) if digits else "".join(run) for digits, run in itertools.groupby(name, str.isdigit)]

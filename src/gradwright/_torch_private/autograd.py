@@ -68,15 +68,15 @@ class Saved:
 
     name: str
     tensor: torch.Tensor
-    _raw: Any
 
-    @property
-    def overwritten(self) -> bool:
-        try:
-            self._raw.unpack()
-        except RuntimeError as error:
-            return "modified by an inplace operation" in str(error)
-        return False
+
+def is_overwritten(node: Node, saved: Saved) -> bool:
+    """A list is unpacked as a whole, so the version in the error says which of it was meant."""
+    try:
+        getattr(node, "saved_tensors" if function_class(node) else f"_saved_{saved.name}")
+    except RuntimeError as error:
+        return f"is at version {saved.tensor._version};" in str(error)
+    return False
 
 
 _SAVED_NAMES: dict[type, tuple[str, ...]] = {}
@@ -96,7 +96,7 @@ def saved_by(node: Node) -> list[Saved]:
             continue
         for raw in slots if isinstance(slots, tuple) else (slots,):
             if raw is not None and raw.unpack_hook is None and isinstance(data := raw.data, torch.Tensor):
-                found.append(Saved(name, data, raw))
+                found.append(Saved(name, data))
     return found
 
 

@@ -25,7 +25,12 @@ MESSAGE = "has been modified by an inplace operation"
 def failed_node(backward: Backward, failed: Stamp | None) -> tuple[Node, torch.Tensor | None] | None:
     """The node that raised, and the overwritten tensor. A write into a view keeps what it saved out of sight."""
     nodes = [node for node in reversed(backward.graph.operations) if failed is None or stamp_of(node) is failed]
-    found = ((node, saved.tensor) for node in nodes for saved in private.saved_by(node) if saved.overwritten)
+    found = (
+        (node, saved.tensor)
+        for node in nodes
+        for saved in private.saved_by(node)
+        if private.is_overwritten(node, saved)
+    )
     return next(found, (nodes[0], None) if nodes and failed is not None else None)
 
 

@@ -122,7 +122,7 @@ class Growth:
             before = "before any update" if run.step == 1 else "although its last gradient was finite"
             advice = "Look at how it is initialised, loaded or updated. torch.empty and torch.Tensor(n) give any bytes."
             return codes.BAD_UPDATE(f"`{name}` holds {what} in step {run.step}, {before}", cause, help=advice)
-        message = f"{optimiser.kind} made `{name}` {what} in step {optimiser.last.step}, from a finite gradient"
+        message = f"{optimiser.kind} made `{name}` {what} by step {optimiser.last.step}, from a finite gradient"
         stepped = place(optimiser.last.stack, "the update")
         epsilon = min((group["eps"] for group in optimiser.groups if isinstance(group.get("eps"), float)), default=None)
         if epsilon is not None and (epsilon == 0 or (weight.dtype == torch.float16 and epsilon < 1e-4)):

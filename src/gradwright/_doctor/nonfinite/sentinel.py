@@ -174,14 +174,33 @@ class Sentinel:
         for optimiser in run.training.optimisers:
             norm = math.hypot(*(by_id.get(id(parameter), 0.0) for parameter in optimiser.parameters))
             optimiser.peak_norm = norm if norm else optimiser.peak_norm
+        if len(by_id) < len(weights) and not self._loss_spoiled:
+            self._check_weights()
         gradients.pop("", None)
         layers = by_layer([layer for layer, _ in weights], norms)
         run.ledger.history.add(Sample(run.step, self._loss, gradients, layers, run.stamps.nodes_alive()))
 
     def _spoiled_weight(self) -> torch.Tensor | None:
         owners = self._run.training.owners()
-        weights = (t for leaf, t in self._live() if isinstance(t, torch.nn.Parameter) or id(t) in owners or leaf.fed)
-        return next((tensor for tensor in weights if not values.is_finite(tensor)), None)
+        for leaf, tensor in self._live():
+            is_weight = isinstance(tensor, torch.nn.Parameter) or id(tensor) in owners or leaf.fed
+            if (
+                is_weight
+                and not values.is_finite(tensor)
+                and (not leaf.has_infinities or values.worst(tensor) == "NaN")
+            ):
+                return tensor
+        return None
+
+    def _check_weights(self) -> None:
+        """A weight that the loss doesn't read, such as an unused row of an embedding, is spoiled in silence."""
+        run = self._run
+        weight = None if self._weights_spoiled or self._latest else self._spoiled_weight()
+        if weight is not None and run.step > 1:
+            self._weights_spoiled = True
+            symptom = f"`{run.training.name_of(weight)}` is {values.worst(weight)} by step {run.step - 1}"
+            finding = self._pending or self._growth.diagnose(None, symptom) or self._growth.bad_update(weight)
+            self._report(finding, run.step - 1)
 
     def _symptom(self, reaches: str, what: str, trace: Callable[[], Origin], *, is_loss: bool) -> None:
         run, latest = self._run, self._latest
@@ -264,16 +283,10 @@ class Sentinel:
             )
 
     def run_ended(self) -> None:
-        if self._latest is not None:
-            return
         run = self._run
-        weight = self._spoiled_weight()
-        if self._pending is not None and not run.training.made:
+        if self._latest is None and self._pending is not None and not run.training.made:
             # With no optimizer, the gradient itself is what the script is after.
-            run.report(self._pending, self._last_symptom)
-        elif weight is not None and run.step > 1:
-            symptom = f"`{run.training.name_of(weight)}` is {values.worst(weight)} at the end"
-            finding = self._pending or self._growth.diagnose(None, symptom) or self._growth.bad_update(weight)
-            run.report(finding, run.step - 1)
-        else:
+            self._report(self._pending, self._last_symptom)
+        self._check_weights()
+        if self._latest is None:
             run.report(self._growth.still_finite(), run.step - 1)
