@@ -201,6 +201,11 @@ def test_right_higher_derivatives(forward, backward, order):
     assert said(saving(forward, backward), rand(9), order=order) == []
 
 
+def test_second_derivatives_that_are_nan():
+    fn = saving(lambda x: x.relu() ** 2, lambda g, x: 2 * g * (x.square() * (x > 0)).sqrt())
+    assert said(fn, rand(9)) == [] and "NaN" in said(fn, rand(9), order=2)[0][2]
+
+
 def test_once_differentiable_is_loud_and_so_no_note():
     fn = function(lambda ctx, x: 2 * x, torch.autograd.function.once_differentiable(lambda ctx, g: 2 * g), "Fn")
     assert said(fn, rand(3)) == []

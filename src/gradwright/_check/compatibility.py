@@ -1,5 +1,6 @@
 """Where a Function works, found by trying it there."""
 
+import inspect
 import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -145,7 +146,8 @@ def rows(subject: Subject, second: Obstacle | None) -> Iterator[Row]:
         f'@torch.amp.custom_bwd(device_type="{device}") on backward.'
     )
     yield _row("autocast", trials.autocast, advice)
-    advice = "Compile a subclass without jvp, or allow a graph break." if has_jvp(function) else _TORCH_ONLY
+    advice = "Make forward and backward static methods." if inspect.ismethod(function.forward) else _TORCH_ONLY
+    advice = "Compile a subclass without jvp, or allow a graph break." if has_jvp(function) else advice
     yield _row("torch.compile", trials.compile, advice)
     yield _row("portable back end", lambda: trials.backend("portable"), 'Use backend="native".')
     yield _row("native back end", lambda: trials.backend("native"), _TORCH_ONLY)

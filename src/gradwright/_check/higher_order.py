@@ -50,7 +50,8 @@ def _blamed(subject: Subject, held: list[Held], name: str) -> Obstacle:
             saves = (n for n in source.nodes(method) if isinstance(n, ast.Attribute) and n.attr == "save_for_backward")
             place = source.at(method, next(saves, None)) if tensor.saved else stored_at(function, tensor.name)
             return Obstacle(f"backward reads {tensor.name}, which has no graph back to {name}", place, _RECOMPUTE, True)
-    return Obstacle(f"backward loses its dependence on {name}", defined_at(backward_of(function)), _USE_TORCH, True)
+    reason = f"autograd doesn't see how backward really depends on {name}"
+    return Obstacle(reason, defined_at(backward_of(function)), _USE_TORCH, True)
 
 
 def obstacle(subject: Subject, held: list[Held], order: int, tolerance: float, quick: bool) -> Obstacle | None:
@@ -62,9 +63,12 @@ def obstacle(subject: Subject, held: list[Held], order: int, tolerance: float, q
     for _ in range(order - 1):
         try:
             mapping = Backward(mapping)
-            mapping.pull(mapping.point, mapping.cotangents())
+            values, grads = mapping.values(mapping.point), mapping.pull(mapping.point, mapping.cotangents())
         except Exception as error:
             return Obstacle(f"it raises {summary(error)}", blame(error) or defined_at(backward), _USE_TORCH)
+        if all(value.isfinite().all() for value in values) and any(g is not None and g.isnan().any() for g in grads):
+            advice = "Keep backward away from operations with no slope there, such as a square root of 0."
+            return Obstacle("they are NaN on this example", defined_at(backward), advice)
         every = pairs(mapping)
         widest = max((len(pair.outputs) for pair in every), default=0)
         for pair in (pair for pair in every if not quick or len(pair.outputs) == widest):

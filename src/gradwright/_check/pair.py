@@ -1,6 +1,7 @@
 """One input and some outputs of a mapping, as a map between flat float64 vectors."""
 
 import math
+import re
 from collections.abc import Sequence
 
 import torch
@@ -77,10 +78,11 @@ class Pair:
         return found if found is not None and len(found) == self.size else x.new_full((self.size,), math.nan)
 
     def output_element(self, index: int) -> str:
-        """`output[1, 2]`, for an index into `value`."""
+        """`output[1, 2]` or `outputs[0][1, 2]`, for an index into `value`."""
         for k, size in zip(self.outputs, self._sizes, strict=True):
             if index < size:
-                return element(self.mapping.output_name(k).removeprefix("the "), self.results[k], index)
+                name = self.mapping.output_name(k).removeprefix("the ")
+                return element(re.sub(r" (\d+)", r"s[\1]", name), self.results[k], index)
             index -= size
         raise IndexError(index)
 

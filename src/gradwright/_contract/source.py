@@ -111,14 +111,17 @@ def first_write(method: Any) -> Location:
     return at(method, None)
 
 
+@functools.lru_cache(maxsize=256)
+def _parameters(code: types.CodeType) -> tuple[tuple[str, ...], str]:
+    arguments = inspect.getargs(code)
+    return tuple(arguments.args[: code.co_argcount]), arguments.varargs or "args"
+
+
 def parameter_names(method: Any, count: int, skip: int) -> list[str]:
     """Names for `count` positional arguments, after the first `skip` parameters."""
-    try:
-        parameters = list(inspect.signature(method).parameters.values())
-    except (TypeError, ValueError):
-        parameters = []
-    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)][skip:]
-    rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "args")
+    code = code_of(method)
+    names, rest = _parameters(code) if code else ((), "args")
+    names = names[skip + inspect.ismethod(method) :]
     return [*names, *(f"{rest}[{i}]" for i in range(count - len(names)))][:count]
 
 
