@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from gradwright._torch_private import autograd as private
+from gradwright._torch_private.functions import next_node_number
 
 
 class Counting(TorchFunctionMode):
@@ -58,7 +59,7 @@ def test_compiled_code_announces_itself():
 
 
 def test_nodes():
-    x, number = rand(2), private.next_sequence_number()
+    x, number = rand(2), next_node_number()
     node = x.exp().grad_fn
     leaf = node.next_functions[0][0]
     assert private.sequence_number(node) == number < private.sequence_number(leaf)
@@ -73,10 +74,9 @@ def test_asking_for_a_views_node_makes_none():
     view = base[:2]
     assert private.node_of(view) is view.grad_fn
     base.add_(1)
-    number = private.next_sequence_number()
+    number = next_node_number()
     assert private.node_of(view) is base.grad_fn
-    assert private.base_of(view) is private.base_of(base) is base
-    assert private.next_sequence_number() == number
+    assert next_node_number() == number
 
 
 def test_saved_tensors_are_read_unchecked():

@@ -180,3 +180,8 @@ def test_a_report_has_every_key_of_format_1(folder):
     folder.write("x = torch.ones(2, requires_grad=True).exp()\nx += 1\nx.sum().backward()\n", loop=True)
     folder.doctor("train.py")
     assert json.loads((folder.path / "report.json").read_text().replace(f"{folder.path}/", "")) == sample
+
+
+def test_the_example_of_the_manual(folder):
+    folder.doctor(str(Path(__file__).parents[2] / "examples" / "doctor" / "train.py"))
+    assert [code for code, _, _ in folder.causes()] == ["GW321", "GW331"]

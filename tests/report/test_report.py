@@ -154,3 +154,10 @@ def test_reports_do_not_import_torch():
     assert (
         run_python("import sys, gradwright; gradwright.Report().to_html(); print('torch' in sys.modules)") == "False\n"
     )
+
+
+def test_code_in_a_message_is_set_as_code_and_stays_text():
+    finding = gw.Finding("leak", "GW331", "warning", "`a<b>` grows", help="Write:\n    x = y < 1")
+    page = gw.Report([finding]).to_html()
+    assert "<code>a&lt;b&gt;</code> grows" in page
+    assert "<code>x = y &lt; 1</code>" in page

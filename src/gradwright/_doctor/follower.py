@@ -5,7 +5,7 @@ import collections
 import torch
 
 from .._torch_private import version
-from .._torch_private.autograd import base_of
+from .._torch_private.functions import base_of
 from .diagnoses.cuts import Cuts
 from .diagnoses.silent_writes import SilentWrites
 from .evidence import values
@@ -63,7 +63,7 @@ class Follower:
             run.schedule.hazards |= self._is_hazard(op)
             for tensor, old in zip(op.inputs, op.versions, strict=True):
                 if version(tensor) != old and values.is_readable(tensor) and (site := run.user.innermost(op.frame)):
-                    run.writes.add(Write(tensor.data_ptr(), old, site, op.spelling, base_of(tensor) is not tensor))
+                    run.writes.add(Write(tensor.data_ptr(), old, site, op.spelling, base_of(tensor) is not None))
             if self._cuts.operation_ran(op):
                 self._routine[id(op.frame.f_code), op.frame.f_lasti] += 1
             self._silent.operation_ran(op)

@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from .._contract.observe import observing
 from .._torch_private import autograd as private
-from .._torch_private.functions import never_compile
+from .._torch_private.functions import never_compile, next_node_number
 from .diagnoses import inplace, stale_graph
 from .diagnoses.cuts import Cuts
 from .diagnoses.exceptions import Crash
@@ -162,7 +162,7 @@ class Session:
             return None
         roots, _, retains, creates_graph = args[:4]
         accumulates = bool(kwargs.get("accumulate_grad"))
-        sequence = private.next_sequence_number()
+        sequence = next_node_number()
         record = Pass(
             run.user.stack(), run.step, accumulates, retains, creates_graph, sequence, run.training.last_update
         )

@@ -17,8 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .._findings.finding import Location
 from .._torch_private import module_parts
-from .._torch_private.autograd import next_sequence_number
-from .._torch_private.functions import never_compile
+from .._torch_private.functions import never_compile, next_node_number
 from .evidence import holders, source, values
 from .evidence.holders import Holder
 from .evidence.sites import Stack, UserCode, all_frames, place
@@ -143,7 +142,7 @@ class Training:
     def updating(self, optimiser: Optimiser, step: int) -> None:
         self.last_update = next(self._updates)
         optimiser.updates += 1
-        optimiser.last = Update(self.last_update, next_sequence_number(), self._user.stack(), step)
+        optimiser.last = Update(self.last_update, next_node_number(), self._user.stack(), step)
 
     def birth(self, module: torch.nn.Module, name: str) -> Birth | None:
         """None for a copy, and for a parameter from before the watch."""

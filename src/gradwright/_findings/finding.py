@@ -34,10 +34,12 @@ def defined_at(function: Any) -> Location:
     code = getattr(inspect.unwrap(function), "__code__", None)
     if code is None:
         return NOWHERE
-    line = code.co_firstlineno
-    while linecache.getline(code.co_filename, line).lstrip().startswith("@"):
-        line += 1
-    return Location(code.co_filename, line)
+    first = code.co_firstlineno
+    lines = linecache.getlines(code.co_filename)[first - 1 :]
+    # The code starts at its first decorator, which may run over several lines or have comments after it.
+    decorated = bool(lines) and lines[0].lstrip().startswith("@")
+    defs = (first + i for i, text in enumerate(lines) if decorated and text.lstrip().startswith(("def ", "async def ")))
+    return Location(code.co_filename, next(defs, first))
 
 
 def method_at(model: Any, method: str = "forward") -> Location:

@@ -2,6 +2,7 @@
 
 import functools
 import linecache
+import re
 import uuid
 from pathlib import Path
 
@@ -24,6 +25,12 @@ def _excerpt(place: Location, around: int) -> list[tuple[int, str]]:
     return lines
 
 
+def _pieces(text: str) -> list[tuple[str, bool]]:
+    """Each with whether it is code: what stands in backticks, or indented on a line of its own."""
+    parts = re.split(r"`([^`\n]+)`|(?<=\n    )(.+)", text)
+    return [(part, index % 3 > 0) for index, part in enumerate(parts) if part]
+
+
 @functools.cache
 def _template() -> jinja2.Template:
     environment = jinja2.Environment(
@@ -33,7 +40,7 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
         undefined=jinja2.StrictUndefined,
     )
-    return environment.get_template("report.html", globals={"excerpt": _excerpt, "box": drawing})
+    return environment.get_template("report.html", globals={"excerpt": _excerpt, "pieces": _pieces, "box": drawing})
 
 
 def render(

@@ -9,6 +9,8 @@ import torch
 import torch.fx.traceback
 from torch.overrides import TorchFunctionMode
 
+from .functions import backward_pass, base_of
+
 Node: TypeAlias = Any
 
 # Each is (owner, name): a function that torch looks up by name whenever it needs it.
@@ -27,8 +29,6 @@ PLAIN_HINT = (
     "with torch.autograd.set_detect_anomaly(True, check_nan=False)."
 )
 
-# Counts the nodes that this thread has made.
-next_sequence_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 without_torch_function: Callable[[], Any] = torch._C.DisableTorchFunction
 
 
@@ -52,14 +52,10 @@ def is_leaf_node(node: Node) -> bool:
 
 def node_of(tensor: torch.Tensor) -> Node | None:
     """`grad_fn`, but its base's for a view of overwritten memory: asking that view makes a node, or raises."""
-    base = tensor._base
+    base = base_of(tensor)
     if base is not None and not tensor.is_inference() and tensor._version:
         return base.grad_fn
     return tensor.grad_fn
-
-
-def base_of(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor if tensor._base is None else tensor._base
 
 
 @dataclass(frozen=True)
@@ -139,7 +135,7 @@ def default_device_mode() -> TorchFunctionMode | None:
 
 
 def in_backward() -> bool:
-    return bool(torch._C._current_graph_task_id() != -1)
+    return backward_pass() != -1
 
 
 def script_as(stand_in: Callable[..., Any], original: Callable[..., Any]) -> Callable[[], Any]:

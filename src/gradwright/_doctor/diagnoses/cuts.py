@@ -12,6 +12,7 @@ from ..._findings.finding import Finding, Location
 from ..._torch_private import autograd as private
 from ..._torch_private import inside_forward
 from ..._torch_private.autograd import Node
+from ..._torch_private.functions import next_node_number
 from .. import codes
 from ..evidence import flow, rewrite, source
 from ..evidence.graph import children, leaves
@@ -192,7 +193,7 @@ class Cuts:
         if key not in self._cuts:
             if len(self._cuts) >= _MOST_CUTS:
                 return None
-            self._cuts[key] = Cut(stack, op.name, how, 0, private.next_sequence_number())
+            self._cuts[key] = Cut(stack, op.name, how, 0, next_node_number())
         self._cuts[key].sources |= sources
         return self._cuts[key]
 

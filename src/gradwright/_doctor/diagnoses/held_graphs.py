@@ -19,7 +19,7 @@ from ..evidence import holders, rewrite, source, values
 from ..evidence.graph import Graph, children
 from ..evidence.holders import Holder
 from ..evidence.sites import Stack, place, places
-from ..probes.stamps import Generation, made_at, stamp_of, step_of
+from ..probes.stamps import made_at, stamp_of, step_of
 from ..run import Backward, Run
 from ..wording import count, size, with_code
 from . import detaching
@@ -29,6 +29,10 @@ _SUSPICIOUS, _CERTAIN = 12, 100
 _MOST_SEARCHES = 6
 # What a node weighs without its saved tensors, roughly.
 _NODE_BYTES = 400
+
+
+class _Token:
+    """Kept in a node's metadata, since a node has no weak references."""
 
 
 @dataclass(eq=False)
@@ -68,7 +72,7 @@ class HeldGraphs:
         self._threshold, self._searches = _SUSPICIOUS, 0
         # Variables that are known to hold graphs for a backward.
         self._in_use: set[str] = set()
-        self._largest_step = 0
+        self._largest_step, self._was_large = 0, False
         self._gap = 128
         run.stamps.countdown[0] = self._gap
 
@@ -77,7 +81,8 @@ class HeldGraphs:
 
     def step_ended(self, backward: Backward | None) -> None:
         run = self._run
-        if run.deep:
+        if run.deep or self._was_large:
+            self._was_large = False
             self._largest_step = max(self._largest_step, sum(nodes for _, nodes in run.stamps.generation.alive()))
         self._gap = run.stamps.countdown[0] = max(32, 3 * self._largest_step // 2) if run.step > 1 else 128
         self._settle_within()
@@ -155,13 +160,13 @@ class HeldGraphs:
         growth = f"{count(round(len(old) / len(steps)), 'node')} and about {weight}"
         finding = self._held(holder, node, f"keeps the graph of every step alive: {growth} more in each", backward)
         oldest = next(n for n in reversed(old) if step_of(n) == sorted(steps)[1])
-        return self._suspect(finding, oldest, len(run.stamps.generations) - 1, holder)
+        return self._suspect(finding, [oldest], len(run.stamps.generations) - 1, holder)
 
-    def _suspect(self, finding: Finding, node: Node, held: int, holder: Holder) -> _Suspicion:
-        # A node has no weak references. Its metadata dies with it.
-        token = node.metadata["gradwright.alive"] = Generation(self._run.stamps, 0)
+    def _suspect(self, finding: Finding, nodes: Sequence[Node], held: int, holder: Holder) -> _Suspicion:
+        token = nodes[0].metadata["gradwright.alive"] = _Token()
         suspicion = _Suspicion(finding, self._run.step, weakref.ref(token), held, holder.name)
-        node.register_prehook(suspicion.used)
+        for node in nodes:
+            node.register_prehook(suspicion.used)
         return suspicion
 
     def _held(self, holder: Holder, node: Node, what: str, backward: Backward | None = None) -> Finding:
@@ -255,6 +260,7 @@ class HeldGraphs:
             return
         if sum(nodes for _, nodes in run.stamps.generation.alive()) < max(24, self._largest_step):
             return
+        self._was_large = True
         for group in _groups(holders.graphs(run.look())):
             holder, node = group[-1]
             if holder.name in self._in_use or holder.scope == "forward" or step_of(node) != run.step:
@@ -266,7 +272,7 @@ class HeldGraphs:
                 finding = self._held(
                     holder, node, f"collects graphs that no backward uses: about {each} for each entry"
                 )
-                self._within = self._suspect(finding, pieces[0], 0, holder)
+                self._within = self._suspect(finding, pieces, 0, holder)
                 return
 
     def _pieces(self, group: list[tuple[Holder, Node]]) -> list[Node]:

@@ -17,7 +17,7 @@ from ..._findings.finding import Finding, Location
 from ..._torch_private import autograd as private
 from ..._torch_private import inside_forward, version
 from ..._torch_private.autograd import Node
-from ..._torch_private.functions import backward_of
+from ..._torch_private.functions import backward_of, next_node_number
 from .. import codes
 from ..evidence import rewrite, source, values
 from ..evidence.graph import operation
@@ -135,7 +135,7 @@ class SilentWrites:
             with run.guarded():
                 if values.is_readable(tensor) and tensor.is_contiguous():
                     size, value = tensor.numel() * tensor.element_size(), values.fingerprint(tensor)
-                    self._first_writes.append(_FirstWrite(write, private.next_sequence_number(), size, value))
+                    self._first_writes.append(_FirstWrite(write, next_node_number(), size, value))
 
     def arm(self, backward: Backward) -> None:
         """Compare as each node runs: some never do, and sharding restores a layer's weights only then."""

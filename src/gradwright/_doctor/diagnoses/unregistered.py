@@ -1,6 +1,8 @@
 """Why no optimizer has a tensor that gets gradients. Often that is on purpose, so each reason needs evidence."""
 
 import ast
+import functools
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -49,17 +51,6 @@ class Unregistered:
     def module_of(self, leaf: torch.Tensor) -> torch.nn.Module | None:
         return self._homes[id(leaf)][0] if id(leaf) in self._homes else None
 
-    def is_held(self, leaf: torch.Tensor) -> bool:
-        return id(leaf) in self._holders
-
-    def _trained_roots(self, leaf: torch.Tensor) -> bool:
-        """Whether it is part of a model of which an optimizer has another part."""
-        for _, module in self._modules:
-            ids = {id(parameter) for parameter in module.parameters()}
-            if id(leaf) in ids and not ids.isdisjoint(self._owners):
-                return True
-        return False
-
     def _derived(self, leaf: torch.Tensor) -> Finding | None:
         """`nn.Parameter(...).to(...)` is a plain tensor with the parameter hidden behind it."""
         for holder, node in holders.graphs(self._found):
@@ -80,7 +71,7 @@ class Unregistered:
         birth = run.training.birth(module, name) if module is not None else None
         if not held:
             return self._derived(leaf)
-        registered = module is not None and self._trained_roots(leaf)
+        registered = module is not None and self._shares_model(leaf, self._owners)
         attribute = next((h.unregistered for h in held if h.unregistered), None)
         if attribute is not None and not registered and all(h.unregistered or h.scope for h in held):
             if any(h.keys or h.base != attribute.base for h in held if h.unregistered):
@@ -95,7 +86,7 @@ class Unregistered:
         late = [
             o
             for o in run.training.optimisers
-            if o.number <= birth.optimisers and self._shares_model(leaf, o.parameters)
+            if o.number <= birth.optimisers and self._shares_model(leaf, map(id, o.parameters))
         ]
         if late:
             return codes.NOT_OPTIMISED(
@@ -117,10 +108,14 @@ class Unregistered:
         """Whether the optimizers train modules at all. If they train an input, the network is fixed on purpose."""
         return any(key in self._homes for key in self._owners)
 
-    def _shares_model(self, leaf: torch.Tensor, parameters: list[torch.Tensor]) -> bool:
-        theirs = set(map(id, parameters))
-        models = ({id(parameter) for parameter in module.parameters()} for _, module in self._modules)
-        return any(id(leaf) in ids and not ids.isdisjoint(theirs) for ids in models)
+    @functools.cached_property
+    def _models(self) -> list[set[int]]:
+        return [{id(parameter) for parameter in module.parameters()} for _, module in self._modules]
+
+    def _shares_model(self, leaf: torch.Tensor, parameters: Iterable[int]) -> bool:
+        """Whether `leaf` is part of a model that has one of these too."""
+        theirs = set(parameters)
+        return any(id(leaf) in ids and not ids.isdisjoint(theirs) for ids in self._models)
 
     def _plain_tensor(self, attribute: Holder) -> Finding | None:
         store = source.store_of(attribute, self._run.user.files, with_graph=False)

@@ -1,6 +1,7 @@
 """Which frames are the user's, and the places in their code."""
 
 import itertools
+import linecache
 import os
 import sys
 import sysconfig
@@ -90,6 +91,8 @@ class UserCode:
             owned = self.owns_file(code.co_filename, module if isinstance(module, str) else "")
             if owned:
                 self.files[code.co_filename] = None
+                # Read now, since the user may edit the file during a long run.
+                linecache.getlines(code.co_filename)
             if len(self._tables) > _MOST_CODES:
                 self._tables.clear()
             entry = self._tables[id(code)] = (code, {} if owned else None)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..._torch_private.autograd import base_of
+from ..._torch_private.functions import base_of
 from ..evidence import values
 from ..probes.operations import Operation
 from ..run import Run
@@ -17,6 +17,11 @@ _FILLERS = ("full", "full_like", "new_full", "fill", "masked_fill", "where", "se
 _CONVERTERS = ("tensor", "as_tensor", "asarray", "new_tensor")
 # Looking for a data set's variable is slow, and a mask may be made from NumPy in every step.
 _MOST_SEARCHES = 8
+
+
+def _whole(tensor: torch.Tensor) -> torch.Tensor:
+    base = base_of(tensor)
+    return tensor if base is None else base
 
 
 class Trails:
@@ -55,7 +60,7 @@ class Trails:
             # A library fills it next.
             return
         for output in filter(values.is_float, op.outputs):
-            if not op.in_place and any(base_of(output) is base_of(t) for t in op.inputs[:1]):
+            if not op.in_place and any(_whole(output) is _whole(tensor) for tensor in op.inputs[:1]):
                 continue
             self._run.schedule.spend(15 + output.numel() / 5000)
             if not values.is_finite(output):

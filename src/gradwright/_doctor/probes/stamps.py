@@ -16,7 +16,7 @@ import torch
 
 from ..._findings.finding import Location
 from ..._torch_private import autograd as private
-from ..._torch_private.functions import never_compile
+from ..._torch_private.functions import never_compile, next_node_number
 from ..evidence.sites import Site, Stack, UserCode
 from .patching import patched
 
@@ -161,7 +161,7 @@ class Stamps:
         if self.forward_start is not None:
             site.in_forward = True
         elif site.in_forward:
-            self.forward_start = private.next_sequence_number() - 1
+            self.forward_start = next_node_number() - 1
             if self.whole_stacks:
                 with self._guarded():
                     self.on_forward()

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 
 from ..._torch_private import version
-from ..._torch_private.autograd import base_of, without_torch_function
-from ..._torch_private.functions import never_compile
+from ..._torch_private.autograd import without_torch_function
+from ..._torch_private.functions import base_of, never_compile
 from ..evidence import values
 from ..evidence.sites import Site, UserCode
 from .patching import Noticed, patched
@@ -79,7 +79,7 @@ class WriteLog:
                     site = innermost(caller(2))
                     if site is None:
                         return
-                    write = Write(tensor.data_ptr(), version(tensor), site, name, base_of(tensor) is not tensor)
+                    write = Write(tensor.data_ptr(), version(tensor), site, name, base_of(tensor) is not None)
                 self.add(write)
                 if site.writes < _NEW:
                     site.writes += 1
