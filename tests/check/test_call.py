@@ -53,7 +53,7 @@ def test_wrong_usage(arguments, options, message):
 
 
 def test_nothing_to_compare_does_not_pass():
-    assert not gw.check(Square, rand(0)).ok
+    assert not gw.check(function(lambda ctx, x: x[:0], lambda ctx, grad: None), rand(3)).ok
     assert not gw.check(Square, torch.eye(2).to_sparse()).ok
 
 

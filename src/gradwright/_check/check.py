@@ -1,5 +1,6 @@
 """`gw.check`."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -14,6 +15,7 @@ from .._findings.codes import USAGE
 from .._findings.errors import GradwrightError, summary
 from .._findings.finding import Finding, blame, defined_at
 from . import (
+    elsewhere,
     frozen_inputs,
     gradient,
     higher_order,
@@ -21,16 +23,19 @@ from . import (
     jvp,
     layout,
     leak,
+    nested_inputs,
     nonfinite,
     placeholder,
     repeatable,
+    reused_buffer,
     unused_output,
 )
 from .comparison import TOLERANCE
 from .isolation import isolated
+from .raised import raised_at
 from .report import CheckReport
 from .subject import Subject, in_best_precision
-from .watched import Held, Watch, Watched, watch
+from .watched import Held, Watch, Watched, watch, writes_elsewhere
 
 
 def _function_of(given: Any) -> Any:
@@ -79,32 +84,49 @@ class _Check:
         try:
             self.findings += rule()
         except Exception as error:
-            if (line := blame(error)) is None and not isinstance(error, RuntimeError):
+            if blame(error) is None and not isinstance(error, RuntimeError):
                 raise
             message = f"{what} could not be checked: {self._subject.name} raised {summary(error)}"
-            self.findings.append(codes.UNDECIDED(message, line, help="See that it can run more than once."))
+            self.findings.append(codes.UNDECIDED(message, raised_at(error), help="See that it can run more than once."))
         self._subject.state.restore()
 
-    def run(self) -> None:
-        subject = self._subject
+    def run(self, given: tuple[Any, ...]) -> None:
+        subject, known = self._subject, {finding.code for finding in self.findings}
         for index, finding in enumerate(self.findings):
             if finding.code == codes.OUTPUT_ON_CTX.number:
                 self.findings[index] = dataclasses.replace(finding, message=finding.message + leak.measured(subject))
                 break
+        self._attempt("overwrites", lambda: [f for f in writes_elsewhere(subject) if f.code not in known])
         self._attempt("NaN", lambda: nonfinite.judge(subject))
         precise = in_best_precision(subject)
         self._attempt("the gradient", lambda: self._derivatives(precise))
         self._attempt("state between calls", lambda: interleaved.judge(subject))
+        if not self._has(codes.SHARED_STATE):
+            self._attempt("reused buffers", lambda: reused_buffer.judge(subject))
         if not self._has(codes.SAVED_OVERWRITTEN):
             self._attempt("a second backward", lambda: repeatable.judge(subject))
         self._attempt("other layouts", lambda: layout.judge(precise, self._has(codes.GRADIENT_OVERWRITTEN)))
         self._attempt("unused outputs", lambda: unused_output.judge(subject))
         self._attempt("frozen inputs", lambda: frozen_inputs.judge(subject))
+        self._attempt("nested inputs", lambda: nested_inputs.judge(subject, given))
         self._attempt("placeholders", lambda: placeholder.judge(subject))
+
+    def _with_variety(self, subject: Subject, first: gradient.Gradient, tolerance: float) -> list[Finding]:
+        """The findings for a gradient that has passed on the example, once other values have been tried."""
+        if (varied := elsewhere.off_uniform(subject)) is not None:
+            # The Function need not run there.
+            with contextlib.suppress(Exception):
+                second = gradient.judge(varied, False, tolerance).findings
+                if wrong := [finding for finding in second if finding.code == codes.WRONG_GRADIENT.number]:
+                    when = ". The example hides that, with an input whose elements are all alike"
+                    return [dataclasses.replace(finding, message=finding.message + when) for finding in wrong]
+        return [*first.findings, *elsewhere.judge(subject, first.exact, tolerance)]
 
     def _derivatives(self, subject: Subject) -> Iterable[Finding]:
         tolerance = _tolerance(subject)
         first = gradient.judge(subject, self._surrogate, tolerance)
+        if all(finding.severity == "note" for finding in first.findings) and not self._surrogate:
+            first.findings = self._with_variety(subject, first, tolerance)
         yield from first.findings
         self.scope = f"gradient for {', '.join(subject.names)}"
         if first.exact and not first.differs and all(finding.severity == "note" for finding in first.findings):
@@ -136,6 +158,8 @@ def check(function: Any, args: Any, *, surrogate: bool = False, order: int = 1) 
     function, args = _function_of(function), _arguments(args)
     if type(order) is not int or order < 1:
         raise GradwrightError(USAGE(f"`order` is {order!r}", help="Give the highest derivative, from 1 up."))
+    if not isinstance(surrogate, bool):
+        raise GradwrightError(USAGE(f"`surrogate` is {surrogate!r}", help="Give True or False."))
     floating = [position for position, arg in enumerate(args) if is_differentiable(arg)]
     asked = [position for position in floating if args[position].requires_grad]
     sources = [position for position in asked or floating if args[position].layout is torch.strided]
@@ -160,6 +184,6 @@ def check(function: Any, args: Any, *, surrogate: bool = False, order: int = 1) 
             watched.findings = [finding for finding in watched.findings if finding.code != codes.RAISES.number]
         work = _Check(subject, watched, surrogate, order)
         if watched.grads is not None:
-            work.run()
+            work.run(args)
     runnable = subject if watched.grads is not None else None
     return CheckReport(findings + work.findings, subject.name, watched.held, work.scope, runnable)

@@ -205,7 +205,10 @@ class Comparison:
         signs = torch.where(first.gradient == 0, noise(site.x, seed + 3), first.gradient).sign()
         slope = site.slope(self._restrict(slope.direction.abs() * signs.nan_to_num(0.0)), slope.step)
         yield project(slope, weights.abs() * slope.value.sign() * slope.trusted, aligned=True)
-        yield project(slope, noise(site.y, seed + 4) * slope.trusted)
+        # A lone output must get both signs.
+        others = noise(site.y, seed + 4)
+        others[0] = others[0].copysign(-weights[0])
+        yield project(slope, others * slope.trusted)
 
     def _confirmed(self, found: Projection) -> bool:
         """The slope must be the sum of those along two random parts of the direction, at another step. Noise isn't."""

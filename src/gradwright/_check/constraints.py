@@ -9,6 +9,8 @@ from torch import Tensor
 from .mapping import noise
 from .pair import Pair, flat, shaped
 
+_NORMALISED = "summing to one", "of unit length"
+
 
 def _nearly(a: Tensor, b: Tensor) -> bool:
     return bool((a - b).abs().max() <= 1e-5 * b.abs().max())
@@ -25,9 +27,13 @@ def _tangents(x: Tensor) -> Iterator[tuple[str, Callable[[Tensor], Tensor]]]:
     if x.dim() >= 1 and x.shape[-1] > 1 and not x.is_complex():
         ones = torch.ones_like(x[..., 0])
         if _nearly(x.sum(-1), ones):
-            yield "summing to one", lambda v: v - x * v.sum(-1, keepdim=True)
+            yield _NORMALISED[0], lambda v: v - x * v.sum(-1, keepdim=True)
         if _nearly(x.square().sum(-1), ones):
-            yield "of unit length", lambda v: v - x * (v * x).sum(-1, keepdim=True)
+            yield _NORMALISED[1], lambda v: v - x * (v * x).sum(-1, keepdim=True)
+
+
+def is_normalised(x: Tensor) -> bool:
+    return any(name in _NORMALISED for name, _ in _tangents(x))
 
 
 def _on_vectors(tangent: Callable[[Tensor], Tensor], like: Tensor, direction: Tensor) -> Tensor:

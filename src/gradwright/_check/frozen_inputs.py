@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 from .._contract import codes
 from .._findings.errors import summary
-from .._findings.finding import Finding, blame
+from .._findings.finding import Finding
 from .mapping import pull_back
 from .outcome import same
+from .raised import raised_at
 from .subject import Subject
 
 _MOST_INPUTS = 6
@@ -26,7 +27,7 @@ def judge(subject: Subject) -> Iterator[Finding]:
                 found = pull_back(outputs, cotangents, leaves)[index]
         except Exception as error:
             message = f"{subject.name} fails {when}: {summary(error)}"
-            yield codes.RAISES(message, blame(error) or line, help=_HELP, severity="warning")
+            yield codes.RAISES(message, raised_at(error) or line, help=_HELP, severity="warning")
             return
         if not same([expected[index]], [found]) and same(expected, subject.pull(subject.point, cotangents)):
             what = "is None" if found is None else "changes"

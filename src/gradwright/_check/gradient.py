@@ -7,17 +7,21 @@ import torch
 
 from .._contract import codes
 from .._findings.finding import Finding, Location, defined_at
-from .comparison import Comparison, Verdict
+from .comparison import Comparison, Projection, Verdict
 from .constraints import constraints
 from .mapping import Mapping, noise
 from .pair import Pair, flat, length
 from .patterns import Diagnosis, Mistake
+from .quantisers import moves_stairs
+from .solvers import last_correction
 from .subject import Subject
 from .surrogates import Form, form_of, is_identity
 
 _DECLARE = "If it differs on purpose, say so with gw.check(..., surrogate=True), or --surrogate."
 # With more outputs than this, they are compared as one.
 _MOST_OUTPUTS = 6
+# No solver's tolerance excuses a larger relative error.
+_LOOSEST = 0.1
 
 
 def pairs(mapping: Mapping) -> list[Pair]:
@@ -110,6 +114,8 @@ class _Judge:
             return self._agreed(pair, verdict)
         if verdict.witness is not None and (self._declared or is_identity(pair)):
             return self._surrogate(pair, "it was declared one" if self._declared else "forward is the identity")
+        if verdict.witness is not None and (finding := self._loosely_solved(pair, verdict.witness)):
+            return finding
         diagnosis = None if verdict.witness is None else Diagnosis(verdict.witness)
         # Symmetric changes can't tell a gradient from its transpose.
         for name, restrict in constraints(pair) if diagnosis is None or not diagnosis.transposed() else ():
@@ -123,11 +129,28 @@ class _Judge:
         if diagnosis is None:
             return self._undecided(pair)
         mistake = diagnosis.mistake
+        beside_stairs = any(self._forms[other] is Form.STEPS for other in self._pairs if other.outputs == pair.outputs)
+        if (mistake.may_be_masked or not mistake.named) and moves_stairs(pair, beside_stairs):
+            return self._surrogate(pair, f"forward is piecewise constant, but for a scale that {pair.name} sets")
         if pair.source in self._stepped and not mistake.named:
             self.result.differs = True
             message = f"{self._title(pair)} {mistake.what}. That may come from the surrogate of another output"
             return codes.UNDECIDED(message, self._line(pair), help=_DECLARE)
         return self._wrong(pair, mistake)
+
+    def _loosely_solved(self, pair: Pair, witness: Projection) -> Finding | None:
+        if abs(witness.residual) > _LOOSEST * witness.scale:
+            return None
+        # The slope of an iteration converges more slowly than its value.
+        tolerance = min(50 * (correction := last_correction(pair)), _LOOSEST)
+        if tolerance <= self._tolerance or not Comparison(pair, tolerance).verdict().agrees:
+            return None
+        self.result.precision = max(self.result.precision, tolerance)
+        message = (
+            f"{self._title(pair)} is verified only to {tolerance:.2%}: forward stops iterating while its output still "
+            f"moves by {correction:.0e}"
+        )
+        return codes.UNDECIDED(message, self._line(pair), help="Check it with a tighter tolerance.", severity="note")
 
     def _agreed(self, pair: Pair, verdict: Verdict) -> Finding | None:
         self.result.exact.append(pair)
@@ -161,7 +184,10 @@ def _repeats(subject: Subject) -> bool:
 def judge(subject: Subject, declared: bool, tolerance: float) -> Gradient:
     if not pairs(subject):
         message = f"{subject.name}'s gradient could not be checked: the inputs or the outputs have no elements"
-        return Gradient([codes.UNDECIDED(message, defined_at(subject.function.forward), help="Give a larger example.")])
+        line = defined_at(subject.function.forward)
+        # An empty input has only one possible gradient.
+        severity = "warning" if any(x.numel() for x in subject.point) else "note"
+        return Gradient([codes.UNDECIDED(message, line, help="Give a larger example.", severity=severity)])
     subject.restores = not _repeats(subject)
     if subject.restores and not _repeats(subject):
         finding = codes.UNDECIDED(

@@ -8,11 +8,12 @@ from .. import _torch_private as private
 from .._contract import codes, source
 from .._contract.kept import stored_at
 from .._findings.errors import summary
-from .._findings.finding import Finding, Location, blame, defined_at
+from .._findings.finding import Finding, Location, defined_at
 from .._torch_private.functions import backward_of
 from .comparison import Comparison
 from .gradient import pairs
 from .mapping import Backward, Mapping
+from .raised import raised_at
 from .subject import Subject
 from .watched import Held
 
@@ -65,7 +66,7 @@ def obstacle(subject: Subject, held: list[Held], order: int, tolerance: float, q
             mapping = Backward(mapping)
             values, grads = mapping.values(mapping.point), mapping.pull(mapping.point, mapping.cotangents())
         except Exception as error:
-            return Obstacle(f"it raises {summary(error)}", blame(error) or defined_at(backward), _USE_TORCH)
+            return Obstacle(f"it raises {summary(error)}", raised_at(error) or defined_at(backward), _USE_TORCH)
         if all(value.isfinite().all() for value in values) and any(g is not None and g.isnan().any() for g in grads):
             advice = "Keep backward away from operations with no slope there, such as a square root of 0."
             return Obstacle("they are NaN on this example", defined_at(backward), advice)

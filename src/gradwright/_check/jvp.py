@@ -9,9 +9,10 @@ from torch.autograd import forward_ad
 
 from .._contract import codes, source
 from .._findings.errors import summary
-from .._findings.finding import Finding, blame, defined_at
+from .._findings.finding import Finding, defined_at
 from .mapping import Tensors, noise
 from .pair import Pair, length, shaped
+from .raised import raised_at
 from .slopes import Site
 from .subject import Subject
 
@@ -58,7 +59,7 @@ def judge(subject: Subject, exact: list[Pair], tolerance: float) -> Iterator[Fin
     except NotImplementedError:
         return
     except Exception as error:
-        yield codes.RAISES(f"{subject.name}.jvp fails: {summary(error)}", blame(error) or defined_at(jvp))
+        yield codes.RAISES(f"{subject.name}.jvp fails: {summary(error)}", raised_at(error) or defined_at(jvp))
         return
     for pair, difference in differences:
         if difference:

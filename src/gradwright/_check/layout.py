@@ -1,16 +1,18 @@
 """Tensors in a real model are often transposed or sliced, and the gradient of a sum is one number, expanded."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._contract import codes
 from .._findings.errors import summary
-from .._findings.finding import Finding, Location, blame, defined_at
+from .._findings.finding import Finding, Location, defined_at
 from .._torch_private.functions import backward_of
 from .mapping import Gradients, leaves_at, noise, pull_back
 from .outcome import same
+from .raised import raised_at
 from .subject import Subject
 
 
@@ -22,6 +24,18 @@ def _transposed(tensor: Tensor) -> Tensor:
 
 def _with_gaps(tensor: Tensor) -> Tensor:
     return tensor.new_empty_strided(tensor.shape, [2 * stride for stride in tensor.contiguous().stride()]).copy_(tensor)
+
+
+class _Arranged(torch.autograd.Function):
+    """Hands the gradient on as it is. The backward of `copy_` would refuse a sparse one."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+        return change(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
 
 
 def _run(subject: Subject, cotangents: Gradients, arrange: Callable[[int, Tensor], Tensor]) -> Gradients:
@@ -38,7 +52,7 @@ def _trouble(run: Callable[[], Gradients], expected: Gradients | None) -> tuple[
     try:
         found = run()
     except Exception as error:
-        return f"fails ({summary(error)})", blame(error)
+        return f"fails ({summary(error)})", raised_at(error)
     return None if expected is None or same(expected, found) else ("silently gives other numbers", None)
 
 
@@ -46,7 +60,11 @@ def _inputs(subject: Subject, cotangents: Gradients, expected: Gradients | None)
     tensors = [i for i, arg in enumerate(subject.args) if isinstance(arg, Tensor) and arg.numel() > 1]
 
     def attempt(chosen: list[int], change: Callable[[Tensor], Tensor]) -> tuple[str, Location | None] | None:
-        return _trouble(lambda: _run(subject, cotangents, lambda i, t: change(t) if i in chosen else t), expected)
+        def arrange(position: int, tensor: Tensor) -> Tensor:
+            apply: Callable[..., Tensor] = _Arranged.apply
+            return apply(tensor, change) if position in chosen else tensor
+
+        return _trouble(lambda: _run(subject, cotangents, arrange), expected)
 
     for word, change in (("transposed", _transposed), ("a strided slice", _with_gaps)):
         if trouble := attempt(tensors, change):

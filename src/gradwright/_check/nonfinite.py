@@ -84,7 +84,7 @@ def _at(subject: Subject, point: Tensors, probing: bool) -> Iterator[Finding]:
         if not bad.any() or (probing and not is_nan):
             continue
         index, name = int(bad.byte().argmax()), subject.names[source]
-        place = f"{element(name, x, index)} = {float(flat(x)[index]):.6g}"
+        place = f"{element(name, x, index)} = {float(flat(x)[index]) + 0.0:.6g}"
         message = (
             f"{subject.name}'s gradient for {name} is {'NaN' if is_nan else 'infinite'} where forward is finite: "
             f"in {int(bad.sum())} of {len(bad)} elements, such as at {place}"

@@ -24,6 +24,8 @@ class Mistake:
     help: str
     # False where no pattern fits, and we can only show an element.
     named: bool = True
+    # True where backward only passes over part of the incoming gradient, as a surrogate's mask does too.
+    may_be_masked: bool = False
 
 
 def _is_square(tensor: Tensor) -> bool:
@@ -57,7 +59,10 @@ class Diagnosis:
 
     def _gives(self, cotangents: Gradients, expected: Tensor) -> bool:
         found = self._pull(self._point, cotangents)
-        return found is not None and length(flat(found - expected)) <= 10 * TOLERANCE * length(flat(expected))
+        if found is None:
+            return False
+        finite = flat(expected).isfinite()
+        return length(flat(found - expected)[finite]) <= 10 * TOLERANCE * length(flat(expected)[finite])
 
     @functools.cached_property
     def mistake(self) -> Mistake:
@@ -68,7 +73,7 @@ class Diagnosis:
             )
         if not grad.any():
             advice = "Use every incoming gradient, or pass an output that has none to ctx.mark_non_differentiable."
-            return Mistake(f"is zero, but the output depends on {name}", advice)
+            return Mistake(f"is zero, but the output depends on {name}", advice, may_be_masked=True)
         return next(self._candidates(grad), None) or self._entry()
 
     def transposed(self) -> Mistake | None:
@@ -82,6 +87,9 @@ class Diagnosis:
         others = [(i, name) for i, name in enumerate(pair.mapping.names) if i != pair.source]
         if self._gives([-2 * cotangent for cotangent in self._cotangents], grad):
             yield Mistake("ignores the incoming gradient", "Multiply by the incoming gradient: that is the chain rule.")
+        # A power of two, which rounding inside backward doesn't disturb.
+        if not self._gives([cotangent / -64 for cotangent in self._cotangents], grad / -64):
+            yield Mistake("is not proportional to the incoming gradient", "A derivative is linear in that gradient.")
         for index, name in others:
             if self._fits(self._grads[index]) and not self._fits(-grad):
                 yield Mistake(f"is swapped with that for {name}", "Return the gradients in the order of the arguments.")
@@ -107,8 +115,6 @@ class Diagnosis:
             ):
                 yield Mistake("is missing a complex conjugate", "Return grad * derivative.conj().")
         yield from self._missing_sum(grad)
-        if not self._gives([0.01 * cotangent for cotangent in self._cotangents], 0.01 * grad):
-            yield Mistake("is not proportional to the incoming gradient", "A derivative is linear in that gradient.")
 
     def _repeats(self) -> list[int]:
         """The dimensions of the output along which the input is broadcast."""
@@ -145,7 +151,8 @@ class Diagnosis:
                 changed.select(dim, index).copy_(self._cotangents[output].select(dim, index))
                 if self._gives([changed if k == output else c for k, c in enumerate(self._cotangents)], grad):
                     what = f"is missing the sum over dimension {dim}, along which forward broadcasts {self._pair.name}"
-                    yield Mistake(what, "Sum over that dimension: .sum_to_size(shape) does it for any broadcast.")
+                    advice = "Sum over that dimension: .sum_to_size(shape) does it for any broadcast."
+                    yield Mistake(what, advice, may_be_masked=True)
 
     def _entry(self) -> Mistake:
         """One entry of the Jacobian on which the two differ."""

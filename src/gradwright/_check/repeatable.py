@@ -5,10 +5,11 @@ from collections.abc import Iterator
 
 from .._contract import codes, source
 from .._findings.errors import summary
-from .._findings.finding import Finding, Location, blame, defined_at
+from .._findings.finding import Finding, Location, defined_at
 from .._torch_private.functions import backward_of
 from .mapping import leaves_at, pull_back
 from .outcome import same
+from .raised import raised_at
 from .subject import Subject
 
 
@@ -33,7 +34,9 @@ def judge(subject: Subject) -> Iterator[Finding]:
             second = pull_back(outputs, cotangents, leaves)
         except Exception as error:
             message = f"a second backward through {subject.name}, under retain_graph, fails: {summary(error)}"
-            yield codes.NOT_REPEATABLE(message, blame(error) or defined_at(backward), help=advice, severity="warning")
+            yield codes.NOT_REPEATABLE(
+                message, raised_at(error) or defined_at(backward), help=advice, severity="warning"
+            )
             return
     # A backward that differs from run to run anyway has some other reason.
     if not same(first, second) and same(*(subject.pull(subject.point, cotangents) for _ in range(2))):

@@ -1,7 +1,7 @@
 """Forwards whose derivative is of no use, or that exist only for their backward: steps, and the identity."""
 
 import enum
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -22,12 +22,13 @@ class Form(enum.Enum):
     PLATEAU = enum.auto()
 
 
-def _jumps(site: Site, direction: Tensor, step: float, index: int, change: float) -> bool:
+def jumps(change_at: Callable[[float], Tensor], site: Site, step: float, index: int) -> bool:
     """Whether output `index` makes its change at a point, and not over a stretch: halving that doesn't wear it down."""
-    start, end, before, after = 0.0, step, float(site.y[index]), float(site.y[index]) + change
+    change = float(change_at(step)[index])
+    start, end, before, after = 0.0, step, 0.0, change
     for _ in range(12):
         middle = (start + end) / 2
-        value = float(site.pair.value(site.x.add(direction, alpha=middle))[index])
+        value = float(change_at(middle)[index])
         if abs(value - before) >= abs(after - value):
             end, after = middle, value
         else:
@@ -40,8 +41,12 @@ def _sweep(site: Site, largest: float, relative: bool = False) -> Form:
     pair, direction = site.pair, site.direction(5, relative=relative)
     step = first = max(1e-13, 10 * pair.input_eps)
     form, rounded = Form.CONSTANT, False
+
+    def change_at(distance: float) -> Tensor:
+        return pair.value(site.x.add(direction, alpha=distance)) - site.y
+
     while step <= largest and (form is Form.CONSTANT or step <= 100 * max(1e-8, pair.input_eps)):
-        change = (pair.value(site.x.add(direction, alpha=step)) - site.y).nan_to_num_(0.0, 0.0, 0.0)
+        change = change_at(step).nan_to_num_(0.0, 0.0, 0.0)
         if change.any():
             size = change.abs() / site.magnitude
             whole = (change == change.round()) & (size > 4 * pair.eps) & (site.magnitude < 2**22)
@@ -51,13 +56,13 @@ def _sweep(site: Site, largest: float, relative: bool = False) -> Form:
                 return Form.SLOPED
             fine = moved & (size <= max(_FINEST_STAIR, 200 * pair.eps))
             if fine.any():
-                half = pair.value(site.x.add(direction, alpha=step / 2)) - site.y
+                half = change_at(step / 2)
                 if (fine & ((2 * half - change).abs() <= 0.25 * change.abs())).any():
                     return Form.SLOPED
             coarse = ((size > max(_FINEST_STAIR, 4 * pair.eps)) & ~fine) | whole
             if form is Form.CONSTANT and coarse.any():
                 index = int((change.abs() * coarse).argmax())
-                if not _jumps(site, direction, step, index, float(change[index])):
+                if not jumps(change_at, site, step, index):
                     return Form.SLOPED if rounded or step < 1e-4 else Form.PLATEAU
                 form = Form.STEPS
             rounded = True

@@ -6,9 +6,10 @@ import torch
 
 from .._contract import codes
 from .._findings.errors import summary
-from .._findings.finding import Finding, blame, defined_at
+from .._findings.finding import Finding, defined_at
 from .._torch_private.functions import backward_of
 from .outcome import same
+from .raised import raised_at
 from .subject import Subject
 
 _MOST_OUTPUTS = 4
@@ -27,7 +28,7 @@ def judge(subject: Subject) -> Iterator[Finding]:
             found = subject.pull(subject.point, alone)
         except Exception as error:
             message = f"{subject.name}.backward fails {when}: {summary(error)}"
-            yield codes.RAISES(message, blame(error) or line, help=_HELP, severity="warning")
+            yield codes.RAISES(message, raised_at(error) or line, help=_HELP, severity="warning")
             return
         if not same(expected, found) and same(found, subject.pull(subject.point, alone)):
             yield codes.WRONG_GRADIENT(f"{subject.name}'s gradient is wrong {when}", line, help=_HELP)

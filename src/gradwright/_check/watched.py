@@ -6,20 +6,22 @@ from typing import Any
 
 import torch
 
-from .._contract import codes, source
+from .._contract import codes, misuse, source
 from .._contract.call import is_differentiable
 from .._contract.input_on_ctx import input_behind, is_also_saved
 from .._contract.kept import in_bytes, kept_tensors, size_of, stored_at
 from .._contract.late_advice import ADVICE
+from .._contract.never_runs import has_real_backward
 from .._contract.observe import ForwardCall, observing
 from .._contract.output_on_ctx import closes_cycle
 from .._findings.errors import GradwrightError, summary
-from .._findings.finding import Finding, blame, defined_at
+from .._findings.finding import Finding, defined_at
 from .._late import has_late
 from .._torch_private import defines_setup_context
 from .._torch_private import functions as private
 from .isolation import Quiet
 from .mapping import leaves_at, noise, pull_back
+from .raised import raised_at
 from .subject import Subject
 
 
@@ -47,6 +49,10 @@ def _saved_names(function: Any, count: int) -> list[str]:
     return [f"ctx.saved_tensors[{index}]" for index in range(count)]
 
 
+def _storages(values: tuple[Any, ...]) -> set[int | None]:
+    return {private.storage_id(value) for value in values if isinstance(value, torch.Tensor)} - {None}
+
+
 def _held(call: ForwardCall, name: str, tensor: torch.Tensor, saved: bool) -> Held:
     own = any(tensor is other for other in (*call.args, *call.outputs))
     if closes_cycle(call, tensor):
@@ -54,6 +60,8 @@ def _held(call: ForwardCall, name: str, tensor: torch.Tensor, saved: bool) -> He
     elif input_behind(call, tensor):
         unnoticed = "a change in place goes unnoticed: use save_for_backward"
         role, verdict = "input", "safe, since it is saved too" if is_also_saved(call, tensor) else unnoticed
+    elif not own and private.storage_id(tensor) in _storages(call.outputs):
+        role, verdict = "intermediate", "no leak, but a change to the output in place goes unnoticed"
     else:
         role, verdict = "output" if own else "intermediate", "safe, but checkpointing and offloading miss it"
     real = is_differentiable(tensor) and tensor.layout is torch.strided and bool(tensor.real.float().frac().any())
@@ -93,12 +101,12 @@ class Watched:
 
 def _failure(subject: Subject, error: Exception, method: str, keeps: bool) -> Finding:
     function = subject.function
-    where = blame(error) or defined_at(getattr(function, method))
+    if (slip := misuse.judge(function, error)) is not None:
+        return slip
+    where = raised_at(error) or defined_at(getattr(function, method))
     if isinstance(error, GradwrightError) and error.findings[0].code == codes.LATE_MISUSED.number:
         advice = "Give the Late an example value first, with late.set(tensor). The check serves it to every backward."
         return codes.UNDECIDED(f"{subject.name}.backward could not be checked: its Late is not set", where, help=advice)
-    if method == "backward" and private.backward_of(function) is None:
-        return codes.RAISES(f"{subject.name} has no backward", defined_at(function.forward), help="Write one.")
     # An attribute or key that isn't there yet, of an object which the caller would have filled in.
     late = keeps and (isinstance(error, AttributeError | LookupError) or "NoneType" in str(error))
     advice = ADVICE if late else f"Make {subject.name}.apply(*args) and its backward run on these arguments."
@@ -111,7 +119,17 @@ def _no_gradient(subject: Subject, results: tuple[Any, ...]) -> Finding:
     if any(isinstance(result, list | dict) for result in results):
         message = f"{subject.name}.forward returns its tensors in a list or dict, where autograd doesn't see them"
         return codes.NEVER_RUNS(message, line, help="Return a tensor, or a flat tuple of tensors.")
+    if any(map(is_differentiable, results)) and has_real_backward(subject.function):
+        message = f"{subject.name} marks every output as non-differentiable, so backward never runs"
+        return codes.NEVER_RUNS(message, line, help="Leave the outputs that need a gradient unmarked.")
     return codes.UNDECIDED(f"no output of {subject.name} carries a gradient", line, severity="note")
+
+
+def writes_elsewhere(subject: Subject) -> list[Finding]:
+    """A clamp or a masked fill through `.data` or NumPy may change nothing on the example, and so go unseen."""
+    args = tuple(100 * arg if i in subject.sources else arg for i, arg in enumerate(subject.args))
+    writes = {code.number for code in (codes.UNDECLARED_WRITE, codes.GRADIENT_OVERWRITTEN, codes.SAVED_OVERWRITTEN)}
+    return [finding for finding in watch(subject.variant(args)).findings if finding.code in writes]
 
 
 def watch(subject: Subject) -> Watched:

@@ -46,7 +46,7 @@ def judge(function: Any, error: BaseException) -> Finding | None:
             help="It gets ctx and one gradient for each output of forward, even for a mask or an index.",
         )
     if "tuple" in text and (line := _line(backward, r"^\w+ = \w+\.saved_tensors$")):
-        variable, _, value = line.text.partition(" = ")
+        variable, _, value = (part.strip() for part in line.text.partition("="))
         return codes.RAISES(
             f"`{variable}` in {name}.backward is the whole tuple of saved tensors",
             line,

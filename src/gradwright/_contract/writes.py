@@ -16,6 +16,7 @@ from . import source
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # A long Python loop would crawl if we stopped at each of its lines.
 _MOST_LINES = 1000
+_SAMPLE = 64
 
 
 def checksum(tensor: torch.Tensor) -> int | None:
@@ -26,7 +27,14 @@ def checksum(tensor: torch.Tensor) -> int | None:
         return None
     plain = tensor.detach().resolve_conj().resolve_neg()
     plain = torch.view_as_real(plain) if plain.is_complex() else plain
-    return int(plain.view(_INTEGERS[plain.element_size()]).sum())
+    bits = plain.view(_INTEGERS[plain.element_size()])
+    # A sum misses a change of order, and signs that flip in pairs. A few elements in their order show those.
+    sample: list[slice] = []
+    room = _SAMPLE
+    for size in reversed(bits.shape):
+        sample.insert(0, slice(None, None, -(-size // room) or 1))
+        room = max(room // max(size, 1), 1)
+    return hash((int(bits.sum()), *bits[tuple(sample)].reshape(-1).tolist()))
 
 
 class Writes:
