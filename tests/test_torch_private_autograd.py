@@ -142,3 +142,12 @@ def test_small_helpers():
     layer = torch.nn.Identity()
     handle = layer.register_forward_hook(print)
     assert private.hook_table(handle) == {handle.id: print}
+
+
+def test_the_profiler_can_be_paused():
+    with torch.autograd.profiler.profile() as profile:
+        private.pause_profiler(True)
+        torch.ones(1).sin()
+        private.pause_profiler(False)
+        torch.ones(1).cos()
+    assert {"aten::sin", "aten::cos"} & {event.name for event in profile.function_events} == {"aten::cos"}

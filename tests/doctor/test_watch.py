@@ -4,9 +4,11 @@ import copy
 import gc
 import io
 import sys
+import threading
 import tracemalloc
 import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -217,3 +219,45 @@ def test_the_schedule_is_deep_twice_round_the_loop_and_then_rarely():
         schedule.next_step(step, new_lines=step <= 3)
         deep += [step] * (schedule.depth is Depth.DEEP)
     assert deep == [1, 2, 3, 4, 512, 1024]
+
+
+def test_parameters_can_be_swapped_during_and_after():
+    with gw.watch():
+        model = train(3)
+        torch.utils.swap_tensors(model[0].bias, nn.Parameter(torch.zeros(8)))
+        model(torch.ones(4)).sum().backward()
+    torch.utils.swap_tensors(model[0].bias, nn.Parameter(torch.ones(8)))
+    assert model[0].bias.tolist() == [1] * 8
+
+
+def test_threads_that_train_at_once_are_left_alone():
+    barrier = threading.Barrier(3)
+    with gw.watch() as report, ThreadPoolExecutor(3) as pool:
+        models = list(pool.map(lambda _: train(100, lambda loss: barrier.wait()), range(3)))
+    assert all(p.isfinite().all() for model in models for p in model.parameters())
+    assert [finding.code for finding in report.findings] == ["GW391"]
+
+
+def test_a_profile_has_only_the_scripts_operations():
+    def profiled():
+        with torch.autograd.profiler.profile() as profile:
+            train(3)
+        return sorted(event.name for event in profile.function_events if event.name.startswith("aten::"))
+
+    with gw.watch():
+        watched = profiled()
+    assert watched == profiled()
+
+
+def test_long_preparation_is_not_followed_and_the_graph_after_it_is():
+    def following():
+        return torch._C._is_torch_function_mode_enabled()
+
+    table = torch.zeros(4)
+    with pytest.raises(RuntimeError, match="does not require grad"), gw.watch() as report:
+        for _ in range(6000):
+            table = table + 1
+        assert not following()
+        scores = torch.ones(4, requires_grad=True) * table
+        scores.argmax().float().backward()
+    assert "argmax gives integers" in report.findings[0].message

@@ -71,7 +71,7 @@ class Backward:
 
 
 class _Guard:
-    """Around all the doctor's own work: no function mode sees it, and its faults don't reach the script."""
+    """Around all the doctor's own work: no function mode or profiler sees it, and its faults don't reach the script."""
 
     __slots__ = ("_hidden", "_ledger")
 
@@ -81,8 +81,10 @@ class _Guard:
     def __enter__(self) -> None:
         self._hidden = private.without_torch_function()
         self._hidden.__enter__()
+        private.pause_profiler(True)
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: TracebackType | None) -> bool:
+        private.pause_profiler(False)
         self._hidden.__exit__(None, None, None)
         if not isinstance(error, Exception):
             return False
@@ -102,7 +104,7 @@ class Run:
         self.writes = WriteLog(user)
         self.training = Training(user, lambda: self.step, self.guarded)
         # At the latest call of backward().
-        self.gradients_were_off = False
+        self.gradients_were_off = self.retaining = False
         self.passes: collections.deque[Pass] = collections.deque(maxlen=64)
 
     @property

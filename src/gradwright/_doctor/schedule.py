@@ -19,7 +19,7 @@ _LAST_EARLY_DEEP, _FIRST_LATE_DEEP = 8, 512
 # Spent over the whole run.
 _FOLLOW_ALLOWANCE = 150_000
 # Spent within one step, such as on loading data or on validation, and on the graph itself.
-_STEP_LIMIT_OFF_GRAPH, _STEP_LIMIT = 1_000_000, 20_000_000
+_STEP_LIMIT_OFF_GRAPH, _STEP_LIMIT = 500_000, 3_000_000
 _MOST_REQUESTS = 8
 
 
@@ -29,6 +29,7 @@ class Schedule:
         self.depth = Depth.DEEP
         self.forced = deep_from is not None and deep_from <= 1
         self._in_step = self._total = 0.0
+        self._renewed = False
         self._requests, self._requested, self._deep_until = 0, False, 2
         # Whether the script has used an operation that can turn finite numbers into a NaN.
         self.hazards = False
@@ -41,6 +42,13 @@ class Schedule:
             return self._total + self._in_step < _FOLLOW_ALLOWANCE
         return self.forced or self._in_step < (_STEP_LIMIT if on_graph else _STEP_LIMIT_OFF_GRAPH)
 
+    def renew(self) -> bool:
+        """Gives the step its whole time again, the first time that it is asked."""
+        if self._renewed:
+            return False
+        self._renewed, self._in_step = True, 0.0
+        return True
+
     def request_deep(self) -> None:
         """After a symptom that the next step may show again."""
         if not self._requested and self._requests < _MOST_REQUESTS:
@@ -49,7 +57,7 @@ class Schedule:
     def next_step(self, step: int, *, new_lines: bool) -> None:
         """`new_lines` is true if the last step ran code for the first time. The loop is watched deeply twice round."""
         self._total += self._in_step if self.depth is Depth.FOLLOW else 0
-        self._in_step = 0.0
+        self._in_step, self._renewed = 0.0, False
         if new_lines and step <= _LAST_EARLY_DEEP:
             self._deep_until = min(2 * (step - 1), _LAST_EARLY_DEEP)
         self.forced = self._deep_from is not None and step >= self._deep_from

@@ -44,6 +44,8 @@ class Optimiser:
     made_at: Location | None
     name: str = ""
     updates: int = 0
+    # The latest updates in a row that found no gradient at all.
+    empty_updates: int = 0
     last: Update | None = None
     # The norm of all its parameters when they first had a gradient, and the largest sampled since.
     first_norm: float | None = None
@@ -114,6 +116,8 @@ class Training:
         self.leaves: dict[int, Leaf] = {}
         # By the id of a parameter that an optimizer holds: the line that put another in its place.
         self.replaced: dict[int, Stack] = {}
+        # Called when the model may have changed under its optimizer.
+        self.on_change: Callable[[], None] = lambda: None
         self.on_birth: Callable[[Stack], None] = lambda stack: None
         # Set by GradScaler for the step that it scales.
         self.scaler: weakref.ref[Any] | None = None
@@ -165,6 +169,20 @@ class Training:
             self.add_leaves([tensor])
         return self.leaves[id(tensor)]
 
+    def is_fed(self, parameter: torch.Tensor) -> bool:
+        leaf = self.leaf(parameter)
+        return leaf.fed or leaf.trained
+
+    def forget_tensors(self) -> None:
+        self.leaves.clear()
+
+    def start_afresh(self, parameters: Iterable[torch.Tensor]) -> None:
+        """They have trained so far, and may not from here on."""
+        for parameter in parameters:
+            leaf = self.leaf(parameter)
+            leaf.fed = leaf.trained = False
+        self.on_change()
+
     def name_of(self, tensor: torch.Tensor) -> str:
         leaf = self.leaves.get(id(tensor))
         return leaf.name if leaf and leaf.name else f"a {values.describe(tensor)} parameter"
@@ -191,7 +209,10 @@ class Training:
 
     def _note_replaced(self, old: Iterable[torch.Tensor]) -> None:
         owners = self.owners()
-        self.replaced.update({id(parameter): self._user.stack() for parameter in old if id(parameter) in owners})
+        held = [parameter for parameter in old if id(parameter) in owners]
+        self.replaced.update(dict.fromkeys(map(id, held), self._user.stack()))
+        if held and self.last_update:
+            self.start_afresh(held)
 
     def _parameter_set(self, module: torch.nn.Module, name: str, parameter: Any) -> None:
         if torch.compiler.is_dynamo_compiling():
@@ -221,6 +242,10 @@ class Training:
             for part in module.modules():
                 self._modules.setdefault(part, _ModuleFacts()).loaded = True
 
+    def _unfreezing(self, module: torch.nn.Module, name: str) -> None:
+        if self.last_update:
+            self.on_change()
+
     def _adding_group(self, optimizer: torch.optim.Optimizer, name: str) -> None:
         with self._guarded():
             # Outside the `__init__` of an optimizer of the user's own.
@@ -241,6 +266,7 @@ class Training:
             never_compile(hook.__code__, nor_callees=True)
         notices: list[tuple[type, str, Callable[[Any, str], None]]] = [
             (torch.nn.Module, "load_state_dict", self._loading),
+            (torch.nn.Module, "requires_grad_", self._unfreezing),
             (torch.optim.Optimizer, "add_param_group", self._adding_group),
             (torch.amp.GradScaler, "scale", self._scaling),
         ]

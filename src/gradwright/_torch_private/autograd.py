@@ -134,6 +134,12 @@ def default_device_mode() -> TorchFunctionMode | None:
     return getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
 
 
+def pause_profiler(paused: bool) -> None:
+    """Keeps this thread's operations out of a running profile."""
+    if torch.autograd.profiler._is_profiler_enabled:
+        torch._C._autograd._enable_record_function(not paused)
+
+
 def in_backward() -> bool:
     return backward_pass() != -1
 

@@ -1,1 +1,1 @@
-"""One file for each kind of trouble."""
+"""Errors of backward, silent writes, and mistakes in Functions."""

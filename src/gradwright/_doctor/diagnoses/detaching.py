@@ -15,6 +15,10 @@ def _same_call(one: Stack, other: Stack) -> bool:
     return bool(one and other) and all(a is b for a, b in zip(one, other, strict=False))
 
 
+def _is_grad_of(node: ast.AST, name: str) -> bool:
+    return isinstance(node, ast.Attribute) and node.attr == "grad" and ast.unparse(node.value) == name
+
+
 def _after_backward(run: Run, backward: Pass, holder: Holder) -> str | None:
     frame = next(run.user.frames(), None)
     statement = source.statement_at(backward.stack[0] if backward.stack else None)
@@ -36,6 +40,9 @@ def edit(
 ) -> str | None:
     """The stored value was `made` there, and `in_loss` are the places that this step's loss was computed in."""
     keys = holder.keys if holder else ()
+    reads_grad = source.find(run.user.files, lambda s: any(_is_grad_of(n, store.name) for n in s.expressions()))
+    if reads_grad and store.value is not None and store.how == "assign":
+        return rewrite.edit(rewrite.AFTER, store.statement, f"{store.name} = {store.name}.detach().requires_grad_()")
     feeds_loss = any(_same_call(made, stack) for stack in in_loss)
     if feeds_loss and store.how in ("write", "item") and not keys:
         return rewrite.edit(rewrite.BEFORE, store.statement, f"{store.name} = {store.name}.detach().clone()")

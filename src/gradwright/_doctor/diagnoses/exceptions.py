@@ -24,10 +24,10 @@ from ..evidence.graph import operation
 from ..evidence.sites import Site, places, raised_in
 from ..probes.stamps import where
 from ..run import Run
+from ..untrained.cuts import Cuts, turned_off
+from ..untrained.unregistered import in_container
 from ..wording import rerun, with_code
-from .cuts import Cuts, turned_off
 from .functions import users_functions
-from .unregistered import in_container
 
 _SHIP = 'Save it with gw.ship(model, inputs, "model.pt"), or use gw.script in place of torch.jit.script. '
 _SHIP += "Both keep the custom gradient."

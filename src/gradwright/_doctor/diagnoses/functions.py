@@ -52,6 +52,9 @@ class Functions:
         # We see for ourselves whether anything overwrites such an input.
         if finding.code == contract_codes.INPUT_ON_CTX.number or self._run.in_other_tool():
             return
+        if finding.code == contract_codes.SAVED_OVERWRITTEN.number and not self._run.retaining:
+            # Only a second backward would read the overwritten tensor.
+            finding = replace(finding, severity="note")
         theirs = finding.cause is not None and finding.cause.file not in self._run.user.files
         if theirs and not self._run.user.owns_file(finding.cause.file if finding.cause else "", ""):
             fatal = finding.code in (contract_codes.GRADIENT_COUNT.number, contract_codes.GRADIENT_SHAPE.number)

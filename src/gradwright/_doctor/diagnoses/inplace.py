@@ -104,7 +104,7 @@ def _graph_writer(backward: Backward, node: Node, error: str) -> Location | None
     return None
 
 
-def _advice(run: Run, write: Write, node: Node, variable: str | None, name: str, tensor: torch.Tensor | None) -> str:
+def _advice(write: Write, node: Node, variable: str | None, name: str, tensor: torch.Tensor | None) -> str:
     saver = next(iter(made_at(node)), None)
     copy = rewrite.with_method(source.statement_at(saver), variable, "clone()") if variable else None
     if private.function_class(node) and tensor is not None and not tensor.requires_grad:
@@ -120,18 +120,33 @@ def _advice(run: Run, write: Write, node: Node, variable: str | None, name: str,
     if write.operation == "__setitem__" and not copy:
         return f"Collect the pieces in a list and torch.stack them, or read from {name} with .clone()."
     if write.operation.strip("_") == write.operation:
-        layer = source.find(
-            run.user.files, lambda s: "inplace=True" in ast.unparse(s.node) and _sets_layer(s, write.site)
-        )
-        edit = layer and rewrite.without_inplace(layer)
-        return with_code("Give this layer or call inplace=False, and no out=.", edit)
+        return "Give this call inplace=False, and no out=."
     return with_code("Write after the backward, or let the earlier line use a copy.", copy)
 
 
-def _sets_layer(statement: source.Statement, call: Site) -> bool:
-    line = source.statement_at(call)
-    names = (source.last_name(store.target) or "" for store in source.stores_in(statement))
-    return line is not None and any(map(line.mentions, names))
+def _is_layer(node: ast.AST, operation: str) -> bool:
+    return (
+        isinstance(node, ast.Call)
+        and source.last_name(node.func) in dir(torch.nn)
+        and ((source.last_name(node.func) or "").lower() == operation.replace("_", ""))
+    )
+
+
+def _inplace_layer(run: Run, write: Write, saver: Node) -> tuple[source.Statement, ast.expr] | None:
+    """The `True` in the constructor of the layer that made the write, if the source leaves no doubt which."""
+    line, found = source.statement_at(write.site), []
+    for statement in source.statements(run.user.files):
+        calls = sorted(
+            (n for n in statement.expressions() if isinstance(n, ast.Call)), key=lambda n: (n.lineno, n.col_offset)
+        )
+        named = any(line and line.mentions(source.last_name(s.target) or "") for s in source.stores_in(statement))
+        for index, call in enumerate(calls):
+            flags = [v for v in (*call.args, *(k.value for k in call.keywords)) if getattr(v, "value", None) is True]
+            if flags and _is_layer(call, write.operation):
+                follows = index > 0 and _is_layer(calls[index - 1], operation(saver))
+                found.append(((named, follows), statement, flags[0]))
+    best = [item for item in found if item[0] == max(rank for rank, _, _ in found)]
+    return best[0][1:] if len(best) == 1 and not (line and line.calls(write.operation)) else None
 
 
 def _is_state(write: Write) -> bool:
@@ -155,11 +170,21 @@ def overwritten(run: Run, backward: Backward, node: Node, tensor: torch.Tensor |
             f"{'this line probably' if guess else 'something after this line'} overwrites {name}, {saved}",
             guess or where(node) or now.at(),
             related=places(None, where(node, "saved here") if guess else None),
-            help=f"Look for inplace=True, out= or TorchScript. To be sure of the line, {rerun(now.step)}.",
+            help="No in-place call in Python made it. Look for TorchScript, or a backward that adds to a saved .grad."
+            if run.deep
+            else f"Look for inplace=True, out= or TorchScript. To be sure of the line, {rerun(now.step)}.",
+        )
+    if layer := _inplace_layer(run, write, node):
+        statement, flag = layer
+        return codes.OVERWRITTEN(
+            f"this layer overwrites {name}, {saved}",
+            Location(statement.file, flag.lineno),
+            related=places(None, write.site.at("it runs here"), where(node, "saved here")),
+            help=with_code("Let it make a new tensor.", rewrite.replaced(statement, flag, "False")),
         )
     return codes.OVERWRITTEN(
         f"{spelled(write)} overwrites {name}, {saved}",
         write.site.at(),
         related=places(None, where(node, "saved here")),
-        help=_advice(run, write, node, variable, name, tensor),
+        help=_advice(write, node, variable, name, tensor),
     )

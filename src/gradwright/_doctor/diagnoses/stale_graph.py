@@ -1,5 +1,6 @@
 """A backward that runs into a graph which an earlier one has used."""
 
+import ast
 from collections.abc import Sequence
 
 import torch
@@ -152,6 +153,13 @@ class StaleGraphs:
             return f"Compute that value again in each step. Detaching it would stop the training of {names}."
         if store is None:
             return f"Detach {name} where it is kept from one step to the next."
+        once = store.statement.function is None or store.statement.function.name in ("__init__", "main", "train")
+        once = once and not any(isinstance(node, ast.For | ast.While) for node in store.statement.around)
+        if once and any(id(leaf) in owners for leaf in leaves(graph.under([old]))):
+            return (
+                f"It is computed once, from weights that train. If it should follow them, as a penalty does, compute "
+                f"{name} in each step. If it is a fixed target, detach it."
+            )
         if store.how == "add" and any(h.base == holder.base for h in self._in_use(graph, start) if holder):
             return f"Empty {name} after each backward. If later steps need the old entries, detach those."
         return with_code(

@@ -70,6 +70,12 @@ def _is_constructor(node: ast.expr | None) -> bool:
 def detached(store: Store, keys: Sequence[Any]) -> str | None:
     """The store without the graph of the tensor that lies under `keys` in its target."""
     statement, value = store.statement, store.value
+    loops = (node for node in statement.around if isinstance(node, ast.For) and statement.function is not None)
+    if value is not None and any(
+        isinstance(n, ast.Name) and n.id == last_name(value) for loop in loops for n in ast.walk(loop.target)
+    ):
+        # A logger's loop over its arguments meets numbers too.
+        return None
     keys = list(keys[store.depth :])
     # A call whose result has items is taken for a named tuple's constructor.
     while keys and (isinstance(value, ast.Tuple | ast.List | ast.Dict) or _is_constructor(value)):

@@ -92,7 +92,10 @@ def statement_at(site: Site | None) -> Statement | None:
     if site is None:
         return None
     matches = [statement for statement in statements([site.code.co_filename]) if statement.covers(site)]
-    return matches[-1] if matches else None
+    _, _, column, _ = site.span or (None,) * 4
+    # Several may share a line.
+    begun = [s for s in matches if column is None or (s.node.lineno, s.node.col_offset) <= (site.line, column)]
+    return (begun or matches)[-1] if matches else None
 
 
 def find(files: Iterable[str], test: Callable[[Statement], object]) -> Statement | None:

@@ -1,5 +1,6 @@
 """Trouble that comes from the updates, with no one operation to blame."""
 
+import ast
 import math
 
 import torch
@@ -80,7 +81,12 @@ class Growth:
             who = f"under {optimiser.kind}{rate}"
             related.insert(0, place(optimiser.last.stack, "the updates") if optimiser.last else None)
             advice = with_code(advice, self._lower_rate(optimiser, now / max(first, 1.0)))
-        if not source.find(
+        bare = source.find(
+            run.user.files, lambda s: isinstance(s.node, ast.Expr) and source.last_name(s.node.value) == "zero_grad"
+        )
+        if bare is not None:
+            cause, advice = bare.at(), "This lacks its parentheses, so each gradient adds to all before it."
+        elif not source.find(
             run.user.files, lambda s: s.calls("zero_grad", "zero_", "grad", "fit", "train") or s.mentions("grad")
         ):
             advice = f"Nothing here calls zero_grad(), so each gradient adds to all before it. {advice}"
@@ -89,7 +95,7 @@ class Growth:
 
     def still_finite(self) -> Finding | None:
         """At the end of a run that never quite overflowed."""
-        ran_away = self._loss[1] > 1e8 * self._loss[0]
+        ran_away = self._loss[1] > 1e8 * self._loss[0] and self._norm() > 1e4 * max(self._first_norm or 0.0, 1.0)
         return self.diagnose(None, f"the run ended in step {self._run.step - 1}", "warning") if ran_away else None
 
     @staticmethod

@@ -181,7 +181,7 @@ def finding(first: Origin, reaches: str, step: int, severity: str = "") -> Findi
         return codes.BAD_DATA(
             f"{origin.operation} holds {origin.what}{origin.operands}, and {ending}",
             cause,
-            related=places(cause, place(origin.stack, "it is used here"), *related),
+            related=places(cause, place(origin.stack, "it is used here") if origin.assigned else None, *related),
             help=advice if origin.certain else f"{advice} If torch computed them, {rerun(step)} to see where.",
             severity=severity,
         )

@@ -71,7 +71,7 @@ class _Search:
                     return known
                 if tensor.requires_grad:
                     return Origin(kind, "unknown", name, stack, run.step)
-                if kind != "-inf":
+                if kind != "-inf" or name in ("addmm", "mm", "convolution"):
                     return data_origin(run, tensor, stack, certain=False)
         if result is None or what is None:
             return None

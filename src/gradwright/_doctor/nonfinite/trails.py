@@ -82,8 +82,10 @@ class Trails:
             stack, self._searches = run.user.stack(op.frame), self._searches + 1
             if tensor.requires_grad and (tensor.grad_fn or isinstance(tensor, torch.nn.Parameter)):
                 origin = Origin(what, "unknown", op.name, stack, run.step)
-            elif what == "-inf" or self._searches > _MOST_SEARCHES or values.is_finite(tensor):
-                origin = Origin(what, "data", f"an input of {values.describe(tensor)}", stack, run.step, certain=False)
+            elif self._searches > _MOST_SEARCHES or values.is_finite(tensor):
+                origin = Origin(
+                    what, "data", f"an input of {values.describe(tensor)}", stack, run.step, certain=run.deep
+                )
             else:
                 origin = data_origin(run, tensor, stack, certain=run.deep)
             self._origins.setdefault(tensor.untyped_storage(), {})[what.lstrip("-")] = origin

@@ -130,6 +130,18 @@ class Operations(TorchFunctionMode):
         self._wanted = wanted
         self.settle()
 
+    def switch_soon(self, wanted: bool, is_safe: Callable[[FrameType], bool]) -> None:
+        """For a call from inside an operation: the switch is made when a safe frame next runs."""
+        self._wanted = wanted
+
+        def profiler(frame: FrameType, event: str, argument: Any) -> None:
+            if is_safe(frame):
+                sys.setprofile(None)
+                self.settle()
+
+        if sys.getprofile() is None and self._thread.pushed != wanted:
+            sys.setprofile(profiler)
+
     def settle(self) -> None:
         if self._thread.pushed == self._wanted or self._thread.handling or private.in_backward():
             return

@@ -103,6 +103,7 @@ class Stamps:
         # Counts down the nodes until `on_many` is called.
         self.countdown = [sys.maxsize]
         self.on_many: Callable[[], None] = lambda: None
+        self.on_graph: Callable[[], None] = lambda: None
         self.on_forward: Callable[[], None] = lambda: None
         self.on_line: Callable[[FrameType, Stamp], None] = lambda frame, stamp: None
 
@@ -157,6 +158,7 @@ class Stamps:
             self._whole[stack] = stamp
         else:
             table[frame.f_lasti] = stamp
+        self.on_graph()
         self.new_lines |= site.in_forward is None
         if self.forward_start is not None:
             site.in_forward = True

@@ -6,11 +6,11 @@ class Net(nn.Module):
     def __init__(self):
         super().__init__()
         self.first, self.second = nn.Linear(4, 8), nn.Linear(8, 1)
-        self.drop = nn.Dropout(0.5, inplace=True)
+        self.drop = nn.Dropout(0.5, inplace=True)  # cause
 
     def forward(self, x):
         hidden = torch.relu(self.first(x))
-        return self.second(self.drop(hidden))  # cause
+        return self.second(self.drop(hidden))
 
 
 model = Net()

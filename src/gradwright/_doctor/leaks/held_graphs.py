@@ -1,28 +1,24 @@
-"""Graphs that outlive their step: who holds them, and what that costs."""
+"""Notices graphs that outlive their step, and follows whether a backward ever needs them."""
 
 import collections
 import gc
-import types
 import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch.autograd.function import BackwardCFunction
 
-from ..._findings.finding import Finding, defined_at
+from ..._findings.finding import Finding
 from ..._torch_private import autograd as private
 from ..._torch_private.autograd import Node
-from .. import codes
-from ..evidence import holders, rewrite, source, values
+from ..evidence import holders, values
 from ..evidence.graph import Graph, children
 from ..evidence.holders import Holder
-from ..evidence.sites import Stack, place, places
 from ..probes.stamps import made_at, stamp_of, step_of
 from ..run import Backward, Run
-from ..wording import count, size, with_code
-from . import detaching
+from ..wording import count, size
+from . import holding
 
 # Steps whose graphs are alive at once: enough to look for the holder, and enough to tell of it while the run goes on.
 _SUSPICIOUS, _CERTAIN = 12, 100
@@ -43,6 +39,7 @@ class _Suspicion:
     oldest: "weakref.ref[Any]"
     held: int
     name: str = ""
+    update: int = 0
     # How many backward passes have run through that graph since. Graphs that are kept for one aren't a leak.
     uses: int = 0
     told: bool = False
@@ -72,6 +69,8 @@ class HeldGraphs:
         self._threshold, self._searches = _SUSPICIOUS, 0
         # Variables that are known to hold graphs for a backward.
         self._in_use: set[str] = set()
+        # Those of them that have held graphs over many steps, and then let them go.
+        self._patient: set[str] = set()
         self._largest_step, self._was_large = 0, False
         self._gap = 128
         run.stamps.countdown[0] = self._gap
@@ -98,12 +97,12 @@ class HeldGraphs:
         run, finding = self._run, suspicion.finding
         if suspicion.oldest() is not None:
             suspicion.held = held
-            if held >= _CERTAIN and not suspicion.told and suspicion.uses != 1:
+            if held >= _CERTAIN and not suspicion.told and not self._is_needed(suspicion):
                 self._tell(suspicion)
             return
         self._across = None
         if suspicion.uses:
-            self._in_use.add(suspicion.name)
+            self._patient.add(suspicion.name)
             run.ledger.withdraw(finding, "a later backward used those graphs, and then they were freed")
         elif held >= suspicion.held - 1:
             bounded = f"{finding.message}, up to a limit of {count(held, 'step')}"
@@ -113,13 +112,21 @@ class HeldGraphs:
         elif not suspicion.told:
             self._tell(suspicion)
 
+    def _is_needed(self, suspicion: _Suspicion) -> bool:
+        """Held for one late backward, or for all those of one update, as in backpropagation through time."""
+        training = self._run.training
+        one_update = training.made > 0 and training.last_update <= suspicion.update + 1
+        return suspicion.uses in (1, 2) or (suspicion.uses > 0 and one_update)
+
     def _tell(self, suspicion: _Suspicion) -> None:
         suspicion.told = True
         self._run.report(suspicion.finding, suspicion.step)
 
     def run_ended(self) -> None:
         across = self._across
-        if across is not None and not across.told and across.uses not in (1, 2):
+        if across is not None and self._is_needed(across):
+            self._run.ledger.withdraw(across.finding, "a later backward used those graphs")
+        elif across is not None and not across.told:
             # A leak grows to the end. What has stayed level is a constant, such as a table that is built once.
             steps = self._run.step - across.step
             if across.held - _SUSPICIOUS >= steps // 16:
@@ -133,16 +140,13 @@ class HeldGraphs:
             values.memory_of(t).start for t in leaves if isinstance(t, torch.nn.Parameter) and values.is_readable(t)
         }
 
-    def _old_steps(self, nodes: Iterable[Node]) -> set[int]:
-        return {step for node in nodes if (step := step_of(node)) and step < self._run.step}
-
     def _across_steps(self, backward: Backward | None) -> _Suspicion | None:
         run = self._run
         needed = (len(run.stamps.generations) - 1) // 2
         candidates = []
         for group in _groups(holders.graphs(run.look())):
             graph = Graph(node for _, node in group)
-            seen = len(self._old_steps(graph.operations))
+            seen = len(holding.old_steps(run, graph.operations))
             # Only the ends of a long container were looked at.
             if seen >= min(needed, 24):
                 links = {
@@ -154,47 +158,26 @@ class HeldGraphs:
             return self._cycle()
         most = max(rank[0] for rank, *_ in candidates)
         _, holder, node, graph = max(candidates, key=lambda item: (item[0][0] >= most - 2, *item[0][1:], item[0][0]))
-        steps = self._old_steps(graph.operations)
+        if holder.name in self._patient:
+            return None
+        steps = holding.old_steps(run, graph.operations)
         old = [n for n in graph.operations if step_of(n) in steps]
         weight = size(_bytes(old, self._parameters()) / len(steps))
         growth = f"{count(round(len(old) / len(steps)), 'node')} and about {weight}"
-        finding = self._held(holder, node, f"keeps the graph of every step alive: {growth} more in each", backward)
+        finding = holding.finding_for(
+            run, holder, node, f"keeps the graph of every step alive: {growth} more in each", backward
+        )
         oldest = next(n for n in reversed(old) if step_of(n) == sorted(steps)[1])
         return self._suspect(finding, [oldest], len(run.stamps.generations) - 1, holder)
 
     def _suspect(self, finding: Finding, nodes: Sequence[Node], held: int, holder: Holder) -> _Suspicion:
         token = nodes[0].metadata["gradwright.alive"] = _Token()
-        suspicion = _Suspicion(finding, self._run.step, weakref.ref(token), held, holder.name)
+        suspicion = _Suspicion(
+            finding, self._run.step, weakref.ref(token), held, holder.name, self._run.training.last_update
+        )
         for node in nodes:
             node.register_prehook(suspicion.used)
         return suspicion
-
-    def _held(self, holder: Holder, node: Node, what: str, backward: Backward | None = None) -> Finding:
-        made = made_at(node)
-        store = source.store_of(holder, self._run.user.files, made)
-        cause = store.statement.at() if store else place(made)
-        advice = "Keep the value without its graph: .detach(), or .item() for a number."
-        if self._has_saved(node):
-            advice += " No backward ever runs through it, so torch.no_grad() would save the memory too."
-        edit = store and rewrite.detached(store, holder.keys)
-        if store and backward:
-            fresh = (n for n in backward.graph.operations if step_of(n) == self._run.step)
-            edit = detaching.edit(self._run, backward.record, store, holder, made, set(map(made_at, fresh)))
-        computed = (
-            place(made, "it is computed here") if store and made and not store.statement.covers(made[0]) else None
-        )
-        return codes.HELD_GRAPHS(
-            f"`{store.name if store else holder.base}` {what}",
-            cause,
-            related=places(cause, computed),
-            help=with_code(advice, edit),
-        )
-
-    @staticmethod
-    def _has_saved(node: Node) -> bool:
-        first = [n for n in Graph([node], 200).operations if any(map(private.is_leaf_node, children(n)))]
-        saved = [bool(private.saved_by(n)) for n in first if n.name().startswith(("Addmm", "Convolution"))]
-        return bool(saved) and all(saved)
 
     def _cycle(self) -> _Suspicion | None:
         """No variable leads to the old graphs, so they hold themselves."""
@@ -208,49 +191,8 @@ class HeldGraphs:
         lines = collections.Counter(site for generation in old for site, _ in generation.alive())
         nodes = sum(nodes for generation in old for _, nodes in generation.alive())
         growth = f"{count(round(nodes / len(old)), 'node')} more in each"
-        finding = self._cycle_finding(growth, tuple(site for site, _ in lines.most_common(1)))
+        finding = holding.cycle(run, growth, tuple(site for site, _ in lines.most_common(1)))
         return _Suspicion(finding, run.step, weakref.ref(old[1]), len(old) + 1)
-
-    def _cycle_finding(self, growth: str, busiest: Stack) -> Finding:
-        run, objects = self._run, gc.get_objects()
-        for ctx in (item for item in objects if issubclass(type(item), BackwardCFunction)):
-            if not self._old_steps([ctx]):
-                continue
-            start = Holder("ctx", "ctx", None, made_at(ctx)[0].code.co_filename)
-            for holder, node in holders.graphs(holders.search(run.user, [(start, ctx)])):
-                if ctx in Graph([node]).children:
-                    name = private.function_class(ctx).__name__
-                    finding = self._held(holder, node, "")
-                    message = (
-                        f"{holder.path} of {name} has a graph that leads back to ctx, so no step is freed: {growth}"
-                    )
-                    return codes.GRAPH_CYCLE(message, finding.cause, related=finding.related, help=finding.help)
-        creating = next((p for p in reversed(run.passes) if p.accumulates and p.creates_graph), None)
-        if creating is not None:
-            return codes.GRAPH_CYCLE(
-                f"backward(create_graph=True) gives each leaf a .grad whose graph holds that leaf: {growth} step",
-                creating.at(),
-                help="Use torch.autograd.grad(loss, inputs, create_graph=True), or set each .grad to None after use.",
-            )
-        held = [(t, n) for t in objects if type(t) is torch.Tensor and t.requires_grad and (n := private.node_of(t))]
-        held = [(tensor, node) for tensor, node in held if self._old_steps([node])]
-        closures = (f for f in objects if type(f) is types.FunctionType and f.__code__.co_filename in run.user.files)
-        old = {id(tensor) for tensor, _ in held}
-        hook = next((f for f in closures if any(id(value) in old for _, value in self._under(f))), None)
-        if hook is not None:
-            return codes.GRAPH_CYCLE(
-                f"this hook holds a tensor of the graph that it is on, so no step is freed: {growth}",
-                defined_at(hook),
-                help="Let the hook use a detached copy, or remove it after backward with the handle that it returns.",
-            )
-        return codes.HELD_GRAPHS(
-            f"the graph of every step stays alive, held by nothing that the script's variables lead to: {growth}",
-            place(made_at(held[-1][1]) if held else busiest),
-            help="Look for a library that is given this result, such as a logger or a cache, and give it .detach().",
-        )
-
-    def _under(self, value: Any) -> list[tuple[Holder, Any]]:
-        return holders.search(self._run.user, [(Holder("", "", None, ""), value)], most=16)
 
     def many_nodes(self) -> None:
         """Far more nodes since the last backward than a step needs, as in validation without no_grad."""
@@ -269,8 +211,8 @@ class HeldGraphs:
             if len(pieces) >= _SUSPICIOUS and step_of(pieces[0]) == run.step:
                 graph = Graph(pieces)
                 each = size(_bytes(graph.operations, self._parameters()) / len(pieces))
-                finding = self._held(
-                    holder, node, f"collects graphs that no backward uses: about {each} for each entry"
+                finding = holding.finding_for(
+                    run, holder, node, f"collects graphs that no backward uses: about {each} for each entry"
                 )
                 self._within = self._suspect(finding, pieces, 0, holder)
                 return
@@ -279,7 +221,7 @@ class HeldGraphs:
         """The separate graphs that a container or a running total holds. A recurrence is one graph."""
         node = group[-1][1]
         pieces = sorted({n for _, n in group if step_of(n) == self._run.step}, key=private.sequence_number)
-        if len(group) == 1 and node.name().startswith("AddBackward"):
+        if len(group) == 1 and node.name().startswith(("AddBackward", "CatBackward")):
             pieces = []
             while stamp_of(node) is stamp_of(group[0][1]) and len(below := children(node)) == 2:
                 node, piece = below

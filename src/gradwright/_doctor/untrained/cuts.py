@@ -17,12 +17,13 @@ from .. import codes
 from ..evidence import flow, rewrite, source
 from ..evidence.graph import children, leaves
 from ..evidence.sites import Site, Stack, all_frames, place, places
+from ..evidence.values import tensors_among
 from ..probes.operations import Operation
 from ..probes.stamps import made_at
 from ..run import Backward, Run
 from ..wording import with_code
 
-_SOURCES, _CUTS = "gradwright.sources", "gradwright.cuts"
+_SOURCES, _CUTS, _TERM = "gradwright.sources", "gradwright.cuts", "gradwright.adds a term"
 _MOST_CUTS, _MOST_PER_TENSOR = 256, 8
 _ESCAPES = {"item", "float", "int", "tolist", "numpy", "array"}
 _COPIES = {"tensor", "as_tensor", "new_tensor", "asarray"}
@@ -53,7 +54,7 @@ _SHAPE_ONLY |= {"new_full", "new_empty", "new", "isfinite", "isnan", "isinf", "r
 class Cut:
     stack: Stack
     operation: str
-    # "operation", "no_grad", "checkpoint", "function" or "store".
+    # "operation", "no_grad", "checkpoint", "function", "store" or "gradient".
     how: str
     # One bit for each leaf behind it.
     sources: int
@@ -74,6 +75,12 @@ class Cut:
                 here,
                 "Pass it to apply, and return its gradient.",
             )
+        if self.how == "gradient":
+            edit = rewrite.with_keyword(site, ["grad"], "create_graph", True)
+            return "this gradient is computed with no graph of its own", here, with_code("Give it one.", edit)
+        statement = source.statement_at(site)
+        if self.how == "no_grad" and statement and statement.calls("sample") and not source.gradients_off(self.stack):
+            return "sample() has no gradient", here, "Use rsample(), or weight log_prob() by the reward."
         if self.how == "store":
             advice = "Compute with the result itself, as in F.linear(x, weight), or use torch.func.functional_call."
             return "writing a result into a parameter copies its numbers and drops its graph", here, advice
@@ -95,7 +102,11 @@ class Cut:
                 "Join tensors with torch.stack or torch.cat.",
             )
         if name in ("detach", "data"):
-            return f".{name} cuts the graph", here, f"Remove the .{name}."
+            return (
+                f".{name} cuts the graph",
+                here,
+                f"Remove the .{name}, or move it to the one use that shouldn't train.",
+            )
         if name in _CASTS or name in _CHOICES:
             return f"{name} gives integers or booleans, which have no gradient", here, _SMOOTH
         return f"{name} has no gradient", here, _SMOOTH
@@ -218,6 +229,7 @@ class Cuts:
                 self.used |= sources
                 if cuts:
                     node.metadata.setdefault(_CUTS, {}).update(cuts)
+                    node.metadata[_TERM] = op.name in ("add", "sub") and not output.dim()
                 self._note_dropped(op, sources)
         kept = [o for o in outputs if not any(o is tensor for tensor in graded)]
         if graded and (escapes or (kept and not made) or any(not o.requires_grad for o in kept)):
@@ -233,6 +245,18 @@ class Cuts:
             if not (made and output.requires_grad):
                 self._through[output] = tuple(cuts)[:_MOST_PER_TENSOR]
         return made and not cuts
+
+    def gradients_computed(self, backward: Backward, results: Iterable[Any]) -> None:
+        """By autograd.grad, without create_graph."""
+        cut = Cut(backward.record.stack, "grad", "gradient", 0, backward.record.sequence)
+        for node in backward.nodes:
+            cut.sources |= self._behind(node)
+        for result in tensors_among(results):
+            self._through[result] = (cut,)
+
+    def forget_tensors(self) -> None:
+        self._bits.clear()
+        self._through.clear()
 
     def _note_stored(self, op: Operation) -> None:
         """A result that is written into a parameter, through .data or under no_grad, takes no graph along."""
@@ -261,6 +285,10 @@ class Cuts:
         self._escaped = escaped + self._stored
         self._sites = {site for node in graph.operations for site in made_at(node)} if escaped else set()
         self._sites.update(backward.record.stack)
+        for node in graph.operations if backward.record.accumulates else ():
+            for cut in node.metadata.get(_CUTS, ()) if node.metadata.get(_TERM) else ():
+                if cut.how == "gradient":
+                    self._run.report(cut.finding("a term of the loss is a constant, and trains nothing"))
 
     def guilty(self, leaf: torch.Tensor | None = None) -> Cut | None:
         """The cut that keeps the latest deep backward from `leaf`, or from any."""

@@ -11,7 +11,7 @@ from ..._torch_private import autograd as private
 from ..._torch_private.autograd import Node
 from ..._torch_private.functions import backward_of
 from .. import codes
-from ..evidence import rewrite, values
+from ..evidence import rewrite, source, values
 from ..evidence.graph import leaves, operation, reach
 from ..evidence.sites import places
 from ..probes.stamps import made_at, where
@@ -58,7 +58,7 @@ class FlatNodes:
         return next((node for node, found in behind if any(other is leaf for other in found)), None)
 
 
-def finding(node: Node, subject: str) -> Finding:
+def finding(node: Node, subject: str, parameter: torch.Tensor) -> Finding:
     name, function = operation(node), private.function_class(node)
     if function is not None:
         return codes.CUT(
@@ -77,5 +77,23 @@ def finding(node: Node, subject: str) -> Finding:
     return codes.CUT(
         f"{subject}: every value is in the flat part of {name}, where its gradient is zero",
         where(node),
-        help="Start the parameter inside the range, or use a smooth function such as softplus.",
+        help="A softmax over one element is always 1: check its dim."
+        if name == "softmax"
+        else "Start the parameter inside the range, or use a smooth function such as softplus.",
+        # The bound of a hinge that is met.
+        severity="note" if name == "relu" and parameter.numel() == 1 else "",
+    )
+
+
+def all_zeros(run: Run, weight: torch.Tensor, subject: str) -> Finding | None:
+    """One such layer trains. Of two in a row, each gives the other a gradient of zero."""
+    zeroed = [p for o in run.training.optimisers for p in o.parameters if p.dim() > 1 and values.is_float(p)]
+    if sum(not p.detach().any() for p in zeroed) < 2:
+        return None
+    made = source.find(run.user.files, lambda statement: statement.calls("zeros_", "zero_", "constant_", "zeros"))
+    writes = run.writes.into(weight)
+    return codes.CUT(
+        f"{subject}: layers that all start at zero give each other a gradient of zero",
+        writes[0].site.at() if writes else made and made.at(),
+        help="Start the weights at small random values.",
     )

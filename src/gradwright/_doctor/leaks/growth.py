@@ -114,7 +114,9 @@ class MemoryGrowth:
         stores: list[source.Store] = []
         for statement in source.statements(self._run.user.files):
             simple = not hasattr(statement.node, "body") and statement.mentions(name)
-            if simple and re.search(r"^del |\.(clear|pop\w*|remove)\(|maxlen", ast.unparse(statement.node)):
+            if simple and re.search(r"^del |\.(clear|pop\w*|remove)\(|maxlen|\[:\] = ", ast.unparse(statement.node)):
+                return True
+            if isinstance(statement.node, ast.If | ast.While) and statement.mentions(name) and statement.calls("len"):
                 return True
             stores += (
                 s for s in source.stores_in(statement) if s.how == "assign" and source.last_name(s.target) == name

@@ -17,6 +17,7 @@ from ..evidence.holders import Holder
 from ..evidence.sites import Stack, place, places
 from ..probes.stamps import made_at
 from ..run import Run
+from ..training import Optimiser
 from ..wording import with_code
 
 SUBJECT = "{subject}"
@@ -82,7 +83,9 @@ class Unregistered:
             return self._plain_tensor(attribute)
         if module is None or birth is None or not run.training.optimisers:
             return None
-        optimiser = min(run.training.optimisers, key=lambda o: o.number)
+        # One that repeats another's parameters was probably copied from it.
+        copies = [o for o in run.training.optimisers if self._repeats(o)]
+        optimiser = copies[-1] if copies else run.training.optimisers[0]
         late = [
             o
             for o in run.training.optimisers
@@ -95,16 +98,29 @@ class Unregistered:
                 related=places(None, late[0].made_at and replace(late[0].made_at, note="the optimizer was built here")),
                 help="Make the layer in __init__, build the optimizer after it, or call add_param_group.",
             )
+        built = optimiser.made_at
+        if registered and run.step > 16 and built and "requires_grad" in built.text:
+            return codes.NOT_OPTIMISED(
+                f"{SUBJECT}: {optimiser.title} has only the parameters that required a gradient when it was built",
+                built,
+                help="After unfreezing, call add_param_group. Or give it all parameters: it skips frozen ones.",
+            )
         untrained = birth.by_user and module.training and not run.training.was_loaded(module) and not registered
         return codes.NOT_OPTIMISED(
             f"{SUBJECT}: there is a gradient in each step, but no optimizer to apply it",
             optimiser.made_at,
             related=places(None, place(birth.stack, "made here")),
             help="Give an optimizer these parameters. If they should stay fixed, requires_grad_(False) saves time.",
-            severity="" if untrained and self._after_trained(leaf) else "note",
+            severity="" if untrained and self._trains_modules() else "note",
         )
 
-    def _after_trained(self, leaf: torch.Tensor) -> bool:
+    def _repeats(self, optimiser: Optimiser) -> bool:
+        own = list(map(id, optimiser.parameters))
+        return any(
+            o.number < optimiser.number and list(map(id, o.parameters)) == own for o in self._run.training.optimisers
+        )
+
+    def _trains_modules(self) -> bool:
         """Whether the optimizers train modules at all. If they train an input, the network is fixed on purpose."""
         return any(key in self._homes for key in self._owners)
 
