@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import runpy
 import sys
 import threading
 import tracemalloc
@@ -261,3 +262,23 @@ def test_long_preparation_is_not_followed_and_the_graph_after_it_is():
         scores = torch.ones(4, requires_grad=True) * table
         scores.argmax().float().backward()
     assert "argmax gives integers" in report.findings[0].message
+
+
+@pytest.mark.parametrize(
+    ("header", "encoding", "newline"), [("", "utf-8-sig", "\r\n"), ("# coding: latin-1\n", "latin-1", "\n")]
+)
+def test_source_as_people_save_it(tmp_path, header, encoding, newline):
+    text = "import torch\nif True:\n\tgröße = torch.zeros(2, requires_grad=True); wurzel = größe.sqrt()\n"
+    text += "\twurzel.sum().backward()\n"
+    path = tmp_path / "übung.py"
+    path.write_text(header + text, encoding=encoding, newline=newline)
+    with gw.watch() as report:
+        runpy.run_path(str(path))
+    assert report.findings[0].help.endswith("wurzel = größe.clamp(min=1e-12).sqrt()")
+
+
+def test_code_with_no_source_still_gets_its_line():
+    with pytest.raises(RuntimeError), gw.watch() as report:
+        text = "y = torch.ones(2, requires_grad=True).exp()\ny += 1\ny.sum().backward()"
+        exec(compile(text, "<stdin>", "exec"), {"torch": torch, "__name__": "__main__"})
+    assert [(f.code, f.cause.file, f.cause.line) for f in report.findings] == [("GW311", "<stdin>", 2)]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from .._findings.errors import summary
-from .._findings.finding import Finding
+from .._findings.finding import Finding, Location
 from .._report.plot import Mark, Plot
 from .._report.report import Report
 from .._report.terminal import show
@@ -111,6 +111,10 @@ class Ledger:
         self._has_error |= finding.severity == "error"
         tell(f"\n{finding}\n")
         self.publish()
+
+    def absorb(self, code: str, cause: Location | None) -> bool:
+        """Drops such a finding, for one that says more about the same line. False if there is none."""
+        return cause is not None and self._entries.pop((code, cause.file, cause.line), None) is not None
 
     def withdraw(self, finding: Finding, reason: str) -> None:
         if self._entries.pop(self._key(finding), None) is not None:

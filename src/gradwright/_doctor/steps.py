@@ -117,7 +117,7 @@ class Steps:
         # New lines may bring new parameters, as may a loop that makes new leaves in each update.
         if deep or (is_step and (run.stamps.new_lines or not run.training.leaves)):
             is_new = run.training.add_leaves(leaves(backward.graph.children))
-            if is_step and (run.step == 1 or (run.stamps.new_lines and (deep or is_new))):
+            if is_step and (run.step == 1 or (deep and is_new) or (run.stamps.new_lines and (deep or is_new))):
                 found = run.look()
                 run.training.learn_names(found)
                 self._panel.held.backward_begins(backward, found)

@@ -117,6 +117,11 @@ def _advice(write: Write, node: Node, variable: str | None, name: str, tensor: t
         return with_code(advice, plain)
     if plain:
         return with_code("Make a new tensor instead.", plain)
+    if (
+        any(saved.name == "result" for saved in private.saved_by(node))
+        and write.operation.strip("_") != write.operation
+    ):
+        return f"{operation(node)} needs its own result. Put .clone() after it, and write into the copy."
     if write.operation == "__setitem__" and not copy:
         return f"Collect the pieces in a list and torch.stack them, or read from {name} with .clone()."
     if write.operation.strip("_") == write.operation:

@@ -143,6 +143,9 @@ class SilentWrites:
             for node in backward.graph.operations:
                 if prints := node.metadata.pop(_KEY, None):
                     self._compare_at(node, prints, backward)
+                    # What a Function's own backward overwrites is for its rules to judge.
+                    if backward.record.retains and private.function_class(node) is None:
+                        node.metadata[_KEY] = prints
         elif self._first_writes:
             for node in backward.graph.operations:
                 self._compare_first_writes(node, backward)
@@ -170,7 +173,8 @@ class SilentWrites:
             # Only now is it certain that torch raises no error of its own.
             with self._run.guarded():
                 for finding in found:
-                    self._run.report(finding)
+                    # Most steps aren't looked at, so a count of repeats would mislead.
+                    self._run.ledger.add(finding, self._run.step, counted=False)
 
         backward.handles += [node.register_prehook(before), node.register_hook(after)]
 

@@ -92,7 +92,7 @@ class StaleGraphs:
         def rank(item: tuple[Holder, Store | None]) -> tuple[bool, ...]:
             holder, store = item
             return (
-                store is not None,
+                store is not None and not isinstance(store.statement.node, ast.For),
                 any(use.mentions(holder.name) for use in uses),
                 holder.scope is None or bool(holder.keys),
                 holder.scope in outer,
@@ -160,7 +160,9 @@ class StaleGraphs:
                 f"It is computed once, from weights that train. If it should follow them, as a penalty does, compute "
                 f"{name} in each step. If it is a fixed target, detach it."
             )
-        if store.how == "add" and any(h.base == holder.base for h in self._in_use(graph, start) if holder):
+        if store.accumulates and any(map(store.statement.covers, made_at(backward.nodes[0])[:1])):
+            return f"{name} is the loss, and still has the last step's in it. Start it from 0 in each step."
+        if store.how == "add" and any(h.name == holder.name for h in self._in_use(graph, start) if holder):
             return f"Empty {name} after each backward. If later steps need the old entries, detach those."
         return with_code(
             "Keep its value without the graph.",
@@ -209,6 +211,10 @@ class StaleGraphs:
         message = f"two backward passes share the graph of {name}, and the first, in step {first.step}, frees it"
         second = now.at(f"this {now.name} needs it again")
         computed = place(parting(made_at(old), now.stack), "it was computed here")
+        if not first.accumulates and run.ledger.absorb(codes.CUT.number, first.at()):
+            edit = rewrite.with_keyword(first.stack[0], ["grad"], "create_graph", True)
+            advice = with_code("The loss uses this gradient, so it needs a graph of its own.", edit)
+            return codes.SHARED_GRAPH(message, first.at(), related=places(first.at(), second, computed), help=advice)
         if not stepped:
             advice = "Add the two losses up and call backward once, or keep the graph for the second."
             advice = (

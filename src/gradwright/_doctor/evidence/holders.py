@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, final
 
 import torch
 
+from ..._report.report import Report
 from ..._torch_private import autograd as private
 from ..._torch_private import module_parts
 from .sites import UserCode
@@ -161,7 +162,7 @@ class _Search:
         elif issubclass(kind, type):
             if file := self._file_of(vars(value).get("__module__")):
                 yield from ((holder.attribute(n, file), v) for n, v in vars(value).items() if not n.startswith("__"))
-        elif not issubclass(kind, torch.optim.Optimizer):
+        elif not issubclass(kind, torch.optim.Optimizer | Report):
             file = self._file_of(kind.__module__)
             yield from ((holder.attribute(str(n), file), v) for n, v in _own_attributes(value).items())
 

@@ -77,6 +77,8 @@ def detached(store: Store, keys: Sequence[Any]) -> str | None:
         # A logger's loop over its arguments meets numbers too.
         return None
     keys = list(keys[store.depth :])
+    if keys and isinstance(value, ast.ListComp):
+        value, keys = value.elt, keys[1:]
     # A call whose result has items is taken for a named tuple's constructor.
     while keys and (isinstance(value, ast.Tuple | ast.List | ast.Dict) or _is_constructor(value)):
         items: dict[Any, ast.expr] = dict(enumerate(getattr(value, "elts", getattr(value, "args", ()))))

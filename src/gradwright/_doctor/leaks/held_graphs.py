@@ -165,7 +165,7 @@ class HeldGraphs:
         weight = size(_bytes(old, self._parameters()) / len(steps))
         growth = f"{count(round(len(old) / len(steps)), 'node')} and about {weight}"
         finding = holding.finding_for(
-            run, holder, node, f"keeps the graph of every step alive: {growth} more in each", backward
+            run, holder, node, f"keeps the graphs of past steps alive: {growth} for each", backward
         )
         oldest = next(n for n in reversed(old) if step_of(n) == sorted(steps)[1])
         return self._suspect(finding, [oldest], len(run.stamps.generations) - 1, holder)

@@ -130,6 +130,10 @@ def _domain_advice(origin: Origin) -> str:
 
     if origin.function is not None:
         return "Run gw.check on this Function with such values. Guard its backward where the derivative isn't finite."
+    if name in (*_LOGS, "sqrt", "rsqrt", "pow") and origin.operands.startswith("(-") and not origin.hidden_by:
+        return (
+            "The operand is negative. If it is learnt, pass it through softplus or exp: a clamp would stop it for good."
+        )
     if name in (*_LOGS, "sqrt", "rsqrt", "pow"):
         advice = "Keep the operand above zero." + (
             " For a softmax or sigmoid, use log_softmax or logsigmoid." * (name == "log")
@@ -138,8 +142,10 @@ def _domain_advice(origin: Origin) -> str:
     if name in ("acos", "asin", "atanh", "erfinv"):
         edit = guard(0, lambda x: f"{x}.clamp(-1 + {near}, 1 - {near})")
         return with_code("Keep the operand strictly between -1 and 1.", edit)
-    if name in ("div", "reciprocal"):
-        edit = guard(int(name == "div"), lambda x: f"({x} + {'1e-4' if origin.dtype == 'float16' else '1e-8'})")
+    if name in ("div", "reciprocal") and not origin.operands.startswith("(0,"):
+        return "Skip the case of a zero divisor. For a count, use .clamp(min=1): an epsilon gives a huge result."
+    if name == "div":
+        edit = guard(1, lambda x: f"({x} + {'1e-4' if origin.dtype == 'float16' else '1e-8'})")
         return with_code("Keep the divisor away from zero, or skip the case in which it is zero.", edit)
     if name in _SPREADS and not origin.in_backward:
         edit = rewrite.with_keyword(site, [name], "correction", 0)

@@ -24,7 +24,9 @@ class RemadeLayers:
         last, steps = self._remade.get(site, (0, 0))
         function = statement.function if statement else None
         deliberate = function is None or re.search("deepcopy|functional_call|requires_grad", ast.unparse(function))
-        if run.step > last and not deliberate:
+        # Wrapping a computed result is another mistake, which cuts a graph.
+        wraps = statement and statement.calls("Parameter") and not statement.calls("randn", "rand", "zeros", "ones")
+        if run.step > last and not (deliberate or wraps):
             self._remade[site] = (run.step, steps + 1)
             # With an optimizer for each step, a model is fitted inside the forward pass.
             if steps + 1 == 8 and 0 < run.training.made < 4:

@@ -73,7 +73,7 @@ def reason(
                 return codes.CUT(message, site.at(), help="Assign the result, and go on with it."), True
     if has_strays and cuts.used & cuts.bit(parameter) and (wrapping := _wrapping_line(run)):
         message = f"{SUBJECT}: wrapping a result in a new Parameter or Variable starts a new graph"
-        return codes.CUT(message, wrapping.at(), help="Use the result as it is."), True
+        return codes.CUT(message, wrapping.at(), help="Use the result as it is, as in F.linear(x, weight)."), True
     used = (
         "what comes of that never reaches the loss"
         if cuts.used & cuts.bit(parameter)
