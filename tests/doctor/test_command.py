@@ -185,3 +185,30 @@ def test_a_report_has_every_key_of_format_1(folder):
 def test_the_example_of_the_manual(folder):
     folder.doctor(str(Path(__file__).parents[2] / "examples" / "doctor" / "train.py"))
     assert [code for code, _, _ in folder.causes()] == ["GW321", "GW331"]
+
+
+def test_stop_comes_before_an_update_that_runs_a_closure(folder):
+    folder.write(
+        """
+        def closure():
+            opt.zero_grad()
+            out = model(torch.randn(8, 4))
+            out.register_hook(lambda grad: grad * (torch.inf if number == 5 else 1))
+            out.mean().backward()
+
+        try:
+            for number in range(1, 11):
+                opt.step(closure)
+        finally:
+            print(number, all(p.isfinite().all() for p in model.parameters()))
+        """,
+        loop=True,
+    )
+    assert folder.doctor("--stop", "train.py").stdout == "5 True\n"
+
+
+def test_a_killed_run_leaves_no_old_report_and_a_lone_process_has_no_rank(folder):
+    folder.write("old findings", "report.json")
+    folder.write("import os\nos._exit(0)\n")
+    folder.doctor("train.py", env={"RANK": "0", "WORLD_SIZE": "1"})
+    assert (folder.report()["findings"], folder.report()["rank"]) == ([], None)

@@ -59,11 +59,12 @@ class DoctorReport(Report):
 
 
 def _rank() -> int | None:
+    """None unless there are several."""
     distributed = sys.modules.get("torch.distributed")
     if distributed is not None and getattr(distributed, "is_initialized", bool)():
-        return int(distributed.get_rank())
+        return int(distributed.get_rank()) if distributed.get_world_size() > 1 else None
     rank = os.environ.get("RANK", "")
-    return int(rank) if rank.isdigit() and "WORLD_SIZE" in os.environ else None
+    return int(rank) if rank.isdigit() and os.environ.get("WORLD_SIZE", "1") != "1" else None
 
 
 class Ledger:

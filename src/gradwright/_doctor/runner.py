@@ -14,7 +14,7 @@ from types import FrameType
 from typing import TYPE_CHECKING
 
 from .._findings import codes
-from .._findings.errors import GradwrightError
+from .._findings.errors import GradwrightError, summary
 from .._report.files import check_writable, write_text
 from . import script
 from .evidence.sites import UserCode
@@ -77,10 +77,10 @@ class _Command:
             path = path.with_name(f"{path.stem}.rank{self._ledger.rank}{path.suffix}")
         try:
             write_text(path, text())
-        except GradwrightError as error:
+        except Exception as error:
             if not quietly:
                 self._unwritten = True
-                tell(str(error))
+                tell(str(error) if isinstance(error, GradwrightError) else f"can't write {path}: {summary(error)}")
 
     def _save(self) -> None:
         self._ledger.publish()
@@ -104,14 +104,21 @@ class _Command:
             return
         signal.signal(number, signal.SIG_DFL)
         try:
-            if os.getpid() == self._process:
-                self._finish()
+            self._finish()
         finally:
             os.kill(os.getpid(), number)
+
+    def _forked(self) -> None:
+        if signal.getsignal(signal.SIGTERM) == self._terminated:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     def run(self, target: str, arguments: list[str], is_module: bool) -> int:
         if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             signal.signal(signal.SIGTERM, self._terminated)
+            if hasattr(os, "register_at_fork"):
+                os.register_at_fork(after_in_child=self._forked)
+        # If the run is killed, an earlier run's findings must not pass for its own.
+        self._ledger.publish()
         failure: BaseException | None = None
         with once_imported("torch", self._watch):
             try:

@@ -44,7 +44,7 @@ class Sentinel:
         self._inner: Origin | None = None
         # An error only if an optimizer applies it: the script may be scaling its loss, or searching along a line.
         self._pending: Finding | None = None
-        self._in_line_search = False
+        self._in_line_search = self._in_closure = False
         self._loss_spoiled = self._weights_spoiled = False
         self._last_symptom = self._in_a_row = self._diagnoses = 0
         self._latest: Finding | None = None
@@ -230,7 +230,8 @@ class Sentinel:
         may_be_scale = not is_loss and reason in ("overflow", "unknown") and self._in_a_row < _MOST_SKIPS
         if reason == "unknown" and not scaled:
             run.schedule.request_deep()
-        if self._in_line_search or (may_be_scale and (scaled or diverged is None)):
+        # After a closure the update follows at once, with no hook in between.
+        if self._in_line_search or (may_be_scale and (scaled or (diverged is None and not self._in_closure))):
             return
         if scaled:
             finding = replace(finding, severity="warning", message=f"{finding.message}. GradScaler skips that step")
@@ -250,7 +251,7 @@ class Sentinel:
         if optimiser.updates <= 1 and self._weights_spoiled and all(map(values.is_finite, optimiser.parameters)):
             # A new model, as in a search for the learning rate.
             self._weights_spoiled, self._latest = False, None
-        self._in_line_search = has_closure and optimiser.kind == "LBFGS"
+        self._in_closure, self._in_line_search = has_closure, has_closure and optimiser.kind == "LBFGS"
         # A fused optimizer is called even for a step that GradScaler skips.
         skips_itself = getattr(optimiser.reference(), "found_inf", None) is not None
         worth_a_look = self._pending or self._trails.latest or run.ledger.stops
@@ -266,6 +267,7 @@ class Sentinel:
         self._report(self._pending or origins.finding(origin, reaches, step), step)
 
     def updated(self, optimiser: Optimiser) -> None:
+        self._in_closure = False
         if self._in_line_search and self._pending and not all(map(values.is_finite, optimiser.parameters)):
             self._report(self._pending)
         if self._in_line_search:
