@@ -148,11 +148,6 @@ def test_copies_and_pickles():
         assert_matches(op, Spike.apply, rand(3))
 
 
-def test_only_functions_are_compiled():
-    with pytest.raises(gw.Unsupported, match="takes a subclass"):
-        gw.compile(torch.nn.ReLU())
-
-
 def test_a_changed_default_dtype_is_seen():
     fn = function(lambda ctx, x: torch.tensor([0.1]) + x.long())
     op, x = gw.compile(fn), rand(3)

@@ -10,10 +10,11 @@ from ._version import __version__ as __version__
 
 if TYPE_CHECKING:
     from ._check.check import check
+    from ._compile.compile import compile
     from ._doctor.watch import watch
     from ._files import load, save
     from ._late import Late
-    from ._op import Op, compile
+    from ._op import Op
     from ._ship import script, ship
     from ._shipment import Shipment
 
@@ -41,7 +42,7 @@ _LAZY = {
     "Op": "._op",
     "Shipment": "._shipment",
     "check": "._check.check",
-    "compile": "._op",
+    "compile": "._compile.compile",
     "load": "._files",
     "save": "._files",
     "script": "._ship",

@@ -1,7 +1,9 @@
 """Decides, on every call of an `Op`, whether a recording still applies. It is generated, to keep that cheap."""
 
 import collections
+import functools
 import inspect
+import types
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -9,9 +11,10 @@ import torch
 
 from ._capture.function import Captured
 from ._capture.signature import Hole, is_plain
-from ._capture.world import Read
+from ._capture.world import Read, is_library
 from ._ir.graph import Depends, Kind
 from ._state import MISSING, Snapshot
+from ._torch_private import function_of
 from ._trees import is_sequence
 
 # From the arguments to the values for the holes, or None if they don't fit.
@@ -44,8 +47,14 @@ class _Tests:
                 add(f"list({items}) == {constant(list(template))}")
             for key, item in template.items() if type(template) is dict else enumerate(template):
                 self.fits(f"{items}[{constant(key)}]", item, (*seen, id(template)))
-        elif (is_plain(template) and template == template) or inspect.isroutine(template):
+        elif is_plain(template) and template == template:
             add(f"type({name}) is {constant(type(template))} and {name} == {constant(template)}")
+        elif function_of(template) is not None:
+            add(f"{constant(function_of)}({name}) is {constant(function_of(template))}")
+        elif inspect.isroutine(template) or type(template) is functools.partial:
+            add(f"type({name}) is {constant(type(template))} and {name} == {constant(template)}")
+            if id(template) not in seen:
+                self.inside_callable(template, (*seen, id(template)))
         elif isinstance(template, Mapping | collections.deque) and id(template) not in seen:
             add(f"{name} is {constant(template)}")
             kind = dict if isinstance(template, Mapping) else list
@@ -56,6 +65,19 @@ class _Tests:
             add(f"{name} is {constant(template)} and {name}.tobytes() == {constant(template.tobytes())}")
         else:
             add(f"{name} is {constant(template)}")
+
+    def inside_callable(self, function: Any, seen: tuple[int, ...]) -> None:
+        """What a call uses without reading it by name. A module that is reloaded in place gets new code this way."""
+        function = getattr(function, "__func__", function)
+        parts: tuple[str, ...] = ()
+        if type(function) is functools.partial:
+            parts = ("func", "args", "keywords")
+        elif type(function) is types.FunctionType and not is_library(function.__globals__.get("__name__", "")):
+            parts = ("__code__", *(part for part in ("__defaults__", "__kwdefaults__") if getattr(function, part)))
+        elif isinstance(getattr(function, "__self__", None), dict | list):
+            parts = ("__self__",)
+        for part in parts:
+            self.fits(f"{self.constant(function)}.{part}", getattr(function, part), seen)
 
     def hole(self, name: str, hole: Hole) -> None:
         example, add, constant = self.examples[hole.index], self.tests.append, self.constant

@@ -1,7 +1,6 @@
-"""`gw.compile`: a Function that runs as generated code."""
+"""`Op`: a Function that runs as generated code."""
 
 import functools
-import inspect
 import sys
 import threading
 import warnings
@@ -13,27 +12,31 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from . import _torch_private as private
-from ._backends.choice import check_backend, lower
+from ._backends.choice import lower
 from ._backends.native import loading
 from ._backends.native.generate import generate
 from ._backends.portable import always_raises
 from ._capture.function import Captured, capture_function
 from ._capture.function_recording import Request, backward_of
+from ._capture.python.machine import OURS
 from ._capture.signature import Hole, argument_template, fill, own_attributes, positional_arguments
+from ._capture.world import in_torch
 from ._findings import codes
 from ._findings.errors import GradwrightError, Unsupported
 from ._findings.finding import defined_at
 from ._ir.effects import draws
-from ._ir.graph import Depends
+from ._ir.graph import Depends, Prim, guards, walk
 from ._ir.interpret import choose
 from ._ir.program import Program
 from ._late import has_late
 from ._matcher import Matcher, late_watch, matcher
 from ._passes.aliases import overwritten_inputs
-from ._torch_private import function_mode_active
+from ._torch_private import autocast_active, forward_mode_active, function_mode_active, pack_hook, transforms_active
 
 # A Function that needs a new recording this often, such as for a step counter, is faster as it is.
 MAX_RECORDINGS = 64
+# So is one whose recording has this often been left half-way, for values that take another path than the first did.
+MAX_RETRIES = 64
 
 
 @dataclass(eq=False, slots=True)
@@ -46,6 +49,10 @@ class _Entry:
     source: str = ""
     # Whether a call that failed half-way has changed nothing, so that the Function can take over.
     repeatable: bool = True
+    retries: int = 0
+    # A checkpoint pairs the saved tensors of two runs by their order, and one of the runs may be the Function's.
+    saves_alike: bool = True
+    follows_autocast: bool = True
     # Given the arguments and the outputs, has backward check that what it reads is still as it was.
     watch: Callable[[tuple[Any, ...], Any], Any] | None = None
 
@@ -65,6 +72,7 @@ class Op:
         "_function",
         "_last",
         "_lock",
+        "_overrides_apply",
         "_reads_late",
         "_recordings",
         "_requested",
@@ -74,6 +82,7 @@ class Op:
 
     def __init__(self, function: type[torch.autograd.Function], backend: str = "auto") -> None:
         self._function, self._requested = function, backend
+        self._overrides_apply = private.function_of(function.apply) is None
         self._entries: list[_Entry] = []
         self._last: _Entry | None = None
         self._lock = threading.RLock()
@@ -94,37 +103,64 @@ class Op:
     def apply(self, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or function_mode_active():
             return self._function.apply(*args, **kwargs)
+        if self._overrides_apply:
+            with private.intercept_apply(self._on_apply):
+                return self._function.apply(*args, **kwargs)
+        return self._serve(None, args, kwargs)
+
+    __call__ = apply
+
+    def _on_apply(self, real: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self._serve(real, args, kwargs) if function is self._function else real(*args, **kwargs)
+
+    def _serve(self, real: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """`real` is the `apply` that this call was taken from, if it was."""
         if kwargs:
             args = positional_arguments(self._function, args, kwargs)
+        if transforms_active() or forward_mode_active():
+            return self._as_it_is(real, args)
         for entry in self._entries:
             values = entry.match(args)
             if values is not None:
                 break
         else:
             entry, values = self._add(args)
-        if entry.run is not None:
-            _set_last(self, entry)
-            try:
-                return entry.run(*values) if entry.watch is None else entry.watch(args, entry.run(*values))
-            except (RuntimeError, IndexError, torch.jit.Error) as error:
-                # Eager has the user's own exception, and serves what we can't: torch.func and forward mode.
-                if not (entry.repeatable or isinstance(error, NotImplementedError) or private.transforms_active()):
-                    raise
-        _set_last(self, _EAGER)
-        return self._function.apply(*args)
+        run = entry.run
+        if (
+            run is None
+            or not (entry.saves_alike or pack_hook() is None)
+            or not (entry.follows_autocast or not autocast_active())
+        ):
+            return self._as_it_is(real, args)
+        _set_last(self, entry)
+        try:
+            return run(*values) if entry.watch is None else entry.watch(args, run(*values))
+        except (RuntimeError, IndexError, torch.jit.Error):
+            if not entry.repeatable:
+                raise
+        # Eager has the user's own exception, and the paths that were not recorded.
+        output = self._as_it_is(real, args)
+        entry.retries += 1
+        if entry.retries >= MAX_RETRIES and self._requested == "auto":
+            entry.run = None
+            self._warn(f"{MAX_RETRIES} calls took a path that was not recorded")
+        return output
 
-    __call__ = apply
+    def _as_it_is(self, real: Any, args: tuple[Any, ...]) -> Any:
+        _set_last(self, _EAGER)
+        if real is not None:
+            return real(*args)
+        if not private.is_intercepting():
+            return self._function.apply(*args)
+        # The compiled model around this Op would try again.
+        with private.intercept_apply(None):
+            return self._function.apply(*args)
 
     def _add(self, args: tuple[Any, ...]) -> tuple[_Entry, tuple[Any, ...]]:
         values: list[Any] = []
         template = argument_template(args, lambda leaf: None, values)
         on_cpu = all(value.is_cpu for value in values if isinstance(value, torch.Tensor))
-        if (
-            private.transforms_active()
-            or private.is_tracing()
-            or self._reads_late
-            or (self._requested == "auto" and not on_cpu)
-        ):
+        if private.is_tracing() or self._reads_late or (self._requested == "auto" and not on_cpu):
             return _EAGER, ()
         with self._lock:
             try:
@@ -148,18 +184,23 @@ class Op:
     def _warn(self, reason: str) -> None:
         if not self._warned:
             self._warned = True
-            warnings.warn(f"gradwright runs {self._function.__name__} as it is: {reason}", stacklevel=4)
+            warnings.warn(
+                f"gradwright runs {self._function.__name__} as it is: {reason}", stacklevel=first_level_outside()
+            )
 
     def _compile(self, template: tuple[Any, ...], values: list[Any]) -> _Entry:
         # With `setup_context`, `apply` fills in defaults. They are constants here.
         complete = positional_arguments(self._function, template, {})
         captured = capture_function(Request(self._function, complete, values, attributes=own_attributes(values)))
+        repeatable = not any(overwritten_inputs(p) or draws(p.forward) for p in captured.programs)
         if self._requested == "auto":
-            _check_general(captured)
+            _check_general(captured, repeatable)
         level = min(captured.specific_to, Depends.SIZES)
         entry = _Entry(matcher(template, values, level, captured.reads, captured.absent))
         entry.backend = "portable" if self._requested == "portable" else "native"
-        entry.repeatable = not any(overwritten_inputs(p) or draws(p.forward) for p in captured.programs)
+        entry.repeatable = repeatable
+        entry.saves_alike = entry.backend == "native" and captured.saves_alike
+        entry.follows_autocast = entry.backend == "native" and not any(map(_assumes_dtypes, captured.programs))
         entry.run = _runner(captured, entry, values)
         if captured.late_reads or captured.kept_arguments:
             entry.watch = late_watch(captured, len(template), self._changed_late)
@@ -181,10 +222,7 @@ class Op:
         object.__setattr__(self, name, value) if hasattr(Op, name) else setattr(self._function, name, value)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        module, name = self._function.__module__, self._function.__qualname__
-        if getattr(sys.modules.get(module), name, None) is self:
-            return _decorated, (module, name)
-        return Op, (self._function, self._requested)
+        return by_name(self, self._function) or (Op, (self._function, self._requested))
 
     def __repr__(self) -> str:
         return f"<gradwright.Op {self._function.__qualname__}>"
@@ -194,12 +232,35 @@ class Op:
 _set_last = vars(Op)["_last"].__set__
 
 
+def first_level_outside() -> int:
+    """For a warning from the caller: the `stacklevel` of the user's own code."""
+    level, frame = 1, sys._getframe(1)
+    while frame.f_back is not None and (frame.f_code.co_filename.startswith(OURS) or in_torch(frame.f_code)):
+        level, frame = level + 1, frame.f_back
+    return level
+
+
+def by_name(compiled: Any, original: Any) -> tuple[Any, ...] | None:
+    """How to pickle `compiled` if, as a decorator's result, it has taken the name of `original`."""
+    module, name = getattr(original, "__module__", ""), getattr(original, "__qualname__", "")
+    return (_decorated, (module, name)) if getattr(sys.modules.get(module), name, None) is compiled else None
+
+
 def _decorated(module: str, name: str) -> Any:
     return getattr(__import__(module, fromlist=[name]), name)
 
 
-def _check_general(captured: Captured) -> None:
-    """Raises if the generated code would raise on a call that the Function itself can serve."""
+def _assumes_dtypes(program: Program) -> bool:
+    """Whether a guard may rest on autocast being off, as it is during a recording."""
+    nodes = (*walk(program.forward), *walk(program.backward))
+    return bool(program.guards) and any(isinstance(n, Prim) and n.name in ("autocast_enabled", "dtype") for n in nodes)
+
+
+def _check_general(captured: Captured, repeatable: bool) -> None:
+    """Raises if the generated code would raise on a call that the Function itself can serve.
+
+    A guard in a `repeatable` forward does no harm: where it fails, the Function takes over.
+    """
     if all(map(always_raises, captured.programs)):
         raise Unsupported(
             codes.CONSTRUCT(
@@ -207,7 +268,7 @@ def _check_general(captured: Captured) -> None:
             )
         )
     for program in captured.programs:
-        for guard in program.guards:
+        for guard in guards(program.backward) if repeatable else program.guards:
             if getattr(guard.args[0], "depends", None) is Depends.DATA:
                 raise Unsupported(codes.CONSTRUCT(f"this holds for some values only: {guard.message}", guard.location))
         if program.nested_call:
@@ -242,20 +303,3 @@ def _runner(captured: Captured, entry: _Entry, example: list[Any]) -> Callable[.
         return fill(outputs, results if isinstance(results, tuple) else (results,))
 
     return run
-
-
-def compile(function: Any = None, *, backend: str = "auto") -> Any:
-    """Compile a `torch.autograd.Function` into an `Op`. It also works as a class decorator, with or without arguments.
-
-    With `backend="auto"`, what can't be compiled runs as it is, with one warning. With "native" or "portable" it
-    raises `Unsupported` instead.
-    """
-    check_backend(backend)
-    if function is None:
-        return functools.partial(compile, backend=backend)
-    if isinstance(function, Op):
-        function = function._function
-    if not (inspect.isclass(function) and issubclass(function, torch.autograd.Function)):
-        message = f"gw.compile takes a subclass of torch.autograd.Function, and got a {type(function).__name__}"
-        raise Unsupported(codes.USAGE(message, help="Compile each Function of a model, or use gw.script on the model."))
-    return Op(function, backend)

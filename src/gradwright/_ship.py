@@ -11,6 +11,7 @@ from . import _torch_private as private
 from ._backends.choice import check_backend
 from ._capture.members import modules_of, places_of
 from ._capture.model_recording import Example
+from ._capture.python.calls import uncompiled
 from ._capture.signature import is_ordinary
 from ._conversion import Conversion, convert_model
 from ._files import RECORDS, target_path, writing
@@ -43,6 +44,17 @@ def _examples(model: Any, inputs: Any, kwargs: dict[str, Any] | None) -> list[Ex
     return examples
 
 
+def _as_written(model: Any) -> Any:
+    """The original of a compiled model."""
+    model = uncompiled(model)
+    for path, module in modules_of(model):
+        if uncompiled(module) is not module:
+            message = f"`{'.'.join(path)}` is a result of gw.compile, and can't be shipped as a part of another model"
+            advice = "Put the original module in its place. gw.compile of the whole model can be shipped."
+            raise Unsupported(codes.USAGE(message, method_at(uncompiled(module)), help=advice))
+    return model
+
+
 def _convert(model: Any, inputs: Any, kwargs: dict[str, Any] | None, backend: str, order: int) -> Conversion:
     check_backend(backend)
     if type(order) is not int or order < 1:
@@ -64,6 +76,7 @@ def script(
     The result shares its parameters and buffers with `model`, and has been compared with eager in this process. Stock
     `.save()` writes it; `gw.save` also writes its native operators, if it has any.
     """
+    model = _as_written(model)
     conversion = _convert(model, inputs, kwargs, backend, order)
     module: torch.jit.ScriptModule = conversion.converted.module
     places = places_of(model)
@@ -107,6 +120,7 @@ def ship(
         raise Unsupported(
             codes.USAGE("vjp is for formats without autograd", help="Leave it out: a .pt file has autograd.")
         )
+    model = _as_written(model)
     conversion = _convert(model, inputs, kwargs, backend, order)
     shipment = _shipment(conversion, target)
     with writing(conversion.converted.module, to_record(shipment), target) as staged:

@@ -111,9 +111,7 @@ class Snapshot:
             self.tensors.append(value)
             return [vars(value)]
         if kind is types.FunctionType:
-            # Our stand-in for `apply` leads to the recording itself.
-            ours = value.__module__ == private.__name__
-            return [] if ours else [value.__closure__, value.__defaults__, value.__kwdefaults__]
+            return [value.__closure__, value.__defaults__, value.__kwdefaults__]
         if kind is types.MethodType:
             return [value.__self__, value.__func__]
         if kind is functools.partial:
@@ -133,7 +131,7 @@ class Snapshot:
         for container, old in self._copies.values():
             new = _content(container)
             if isinstance(container, dict | type):
-                keys = [key for key in {**old, **new} if old.get(key, MISSING) is not new.get(key, MISSING)]
+                keys = [key for key in {**old, **new} if not _same(old.get(key, MISSING), new.get(key, MISSING))]
                 found += [(Slot(container, key), old.get(key, MISSING)) for key in keys]
             elif not _same_content(container, old, new):
                 found.append((Slot(container), old))
@@ -144,12 +142,22 @@ class Snapshot:
             slot.write(old)
 
 
+def _same(old: Any, new: Any) -> bool:
+    """While a compiled model runs, an alias of `apply` may be swapped for its equal."""
+    if old is new:
+        return True
+    if type(old) is type(new) is staticmethod:
+        return _same(old.__func__, new.__func__)
+    function = private.function_of(old)
+    return function is not None and function is private.function_of(new)
+
+
 def _same_content(container: Any, old: Any, new: Any) -> bool:
     if isinstance(container, types.CellType):
-        return old is new
+        return _same(old, new)
     if isinstance(old, bytes):
         return bool(old == new)
-    return len(old) == len(new) and all(a is b for a, b in zip(old, new, strict=True))
+    return len(old) == len(new) and all(map(_same, old, new))
 
 
 class TensorBackup:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from .. import _torch_private as private
 from .._compare import difference
 from .._findings import codes
 from .._findings.errors import Unsupported, summary
@@ -43,6 +44,8 @@ class Captured:
     # Attributes that no tensor among the arguments may have.
     absent: set[str] = field(default_factory=set)
     ran_unseen: bool = False
+    # Whether every program saves the tensors that the Function saves, so that one can recompute them for the other.
+    saves_alike: bool = True
 
     @property
     def specific_to(self) -> Depends:
@@ -62,7 +65,7 @@ def capture_function(request: Request) -> Captured:
     if has_late(request.template):
         where = defined_at(request.function.forward)
         raise FunctionRefused(codes.CONSTRUCT(REFUSAL[0], where, help=REFUSAL[1]))
-    with neutral_context():
+    with neutral_context(), private.intercept_apply(None):
         try:
             return _Capture(request, Policy()).run()
         except _Diverged as first:
@@ -158,13 +161,15 @@ class _Capture:
         captured.kept_arguments.update(recording.kept_arguments)
         captured.absent |= recording.recorder.absent
         captured.ran_unseen |= recording.world.ran_unseen
+        captured.saves_alike &= program is not None and sum(program.saved) == recording.saved_count
         return self._checked(program, flags, failure or recording.backward_error)
 
     def _checked(self, program: Program | None, flags: dict[int, bool], failure: Exception | None) -> Program:
         request, captured = self.request, self.captured
         name, where = request.function.__name__, defined_at(request.function.forward)
+        apply = private.stock_apply(request.function)
         try:
-            expected = self._observe(lambda values: request.function.apply(*fill(request.template, values)), flags)
+            expected = self._observe(lambda values: apply(*fill(request.template, values)), flags)
         except Exception as error:
             at = getattr(failure, "raised_at", where)
             raise FunctionRefused(codes.EAGER_FAILS(f"{name} fails in eager: {summary(error)}", at)) from error

@@ -156,6 +156,8 @@ class FunctionRecording(Interpreter):
         self.late_reads: list[Read] = []
         self.kept_arguments: list[int] = []
         self.backward_error: Exception | None = None
+        # How many tensors eager saves for backward. None if that varies from call to call.
+        self.saved_count: int | None = None
         # What `apply` returns, with a hole for each tensor, and the example's tensors.
         self.output_template: Any = MISSING
         self.output_examples: list[torch.Tensor] = []
@@ -254,6 +256,11 @@ class FunctionRecording(Interpreter):
             forward.results = list(recorder.arg(outputs))
             # An absent tensor goes into backward as it is, beside the flag that says so.
             to_save = [(item, recorder.arg(item.tensor if type(item) is Maybe else item)) for item in context.to_save]
+            if not any(type(item) is Maybe for item, _ in to_save):
+                self.saved_count = sum(value is not None for _, value in to_save)
+            # Autograd itself looks these up.
+            for name in ("setup_context", "backward", "vjp"):
+                self.world.read(request.function, name, getattr(request.function, name))
             kept, start = Snapshot().add(context), len(self.world.log)
             backward = self._backward_twice(context, to_save, differentiable, materialize)
             self._note_late_reads(args, kept, start)
@@ -284,10 +291,10 @@ class FunctionRecording(Interpreter):
         late = set(self.world.log[start:])
         for key, read in self.world.reads.items():
             is_kept = isinstance(read.value, Collection) and not torch.is_tensor(read.value) and read.value in kept
-            if (key in late and not callable(read.value)) or is_kept:
+            if key in late or is_kept:
                 self.late_reads.append(read)
         for position, (arg, given) in enumerate(zip(args, self.request.template, strict=True)):
-            if type(given) is not Hole and not callable(arg) and any(part in kept for part in _changeable(arg)):
+            if type(given) is not Hole and any(part in kept for part in _changeable(arg)):
                 self.kept_arguments.append(position)
 
     def _guard_integer_outputs(self, outputs: list[torch.Tensor]) -> None:

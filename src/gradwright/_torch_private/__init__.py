@@ -9,6 +9,10 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
+import torch.utils.checkpoint
+from torch.compiler import is_dynamo_compiling
+
+from .functions import never_compile
 
 Overload: TypeAlias = torch._ops.OpOverload
 Packet: TypeAlias = torch._ops.OpOverloadPacket
@@ -16,6 +20,9 @@ Packet: TypeAlias = torch._ops.OpOverloadPacket
 function_mode_active: Callable[[], bool] = torch._C._is_torch_function_mode_enabled
 transforms_active: Callable[[], bool] = torch._C._are_functorch_transforms_active
 is_tracing: Callable[[], bool] = torch._C._is_tracing
+autocast_active: Callable[[], bool] = torch._C._is_any_autocast_enabled
+_dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
+_eval_frame_callback: Callable[[], Any] = torch._C._dynamo.eval_frame.get_eval_frame_callback
 CXX11_ABI = int(torch._C._GLIBCXX_USE_CXX11_ABI)
 
 # Questions about the context of a call, whose answer is "no" wherever a shipped file runs.
@@ -189,18 +196,96 @@ def is_once_differentiable(function: Any) -> bool:
     return getattr(function, "__code__", None) is _once_differentiable_code()
 
 
-_apply_lock = threading.RLock()
 # Up to torch 2.13, `Function.apply` is Python that calls its base class. Later it is C, which nothing can get behind.
 INTERCEPTS_ALIASES = isinstance(vars(torch.autograd.Function)["apply"], classmethod)
+_APPLY_OWNER: Any = torch.autograd.function._SingleLevelFunction if INTERCEPTS_ALIASES else torch.autograd.Function
+_C_APPLY: Any = vars(torch._C._FunctionBase)["apply"]
+
+# Called as `handler(real_apply, cls, args, kwargs)`.
+ApplyHandler: TypeAlias = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]
+
+
+class _Route(threading.local):
+    handler: ApplyHandler | None = None
+
+
+_route = _Route()
+
+
+class RoutedApply:
+    """Stands for the C `apply` of one Function, and equals it. A call goes to the thread's handler, if it has one."""
+
+    __slots__ = ("__self__", "real")
+    __name__ = "apply"
+
+    def __init__(self, function: Any) -> None:
+        self.__self__, self.real = function, _C_APPLY.__get__(None, function)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return self.__self__.apply(*args, **kwargs)
+        handler = _route.handler
+        if handler is None or _eval_frame_callback():
+            return self.real(*args, **kwargs)
+        return handler(self.real, self.__self__, args, kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self.real == (other.real if type(other) is RoutedApply else other))
+
+    def __hash__(self) -> int:
+        return hash(self.real)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self.__self__, "apply")
+
+
+# After a graph break, torch.compile would take this for a frame of the model, and call a subclass's `apply` again.
+never_compile(RoutedApply.__call__.__code__, nor_callees=False)
+never_compile(RoutedApply.__init__.__code__, nor_callees=False)
+
+
+class _ApplyPatch:
+    """Is the `apply` of every Function while any thread has a handler."""
+
+    def __init__(self) -> None:
+        self._lock, self._users = threading.Lock(), 0
+        self._previous: Any = None
+
+    def __get__(self, instance: Any, function: Any) -> RoutedApply:
+        return RoutedApply(function)
+
+    def acquire(self) -> None:
+        with self._lock:
+            self._users += 1
+            if self._users == 1:
+                self._previous = vars(_APPLY_OWNER).get("apply")
+                _APPLY_OWNER.apply = self
+
+    def release(self) -> None:
+        with self._lock:
+            self._users -= 1
+            if self._users == 0 and self._previous is None:
+                del _APPLY_OWNER.apply
+            elif self._users == 0:
+                _APPLY_OWNER.apply = self._previous
+
+
+never_compile(_ApplyPatch.__get__.__code__, nor_callees=False)
+_apply_patch = _ApplyPatch()
 
 
 def function_of(callee: Any) -> Any:
     """The Function whose own `apply` this is, or None."""
-    owner = callee.__self__ if type(callee) in (types.MethodType, types.BuiltinMethodType) else None
+    owner = callee.__self__ if type(callee) in (types.MethodType, types.BuiltinMethodType, RoutedApply) else None
     if not (isinstance(owner, type) and issubclass(owner, torch.autograd.Function) and callee.__name__ == "apply"):
         return None
     inner = getattr(callee, "__func__", None)
-    return owner if inner is None or inner.__module__ in (__name__, "torch.autograd.function") else None
+    return owner if inner is None or inner.__module__ == "torch.autograd.function" else None
+
+
+def stock_apply(function: Any) -> Any:
+    """`function.apply`, past any `apply` that the class defines for itself."""
+    return vars(torch.autograd.Function)["apply"].__get__(None, function)
 
 
 def inside_forward() -> bool:
@@ -209,28 +294,55 @@ def inside_forward() -> bool:
 
 
 @contextlib.contextmanager
-def intercept_apply(handler: Callable[..., Any]) -> Iterator[None]:
-    """Send this thread's calls of any Function's `apply` to `handler(real_apply, cls, args, kwargs)`.
+def intercept_apply(handler: ApplyHandler | None) -> Iterator[None]:
+    """Send this thread's calls of any Function's `apply` to `handler`, or with None to no handler at all.
 
     With INTERCEPTS_ALIASES, that includes calls through an earlier `spike = Spike.apply`.
     """
-    base: Any = torch.autograd.function._SingleLevelFunction if INTERCEPTS_ALIASES else torch.autograd.Function
-    thread = threading.get_ident()
+    previous = _route.handler
+    if handler is not None:
+        _apply_patch.acquire()
+    try:
+        _route.handler = handler
+        yield
+    finally:
+        _route.handler = previous
+        if handler is not None:
+            _apply_patch.release()
 
-    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        real = super(base, cls).apply
-        return handler(real, cls, args, kwargs) if threading.get_ident() == thread else real(*args, **kwargs)
 
-    with _apply_lock:
-        previous = vars(base).get("apply")
-        base.apply = classmethod(apply)
-        try:
-            yield
-        finally:
-            if previous is None:
-                del base.apply
-            else:
-                base.apply = previous
+def is_intercepting() -> bool:
+    return _route.handler is not None
+
+
+def forward_mode_active() -> bool:
+    """Whether any thread is inside `torch.autograd.forward_ad.dual_level`."""
+    return bool(torch.autograd.forward_ad._current_level >= 0)
+
+
+def is_observed() -> bool:
+    """Whether PyTorch is tracing, compiling or transforming this thread's calls, or showing them to a mode."""
+    return bool(
+        function_mode_active() or _dispatch_modes() or transforms_active() or is_tracing() or _eval_frame_callback()
+    )
+
+
+def pack_hook() -> Any:
+    """The innermost hook that this thread's saved tensors go through, or None."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks and hooks[0]
+
+
+def wrap_recomputation(hook: Any, wrap: Callable[[Any], Any]) -> None:
+    """If `hook` is the pack hook of a checkpoint, replace the function that its backward runs with `wrap` of it."""
+    if getattr(hook, "__module__", None) == "torch.utils.checkpoint" and "frame" in hook.__code__.co_freevars:
+        frame = hook.__closure__[hook.__code__.co_freevars.index("frame")].cell_contents
+        frame.recompute_fn = wrap(frame.recompute_fn)
+
+
+def is_reentrant_checkpoint(function: Any) -> bool:
+    """Whether this is the Function behind `checkpoint(use_reentrant=True)`. Its first argument is what it runs."""
+    return function is torch.utils.checkpoint.CheckpointFunction
 
 
 def load_with_graphs(data: bytes) -> tuple[torch.jit.ScriptModule, list[Any]]:

@@ -42,6 +42,15 @@ def applied_function(callee: Any) -> Any:
     return callee._function if getattr(type(callee), "_stands_for_function", False) else None
 
 
+def uncompiled(callee: Any) -> Any:
+    """The module or function that `gw.compile` made `callee` from, or else `callee`."""
+    if type(callee) is types.FunctionType:
+        # A decorator around ours may have copied the attribute.
+        ours = callee.__code__.co_filename.startswith(OURS)
+        return vars(callee).get("_gradwright_original", callee) if ours else callee
+    return callee._gradwright_original if hasattr(type(callee), "_gradwright_original") else callee
+
+
 class Calls(Attributes):
     def interpret(
         self, function: types.FunctionType, source: Source, args: Sequence[Any], kwargs: dict[str, Any]
@@ -57,6 +66,8 @@ class Calls(Attributes):
         )
 
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if (original := uncompiled(function)) is not function:
+            return self.call(self.world.add(original), args, kwargs)
         if (handler := HANDLERS.get(id(function))) is not None:
             result = handler(self, *args, **kwargs)
             return self._call_c(function, args, kwargs) if result is NotImplemented else result

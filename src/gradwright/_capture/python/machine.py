@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import threading
 import types
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -26,6 +27,8 @@ OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 # These need the actual value when C code asks for them.
 _WANTED_PLAIN = frozenset(("__bool__", "__int__", "__float__", "__index__", "__len__", "size", "shape", "numel"))
 _WANTED_PLAIN |= {"dtype", "requires_grad", "is_cuda", "is_cpu", "is_floating_point", "is_complex", "is_contiguous"}
+# One recording at a time, since each would take the other's writes for the user's.
+_recording = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -158,7 +161,7 @@ class Machine:
         """Start recording. On exit, the world is as it was, and a change to it is a finding."""
         token = ACTIVE.set(self.recorder)
         try:
-            with _Watcher(self), private.intercept_apply(self._on_apply):
+            with _recording, _Watcher(self), private.intercept_apply(self._on_apply):
                 yield
         finally:
             ACTIVE.reset(token)

@@ -1,0 +1,1 @@
+"""`gw.compile`, and the models that it returns."""

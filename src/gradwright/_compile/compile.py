@@ -1,0 +1,45 @@
+"""`gw.compile`: picks what to make of its argument."""
+
+import functools
+from typing import Any
+
+import torch
+
+from .._backends.choice import check_backend
+from .._capture.python.calls import uncompiled
+from .._findings import codes
+from .._findings.errors import Unsupported
+from .._op import Op
+from .callables import CompiledCallable
+from .modules import compile_module
+
+
+def compile(function: Any = None, *, backend: str = "auto") -> Any:
+    """Compile a Function, or every Function that a model applies. It is also a decorator, with or without arguments.
+
+    A `torch.autograd.Function` gives an `Op`. An `nn.Module` gives a module that shares all of its state with the
+    original, and any other callable gives a callable. The original is left as it was.
+
+    With `backend="auto"`, a Function that can't be compiled runs as it is, with one warning. With "native" or
+    "portable" its first call raises `Unsupported` instead.
+    """
+    check_backend(backend)
+    if function is None:
+        return functools.partial(compile, backend=backend)
+    target = uncompiled(function._function if isinstance(function, Op) else function)
+    if isinstance(target, type) and issubclass(target, torch.autograd.Function):
+        return Op(target, backend)
+    if isinstance(target, staticmethod | classmethod):
+        return type(target)(compile(target.__func__, backend=backend))
+    if isinstance(target, type) or not callable(target):
+        given = f"the class {target.__name__}" if isinstance(target, type) else f"a {type(target).__name__}"
+        message = f"gw.compile takes a subclass of torch.autograd.Function, a module or a function, and got {given}"
+        raise Unsupported(
+            codes.USAGE(message, help="Compile an instance of a model, or put @gw.compile on its forward.")
+        )
+    if isinstance(target, torch.jit.ScriptModule | torch.jit.ScriptFunction):
+        message = "TorchScript doesn't call its Functions from Python, so gw.compile can't reach them"
+        raise Unsupported(codes.USAGE(message, help='Compile the Python model, or ship it with backend="native".'))
+    if isinstance(target, torch.nn.Module):
+        return compile_module(target, backend)
+    return CompiledCallable(target, backend)

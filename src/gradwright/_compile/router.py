@@ -1,0 +1,72 @@
+"""Runs a model so that each Function that it applies is served by an `Op`."""
+
+import collections
+import contextlib
+import functools
+import threading
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .. import _torch_private as private
+from .._op import MAX_RECORDINGS, Op, first_level_outside
+from .aliases import Aliases
+
+
+class Router:
+    """The Ops of one compiled model."""
+
+    def __init__(self, model: Any, backend: str) -> None:
+        self.backend = backend
+        self.ops: dict[type, Op] = {}
+        self._aliases = Aliases(model)
+        self._namesakes: collections.Counter[tuple[str, str]] = collections.Counter()
+        self._lock = threading.Lock()
+
+    def run(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """`call(*args, **kwargs)`, with this thread's Functions compiled."""
+        if private.is_observed():
+            return call(*args, **kwargs)
+        handler = functools.partial(self._on_apply, private.pack_hook())
+        aliases = contextlib.nullcontext() if private.INTERCEPTS_ALIASES else self._aliases.intercepted(args)
+        with private.intercept_apply(handler), aliases:
+            return call(*args, **kwargs)
+
+    def _on_apply(
+        self, outer_hook: Any, real: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        if private.is_observed():
+            return real(*args, **kwargs)
+        op = self.ops.get(function)
+        if op is None and private.is_reentrant_checkpoint(function):
+            return real(self._resumed(args[0]), *args[1:], **kwargs)
+        if op is None and (op := self._add(function)) is None:
+            return real(*args, **kwargs)
+        # A checkpoint that began inside the model runs that part of it again, after `run` has returned.
+        if (hook := private.pack_hook()) is not outer_hook:
+            private.wrap_recomputation(hook, self._resumed)
+        return op._serve(real, args, kwargs)
+
+    def _resumed(self, call: Callable[..., Any]) -> Callable[..., Any]:
+        is_resumed = type(call) is functools.partial and call.func == self.run
+        return call if is_resumed else functools.partial(self.run, call)
+
+    def _add(self, function: Any) -> Op | None:
+        # PyTorch's own are plumbing: for module hooks, collectives and torch.func.
+        if function.__module__.startswith("torch.") and function.forward.__module__.startswith("torch."):
+            return None
+        if not issubclass(function, torch.autograd.Function):
+            return None
+        name = function.__module__, function.__qualname__
+        with self._lock:
+            if function not in self.ops:
+                self._namesakes[name] += 1
+                if self._namesakes[name] <= MAX_RECORDINGS:
+                    self.ops[function] = Op(function, self.backend)
+                elif self._namesakes[name] == MAX_RECORDINGS + 1:
+                    reason = f"its class has been defined {MAX_RECORDINGS} times. Define it once, outside forward."
+                    message = f"gradwright runs {function.__name__} as it is: {reason}"
+                    warnings.warn(message, stacklevel=first_level_outside())
+            return self.ops.get(function)
