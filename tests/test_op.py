@@ -241,3 +241,30 @@ def test_asking_a_tensor_for_an_attribute_that_it_lacks_compiles():
     x.gain = 2
     with pytest.warns(UserWarning, match="as it is"):
         assert op(x).item() == 2
+
+
+def rarely_nested(ctx, x):
+    """The two sides leave values of different types, so only one is recorded."""
+    ctx.gain = "large" if x.sum() > 100 else 2
+    return x * (5 if ctx.gain == "large" else ctx.gain)
+
+
+def test_values_that_take_another_path_are_served_by_the_function(monkeypatch):
+    fn = function(rarely_nested, lambda ctx, grad: grad * (7 if ctx.gain == "large" else 3))
+    op, small = gw.compile(fn), rand(3)
+    for x, backend in ((small, "native"), (small.detach().add(99).requires_grad_(), "eager"), (small, "native")):
+        assert_matches(op, fn.apply, x)
+        assert op.backend == backend
+    monkeypatch.setattr("gradwright._op.MAX_RETRIES", 4)
+    with pytest.warns(UserWarning, match="a path that was not recorded"):
+        assert op(torch.full((3,), 99.0)).tolist() == [495] * 3
+    assert_matches(op, fn.apply, small)
+    assert op.backend == "eager"
+
+
+def test_a_forward_that_cannot_run_twice_is_not_compiled_for_some_values_only():
+    fn = function(lambda ctx, x: rarely_nested(ctx, x + torch.rand_like(x)))
+    op = gw.compile(fn)
+    with pytest.warns(UserWarning, match="for some values only"):
+        assert_matches(op, fn.apply, rand(3))
+    assert_matches(op, fn.apply, torch.full((3,), 99.0))

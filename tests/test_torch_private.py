@@ -4,6 +4,8 @@ import pytest
 import torch
 from support import Spike, function, rand
 from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from gradwright import _torch_private as private
 
@@ -74,6 +76,7 @@ def test_modules():
         {"scratch"},
     )
     assert (parts.backward_hooks, parts.pre_hooks, parts.post_hooks) == ([print, len], [(repr, True)], [(str, False)])
+    assert [len(getattr(module, table)) for table in private.HOOK_TABLES] == [1, 0, 1, 1]
     copy = private.copy_module(module, nn.Linear, {"child": nn.ReLU()})
     assert copy.weight is module.weight and len(list(copy.children())) == 1 and not list(module.children())
     empty = nn.Module()
@@ -95,6 +98,49 @@ def test_functions():
     assert private.function_of(alias) is Spike and private.function_of(Spike.forward) is None
     assert function(lambda ctx: torch.tensor(private.inside_forward())).apply() and not private.inside_forward()
     assert torch.is_tensor(alias(rand(1)))
+
+
+def test_routes():
+    class Own(Spike):
+        apply = classmethod(lambda cls, x: None)
+
+    before, routed = dict(vars(torch.autograd.Function)), private.RoutedApply(Spike)
+    assert routed == vars(torch._C._FunctionBase)["apply"].__get__(None, Spike) and private.function_of(routed) is Spike
+    assert private.stock_apply(Own)(torch.ones(())).item() == 1 and private.function_of(Own.apply) is None
+    with private.intercept_apply(lambda real, cls, args, kwargs: cls):
+        assert routed(rand(1)) is Spike and private.is_intercepting()
+        with private.intercept_apply(None):
+            assert torch.is_tensor(Spike.apply(rand(1))) and not private.is_intercepting()
+    assert torch.is_tensor(routed(rand(1))) and dict(vars(torch.autograd.Function)) == before
+
+
+@pytest.mark.parametrize(
+    ("query", "context"),
+    [
+        (private.autocast_active, lambda: torch.autocast("cpu")),
+        (private.forward_mode_active, torch.autograd.forward_ad.dual_level),
+        (private.is_observed, lambda: torch.device("cpu")),
+        (private.is_observed, lambda: FlopCounterMode(display=False)),
+        (private.pack_hook, torch.autograd.graph.save_on_cpu),
+    ],
+)
+def test_modes(query, context):
+    with context():
+        assert query()
+    assert not query()
+
+
+def test_checkpoints():
+    seen = []
+
+    def body(x):
+        private.wrap_recomputation(private.pack_hook(), lambda call: lambda *args: seen.append("again") or call(*args))
+        return x.sin()
+
+    checkpoint(body, rand(), use_reentrant=False).backward()
+    assert seen == ["again"]
+    with private.intercept_apply(lambda real, cls, args, kwargs: (private.is_reentrant_checkpoint(cls), args[0])):
+        assert checkpoint(body, rand(), use_reentrant=True) == (True, body)
 
 
 def detached(x):

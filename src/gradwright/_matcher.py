@@ -1,18 +1,20 @@
 """Decides, on every call of an `Op`, whether a recording still applies. It is generated, to keep that cheap."""
 
+import argparse
 import collections
 import functools
 import inspect
 import types
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from ._capture.function import Captured
 from ._capture.signature import Hole, is_plain
-from ._capture.world import Read, is_library
+from ._capture.world import Read, cell_content, is_library
 from ._ir.graph import Depends, Kind
+from ._passes.floats import assumes_floats
 from ._state import MISSING, Snapshot
 from ._torch_private import function_of
 from ._trees import is_sequence
@@ -21,44 +23,105 @@ from ._trees import is_sequence
 Matcher = Callable[[tuple[Any, ...]], tuple[Any, ...] | None]
 
 
-class _Tests:
-    """No text of the user's goes into the source: every name and value is passed in as a constant."""
+_DICT_VIEWS = (type({}.keys()), type({}.values()), type({}.items()), type(collections.OrderedDict().keys()))
+# C code may call these without our seeing it.
+_PROTOCOLS = ("__index__", "__int__", "__float__", "__array__", "__torch_function__", "__iter__", "__getitem__")
 
-    def __init__(self, examples: Sequence[Any], level: Depends) -> None:
-        self.examples, self.level = examples, level
+
+def _parts(value: Any) -> tuple[str, ...]:
+    """The attributes that a call of `value` uses without naming them. Reloading a module in place changes the code."""
+    kind = type(value)
+    if kind is types.FunctionType and not is_library(value.__globals__.get("__name__", "")):
+        return "__code__", "__defaults__", "__kwdefaults__"
+    if kind is types.BuiltinMethodType and isinstance(value.__self__, dict | list):
+        return ("__self__",)
+    return {types.MethodType: ("__func__",), functools.partial: ("func", "args", "keywords")}.get(kind, ())
+
+
+def _is_replaceable(value: Any) -> bool:
+    """Whether `value` is no more than its type, its parts and its attributes."""
+    kind = type(value)
+    if kind is types.FunctionType:
+        return value.__name__ == "<lambda>" or "<locals>" in value.__qualname__
+    if kind in (types.MethodType, types.CellType, types.SimpleNamespace, functools.partial):
+        return True
+    is_python = kind.__new__ is object.__new__ and (kind is argparse.Namespace or not is_library(kind.__module__))
+    return is_python and not isinstance(value, torch.nn.Module) and not any(hasattr(kind, p) for p in _PROTOCOLS)
+
+
+class _Tests:
+    """No text of the user's goes into the source: every name and value is passed in as a constant.
+
+    An object among the arguments that is `replaceable` may be replaced by one that gives the same answers to `reads`.
+    So a config or a lambda that is made anew for each call is recorded once.
+    """
+
+    def __init__(self, examples: Sequence[Any], reads: Sequence[Read], replaceable: Collection[int]) -> None:
+        self.examples, self.replaceable = examples, replaceable
+        self.fixed_sizes = self.fixed_floats = False
+        self.reads = list({(id(read.owner), read.name): read for read in reads}.values())
         self.tests: list[str] = []
         self.constants: dict[str, Any] = {"MISSING": MISSING}
         self.holes: dict[int, str] = {}
+        # The name and the example of each object that may be replaced.
+        self.replaced: list[tuple[str, Any]] = []
+        self._open: dict[int, str] = {}
 
     def constant(self, value: Any) -> str:
         name = f"c{len(self.constants)}"
         self.constants[name] = value
         return name
 
+    def arguments(self, template: tuple[Any, ...]) -> None:
+        self.tests.append(f"len(args) == {len(template)}")
+        for position, arg in enumerate(template):
+            self.fits(f"args[{position}]", arg)
+
+    def outside(self) -> None:
+        """The examples' own objects are tested too, since the Function may also have reached them by a global."""
+        self.replaceable = ()
+        for read in self.reads:
+            self.read(self.constant(read.owner), read)
+
+    def build(self, results: Iterable[str]) -> Matcher:
+        source = f"lambda args: ({''.join(f'{r}, ' for r in results)}) if {' and '.join(self.tests)} else None"
+        made: Matcher = eval(source, self.constants)
+        return made
+
     def fits(self, name: str, template: Any, seen: tuple[int, ...] = ()) -> None:
         add, constant = self.tests.append, self.constant
+        inner = (*seen, id(template))
         if type(template) is Hole:
             self.hole(name, template)
-        elif (is_sequence(template) or type(template) is dict) and id(template) not in seen:
+        elif id(template) in seen:
+            add(f"{name} is {self._open.get(id(template)) or constant(template)}")
+        elif is_sequence(template) or type(template) is dict:
             # Its items are looked up one by one, so it gets a name.
             items = f"i{len(self.tests)}"
             add(f"type({items} := {name}) is {constant(type(template))} and len({items}) == {len(template)}")
             if type(template) is dict:
                 add(f"list({items}) == {constant(list(template))}")
             for key, item in template.items() if type(template) is dict else enumerate(template):
-                self.fits(f"{items}[{constant(key)}]", item, (*seen, id(template)))
-        elif is_plain(template) and template == template:
+                self.fits(f"{items}[{constant(key)}]", item, inner)
+        elif template is None:
+            add(f"{name} is None")
+        elif (is_plain(template) and template == template) or _is_plain_slice(template):
             add(f"type({name}) is {constant(type(template))} and {name} == {constant(template)}")
         elif function_of(template) is not None:
             add(f"{constant(function_of)}({name}) is {constant(function_of(template))}")
+        elif id(template) in self.replaceable and _is_replaceable(template):
+            self.replacement(name, template, inner)
         elif inspect.isroutine(template) or type(template) is functools.partial:
             add(f"type({name}) is {constant(type(template))} and {name} == {constant(template)}")
-            if id(template) not in seen:
-                self.inside_callable(template, (*seen, id(template)))
-        elif isinstance(template, Mapping | collections.deque) and id(template) not in seen:
+            for part in _parts(template):
+                self.fits(f"{constant(template)}.{part}", getattr(template, part), inner)
+        elif isinstance(template, Mapping | collections.deque):
             add(f"{name} is {constant(template)}")
             kind = dict if isinstance(template, Mapping) else list
-            self.fits(f"{constant(kind)}({name})", kind(template), (*seen, id(template)))
+            self.fits(f"{constant(kind)}({name})", kind(template), inner)
+        elif type(template) in _DICT_VIEWS:
+            add(f"type({name}) is {constant(type(template))}")
+            self.fits(f"list({name})", list(template), inner)
         elif type(template) is set:
             add(f"{name} == {constant(set(template))}")
         elif type(template).__name__ == "ndarray":
@@ -66,25 +129,27 @@ class _Tests:
         else:
             add(f"{name} is {constant(template)}")
 
-    def inside_callable(self, function: Any, seen: tuple[int, ...]) -> None:
-        """What a call uses without reading it by name. A module that is reloaded in place gets new code this way."""
-        function = getattr(function, "__func__", function)
-        parts: tuple[str, ...] = ()
-        if type(function) is functools.partial:
-            parts = ("func", "args", "keywords")
-        elif type(function) is types.FunctionType and not is_library(function.__globals__.get("__name__", "")):
-            parts = ("__code__", *(part for part in ("__defaults__", "__kwdefaults__") if getattr(function, part)))
-        elif isinstance(getattr(function, "__self__", None), dict | list):
-            parts = ("__self__",)
-        for part in parts:
-            self.fits(f"{self.constant(function)}.{part}", getattr(function, part), seen)
+    def replacement(self, name: str, template: Any, seen: tuple[int, ...]) -> None:
+        own = self._open[id(template)] = f"o{len(self.tests)}"
+        self.tests.append(f"type({own} := {name}) is {self.constant(type(template))}")
+        self.replaced.append((own, template))
+        parts = _parts(template)
+        if type(template) is types.FunctionType:
+            self.tests.append(f"{own}.__globals__ is {self.constant(template.__globals__)}")
+            parts = ("__code__", "__defaults__", "__kwdefaults__", "__closure__")
+        for part in (*parts, *["__self__"] * (type(template) is types.MethodType)):
+            self.fits(f"{own}.{part}", getattr(template, part), seen)
+        for read in self.reads:
+            if read.owner is template:
+                self.read(own, read, seen)
+        del self._open[id(template)]
 
     def hole(self, name: str, hole: Hole) -> None:
         example, add, constant = self.examples[hole.index], self.tests.append, self.constant
         value = self.holes[hole.index] = f"v{hole.index}"
         if hole.kind is not Kind.TENSOR:
-            add(f"type({value} := {name}) is float")
-            self.tests += [f"{value} == {constant(example)}"] * (self.level >= Depends.SCALARS)
+            add(f"type({value} := {name}) is {constant(type(example))}")
+            self.tests += [f"{value} == {constant(example)}"] * self.fixed_floats
             return
         kinds = (
             (torch.Tensor, torch.nn.Parameter)
@@ -92,63 +157,70 @@ class _Tests:
             else (type(example), torch.nn.Parameter)
         )
         add(f"type({value} := {name}) in {constant(kinds)} and {value}.dtype is {constant(example.dtype)}")
-        add(
-            f"{value}.shape == {constant(example.shape)}"
-            if self.level >= Depends.SIZES
-            else f"{value}.ndim == {example.ndim}"
-        )
+        add(f"{value}.shape == {constant(example.shape)}" if self.fixed_sizes else f"{value}.ndim == {example.ndim}")
         add(f"{value}.is_cpu" if example.is_cpu else f"{value}.device == {constant(example.device)}")
 
-    def read(self, read: Read) -> None:
-        owner, name = self.constant(read.owner), self.constant(read.name)
+    def read(self, owner: str, read: Read, seen: tuple[int, ...] = ()) -> None:
+        name = self.constant(read.name)
         if read.is_global:
-            self.fits(f"{owner}.get({name}, MISSING)", read.value)
+            found = f"{owner}.get({name}, MISSING)"
         else:
-            self.fits(f"getattr({owner}, {name}, MISSING)" if read.name else f"{owner}.cell_contents", read.value)
+            found = f"getattr({owner}, {name}, MISSING)" if read.name else f"{self.constant(cell_content)}({owner})"
+        self.fits(found, read.value, seen)
 
 
-def matcher(
-    template: tuple[Any, ...],
-    examples: Sequence[Any],
-    level: Depends,
-    reads: Sequence[Read],
-    absent: Collection[str] = (),
-) -> Matcher:
-    """Accepts arguments like `examples` in what guards of this `level` can see, while all of `reads` still hold.
+def _is_plain_slice(value: Any) -> bool:
+    return type(value) is slice and all(type(n) in (int, type(None)) for n in (value.start, value.stop, value.step))
 
-    No tensor among them may have an attribute in `absent`.
-    """
-    tests = _Tests(examples, level)
+
+def matcher(template: tuple[Any, ...], examples: Sequence[Any], captured: Captured | None = None) -> Matcher:
+    """Accepts arguments like `examples` in all that the guards of `captured` can see, while its reads still hold."""
+    tests = _Tests(examples, captured.reads, captured.replaceable) if captured else _Tests(examples, (), ())
+    if captured:
+        tests.fixed_sizes = captured.specific_to >= Depends.SIZES
+        tests.fixed_floats = captured.specific_to >= Depends.SCALARS and any(map(assumes_floats, captured.programs))
     tests.tests.append(f"{tests.constant(torch.get_default_dtype)}() is {tests.constant(torch.get_default_dtype())}")
-    for position, arg in enumerate(template):
-        tests.fits(f"args[{position}]", arg)
-    for read in {(id(read.owner), read.name): read for read in reads}.values():
-        tests.read(read)
+    tests.arguments(template)
+    tests.outside()
     tensors = [name for index, name in tests.holes.items() if isinstance(examples[index], torch.Tensor)]
-    tests.tests += [f"not hasattr({name}, {tests.constant(attribute)})" for name in tensors for attribute in absent]
-    values = "".join(f"{tests.holes[index]}, " for index in sorted(tests.holes))
-    source = f"lambda args: ({values}) if {' and '.join([f'len(args) == {len(template)}', *tests.tests])} else None"
-    made: Matcher = eval(source, tests.constants)
-    return made
+    for attribute in captured.absent if captured else ():
+        tests.tests += [f"not hasattr({name}, {tests.constant(attribute)})" for name in tensors]
+    return tests.build(tests.holes[index] for index in sorted(tests.holes))
 
 
-def late_watch(captured: Captured, count: int, on_change: Callable[[], None]) -> Callable[[tuple[Any, ...], Any], Any]:
-    """Generated code has the values that backward reads as they were at forward. This calls `on_change` if, when
-    backward runs, they no longer are. `count` is the number of arguments.
+def late_watch(
+    captured: Captured, template: tuple[Any, ...], examples: Sequence[Any], on_change: Callable[[], None]
+) -> Callable[[tuple[Any, ...]], Callable[[Any], Any]]:
+    """Generated code has the values that backward reads as they were at forward.
+
+    The result takes the arguments of a call before it runs, and then its output. It calls `on_change` if, when backward
+    runs, those values have changed.
     """
-    unchanged = matcher((), (), Depends.TYPES, captured.late_reads)
-    positions = sorted(position for position in captured.kept_arguments if position < count)
+    finder = _Tests(examples, captured.reads, captured.replaceable)
+    finder.arguments(template)
+    late_owners = {id(read.owner) for read in captured.late_reads}
+    replaced = {name: example for name, example in finder.replaced if id(example) in late_owners}
+    owners_in = finder.build(replaced) if replaced else lambda args: ()
+    tests = _Tests((), captured.late_reads, captured.replaceable)
+    tests.arguments(tuple(replaced.values()))
+    tests.outside()
+    unchanged = tests.build(())
+    positions = sorted(position for position in captured.kept_arguments if position < len(template))
 
-    def watch(args: tuple[Any, ...], output: Any) -> Any:
+    def watch(args: tuple[Any, ...]) -> Callable[[Any], Any]:
+        owners = owners_in(args)
         snapshot = Snapshot().add(*(args[position] for position in positions)) if positions else None
 
         def check(grads: Any) -> None:
-            if unchanged(()) is None or (snapshot is not None and snapshot.changes()):
+            if owners is None or unchanged(owners) is None or (snapshot is not None and snapshot.changes()):
                 on_change()
 
-        for tensor in output if type(output) is tuple else (output,):
-            if getattr(tensor, "grad_fn", None) is not None:
-                tensor.grad_fn.register_prehook(check)
-        return output
+        def attach(output: Any) -> Any:
+            for tensor in output if type(output) is tuple else (output,):
+                if getattr(tensor, "grad_fn", None) is not None:
+                    tensor.grad_fn.register_prehook(check)
+            return output
+
+        return attach
 
     return watch

@@ -25,7 +25,7 @@ from ._findings import codes
 from ._findings.errors import GradwrightError, Unsupported
 from ._findings.finding import defined_at
 from ._ir.effects import draws
-from ._ir.graph import Depends, Prim, guards, walk
+from ._ir.graph import Depends, Kind, Prim, guards, walk
 from ._ir.interpret import choose
 from ._ir.program import Program
 from ._late import has_late
@@ -53,8 +53,8 @@ class _Entry:
     # A checkpoint pairs the saved tensors of two runs by their order, and one of the runs may be the Function's.
     saves_alike: bool = True
     follows_autocast: bool = True
-    # Given the arguments and the outputs, has backward check that what it reads is still as it was.
-    watch: Callable[[tuple[Any, ...], Any], Any] | None = None
+    # Given the arguments and then the outputs, has backward check that what it reads is still as it was.
+    watch: Callable[[tuple[Any, ...]], Callable[[Any], Any]] | None = None
 
 
 _EAGER = _Entry(lambda args: None)
@@ -134,7 +134,7 @@ class Op:
             return self._as_it_is(real, args)
         _set_last(self, entry)
         try:
-            return run(*values) if entry.watch is None else entry.watch(args, run(*values))
+            return run(*values) if entry.watch is None else entry.watch(args)(run(*values))
         except (RuntimeError, IndexError, torch.jit.Error):
             if not entry.repeatable:
                 raise
@@ -158,7 +158,7 @@ class Op:
 
     def _add(self, args: tuple[Any, ...]) -> tuple[_Entry, tuple[Any, ...]]:
         values: list[Any] = []
-        template = argument_template(args, lambda leaf: None, values)
+        template = argument_template(args, _numpy_float, values)
         on_cpu = all(value.is_cpu for value in values if isinstance(value, torch.Tensor))
         if private.is_tracing() or self._reads_late or (self._requested == "auto" and not on_cpu):
             return _EAGER, ()
@@ -177,7 +177,7 @@ class Op:
                 self._warn(f"\n{error}")
                 # A Late is often new at each call, and each would be recorded again.
                 self._reads_late = has_late(args)
-                entry = _Entry(matcher(template, values, Depends.TYPES, []))
+                entry = _Entry(matcher(template, values))
             self._entries = [entry, *self._entries[: MAX_RECORDINGS - 1]]
         return entry, tuple(values)
 
@@ -195,15 +195,14 @@ class Op:
         repeatable = not any(overwritten_inputs(p) or draws(p.forward) for p in captured.programs)
         if self._requested == "auto":
             _check_general(captured, repeatable)
-        level = min(captured.specific_to, Depends.SIZES)
-        entry = _Entry(matcher(template, values, level, captured.reads, captured.absent))
+        entry = _Entry(matcher(template, values, captured))
         entry.backend = "portable" if self._requested == "portable" else "native"
         entry.repeatable = repeatable
         entry.saves_alike = entry.backend == "native" and captured.saves_alike
         entry.follows_autocast = entry.backend == "native" and not any(map(_assumes_dtypes, captured.programs))
         entry.run = _runner(captured, entry, values)
         if captured.late_reads or captured.kept_arguments:
-            entry.watch = late_watch(captured, len(template), self._changed_late)
+            entry.watch = late_watch(captured, template, values, self._changed_late)
         return entry
 
     def _changed_late(self) -> None:
@@ -248,6 +247,11 @@ def by_name(compiled: Any, original: Any) -> tuple[Any, ...] | None:
 
 def _decorated(module: str, name: str) -> Any:
     return getattr(__import__(module, fromlist=[name]), name)
+
+
+def _numpy_float(leaf: Any) -> Kind | None:
+    """A schedule that is computed with NumPy gives its own subclass of float."""
+    return Kind.FLOAT if type(leaf) is getattr(sys.modules.get("numpy"), "float64", None) else None
 
 
 def _assumes_dtypes(program: Program) -> bool:

@@ -40,12 +40,20 @@ class Captured:
     output_template: Any = MISSING
     reads: list[Read] = field(default_factory=list)
     late_reads: list[Read] = field(default_factory=list)
+    # By `id`: the objects whose reads were logged, and those among them that no other can stand in for.
+    watched: dict[int, Any] = field(default_factory=dict)
+    pinned: set[int] = field(default_factory=set)
     kept_arguments: set[int] = field(default_factory=set)
     # Attributes that no tensor among the arguments may have.
     absent: set[str] = field(default_factory=set)
     ran_unseen: bool = False
     # Whether every program saves the tensors that the Function saves, so that one can recompute them for the other.
     saves_alike: bool = True
+
+    @property
+    def replaceable(self) -> set[int]:
+        """The `id` of each object that matters only through the attributes in `reads`."""
+        return self.watched.keys() - self.pinned
 
     @property
     def specific_to(self) -> Depends:
@@ -157,6 +165,9 @@ class _Capture:
             failure = TypeError("what forward returns depends on requires_grad")
         captured.output_template = recording.output_template
         captured.reads += recording.world.reads.values()
+        watched = {id(value): value for value in recording.world.snapshot.objects()}
+        captured.watched.update(watched)
+        captured.pinned.update(watched.keys() & recording.world.pinned.keys())
         captured.late_reads += recording.late_reads
         captured.kept_arguments.update(recording.kept_arguments)
         captured.absent |= recording.recorder.absent

@@ -1,7 +1,7 @@
 """One run of a Function's forward and backward under the interpreter."""
 
 import inspect
-from collections.abc import Collection, MutableMapping, MutableSequence, MutableSet, Sequence
+from collections.abc import Callable, Collection, MutableMapping, MutableSequence, MutableSet, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +32,7 @@ from .signature import (
     positional_arguments,
 )
 from .symbols import Maybe, concrete, negate, usable
+from .unseen import note_call
 from .world import Read, World
 
 
@@ -162,6 +163,11 @@ class FunctionRecording(Interpreter):
         self.output_template: Any = MISSING
         self.output_examples: list[torch.Tensor] = []
 
+    def natively(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with self.recorder.watch(False):
+            note_call(self.world, function, [*args, *kwargs.values()])
+        return super().natively(function, *args, **kwargs)
+
     def read_state(self, module: torch.nn.Module, name: str) -> Any:
         if (id(module), name) in self.request.model_state:
             self.recorder.refuse(
@@ -205,6 +211,8 @@ class FunctionRecording(Interpreter):
                     if not is_ordinary(example):
                         raise recorder.stop(codes.SIGNATURE, f"`{name}` is not a plain dense tensor")
                     example = example_copy(example, recorder.flags.get(hole.index, False))
+                elif hole.kind is Kind.FLOAT:
+                    example = float(example)
                 elif hole.kind is Kind.DEVICE:
                     example = torch.device(str(example))
                 holders.append(recorder.parameter(Value(hole.kind, depends, name), example))

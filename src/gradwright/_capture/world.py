@@ -72,6 +72,8 @@ class World:
         self.reads: dict[tuple[int, str], Read] = {}
         # Whether code ran whose reads of attributes we could not see.
         self.ran_unseen = False
+        # The objects whose identity may matter. Of any other, only the attributes in `reads` do.
+        self.pinned: dict[int, Any] = {}
         # The keys of `reads`, in the order of every read.
         self.log: list[tuple[int, str]] = []
         self._scanned: set[Any] = set()
@@ -105,7 +107,7 @@ class World:
         names, scope = set(names_in(function.__code__)), function.__globals__
         pending = [self.read(scope, name, scope[name], is_global=True) for name in names if name in scope]
         for cell in function.__closure__ or ():
-            pending.append(self.read(cell, "", _content(cell)))
+            pending.append(self.read(cell, "", cell_content(cell)))
         pending += [owner for owner in owners if owner in self]
         seen: dict[int, Any] = {}
         while pending:
@@ -129,7 +131,7 @@ class World:
         return None
 
 
-def _content(cell: types.CellType) -> Any:
+def cell_content(cell: types.CellType) -> Any:
     try:
         return cell.cell_contents
     except ValueError:

@@ -134,6 +134,10 @@ def tensor_hooks(tensor: torch.Tensor) -> list[Any]:
     return [*(tensor._backward_hooks or {}).values(), *(tensor._post_accumulate_grad_hooks or {}).values()]
 
 
+# The attributes of an `nn.Module` that hold the hooks of its calls.
+HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+
+
 @dataclass(frozen=True)
 class ModuleParts:
     """The tables inside an `nn.Module`. All are empty if its `__init__` never ran."""

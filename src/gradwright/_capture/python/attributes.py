@@ -15,6 +15,7 @@ from ..._trees import leaves
 from ..sequences import SymList, SymSeq
 from ..symbols import DeviceType, Maybe, Sym, Symbolic, concrete, convert, negate, usable
 from ..tensors import functions
+from ..world import is_library
 from .machine import OURS, Frame, Machine
 
 _MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
@@ -87,12 +88,29 @@ class Attributes(Machine):
         if isinstance(owner, torch.nn.Module) and (state := self.read_state(owner, name)) is not MISSING:
             return usable(state)
         if isinstance(member, property) and not isinstance(owner, Symbolic):
-            return self.call(member.fget, [owner], {})
+            return self.call(self.class_member(type(owner), name).fget, [owner], {})
+        if type(owner) is super and (inherited := self._inherited(owner, name)) is not MISSING:
+            return inherited
         if owner not in self.world:
             return usable(self.natively(getattr, owner, name))
         value = self.natively(getattr, owner, name, MISSING)
         self.world.read(owner, name, value)
         return getattr(owner, name) if value is MISSING else value
+
+    def class_member(self, cls: type, name: str) -> Any:
+        """What Python looks up on the class, and not on the instance."""
+        member = getattr(cls, name)
+        return member if is_library(cls.__module__) else self.world.read(cls, name, member)
+
+    def _inherited(self, proxy: Any, name: str) -> Any:
+        """Logs the read of `super().name`. The result is its value if it is a property, and otherwise MISSING."""
+        order = proxy.__self_class__.__mro__
+        home = next((cls for cls in order[order.index(proxy.__thisclass__) + 1 :] if name in vars(cls)), None)
+        if home is None:
+            return MISSING
+        member = self.class_member(home, name)
+        is_bound = isinstance(member, property) and not isinstance(proxy.__self__, type)
+        return self.call(member.fget, [proxy.__self__], {}) if is_bound else MISSING
 
     def store_attribute(self, owner: Any, name: str, value: Any) -> None:
         owner = present(owner)
@@ -157,6 +175,8 @@ class Attributes(Machine):
         if left is not right and isinstance(left, torch.Tensor) and isinstance(right, torch.Tensor):
             # They may be one tensor in another call, or even in this one: `x.contiguous()` always gets a new stand-in.
             return self.recorder.prim("is_same", left, right, text="`is` between two tensors")
+        if left is not None and right is not None:
+            self.world.pinned.update({id(left): left, id(right): right})
         return left is right
 
     def unary(self, name: str, operand: Any) -> Any:

@@ -14,7 +14,7 @@ from ..._findings import codes
 from ..._findings.finding import NOWHERE, defined_at
 from ..._late import REFUSAL as LATE_REFUSAL
 from ..._late import Late
-from ..._state import python_random_state
+from ..._state import MISSING, python_random_state
 from ..._trees import leaves, tree_map
 from ..symbols import Sym, Symbolic, concrete
 from ..tensors import binding, functions
@@ -96,8 +96,8 @@ class Calls(Attributes):
             return self._construct(function, args, kwargs)
         if hasattr(function, "cache_info") and hasattr(function, "__wrapped__"):
             return self._call_cached(function, args, kwargs)
-        if method := python_method(function, "__call__"):
-            return self.call(method, [function, *args], kwargs)
+        if python_method(function, "__call__"):
+            return self.call(self.class_member(kind, "__call__"), [function, *args], kwargs)
         return self._call_c(function, args, kwargs)
 
     def _call_tensor(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], *, method: bool) -> Any:
@@ -155,6 +155,8 @@ class Calls(Attributes):
         parts = private.module_parts(module)
         if isinstance(module, torch.jit.ScriptModule):
             return self._opaque(module, args, kwargs, "a script module has no Python source to record")
+        for table in private.HOOK_TABLES if module in self.world else ():
+            self.world.read(module, table, getattr(module, table, MISSING))
         for hook in parts.backward_hooks:
             where = defined_at(hook)
             message = f"a backward hook on {type(module).__name__} is Python code, which a shipped file can't carry"
@@ -177,7 +179,7 @@ class Calls(Attributes):
                 return self.natively(cls, *args, **kwargs)
             return self._call_c(cls, args, kwargs)
         instance = object.__new__(cls)
-        self.call(cls.__init__, [instance, *args], kwargs)
+        self.call(self.class_member(cls, "__init__"), [instance, *args], kwargs)
         return instance
 
     def _call_cached(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -185,6 +187,7 @@ class Calls(Attributes):
         if any(isinstance(leaf, torch.Tensor) for leaf in leaves([args, kwargs])):
             return self.call(function.__wrapped__, args, kwargs)
         self.pin_devices([args, kwargs])
+        self.world.pinned.update({id(leaf): leaf for leaf in leaves([args, kwargs])})
         return self.world.add(function(*concrete(args), **concrete(kwargs)))
 
     def _call_c(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -219,7 +219,7 @@ class Expressions(Calls):
         elif type(left) in (Sym, DeviceType) and type(right) in (tuple, list, set, frozenset):
             result = negate(functools.reduce(both, [negate(self.truth(left == item)) for item in right], True))
         else:
-            result = self.natively(lambda: present(left) in present(right))
+            result = self.natively(lambda item, items: present(item) in present(items), left, right)
         return negate(result) if isinstance(op, ast.IsNot | ast.NotIn) else result
 
     def _JoinedStr(self, node: ast.JoinedStr) -> Any:
