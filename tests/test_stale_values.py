@@ -266,3 +266,29 @@ def test_a_float_that_decides_a_size_is_fixed():
     for limit in (1.0, 2.0):
         assert_matches(op, fn.apply, rand(2), limit)
         assert op.backend == "native"
+
+
+def test_the_sign_of_a_zero():
+    config = Config(0.0)
+    op = gw.compile(function(lambda ctx, x: 1 / (x * config.gain)), backend="native")
+    assert value(op) == float("inf")
+    config.gain = -0.0
+    assert value(op) == float("-inf")
+
+
+@pytest.mark.filterwarnings("ignore:torch.is_autocast_cpu_enabled")
+@pytest.mark.parametrize(
+    ("query", "context"),
+    [
+        (lambda: torch.get_autocast_dtype("cpu") is torch.float16, lambda: torch.autocast("cpu", torch.float16)),
+        (torch.is_autocast_cpu_enabled, lambda: torch.autocast("cpu")),
+        (torch.is_inference_mode_enabled, torch.inference_mode),
+        (torch.is_anomaly_enabled, lambda: torch.autograd.set_detect_anomaly(True)),
+    ],
+)
+def test_a_setting_of_pytorchs(query, context):
+    op = gw.compile(function(lambda ctx, x: x * (2 if query() else 3)))
+    for _ in range(2):
+        with context():
+            assert value(op) == 2
+        assert (value(op), op.backend) == (3, "native")

@@ -103,6 +103,8 @@ class _Tests:
                 add(f"list({items}) == {constant(list(template))}")
             for key, item in template.items() if type(template) is dict else enumerate(template):
                 self.fits(f"{items}[{constant(key)}]", item, inner)
+        elif type(template) is float and template == 0:
+            add(f"type({name}) is float and repr({name}) == {constant(repr(template))}")
         elif template is None:
             add(f"{name} is None")
         elif (is_plain(template) and template == template) or _is_plain_slice(template):

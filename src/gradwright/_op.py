@@ -179,7 +179,8 @@ class Op:
                 self._reads_late = has_late(args)
                 entry = _Entry(matcher(template, values))
             self._entries = [entry, *self._entries[: MAX_RECORDINGS - 1]]
-        return entry, tuple(values)
+        # The recording was made outside the caller's modes, which the Function may ask about.
+        return (_EAGER, ()) if entry.match(args) is None else (entry, tuple(values))
 
     def _warn(self, reason: str) -> None:
         if not self._warned:

@@ -120,6 +120,9 @@ def _higher(program: Program, sources: list[int], order: int) -> Higher:
 
 
 def _check(program: Program) -> None:
+    for inner in walk(program.backward):
+        if inner.grad_mode or getattr(inner, "name", "") in ("gradients", "requires_grad_"):
+            raise _refusal(program, "backward uses autograd", inner.location)
     for block, what in (
         (program.forward, "forward overwrites an input"),
         (program.backward, "backward overwrites its gradient or a saved tensor"),

@@ -102,7 +102,9 @@ class _FunctionRecorder(Recorder):
     def residual(self, value: Value, *, saved: bool) -> Any:
         param = Value(value.kind, value.depends, value.name)
         self.residuals.append((value, param, saved))
-        return self.define(param, self.examples[value], scope=self.scopes[0])
+        # Backward may differentiate with respect to it.
+        with self.watch(False), torch.enable_grad():
+            return self.define(param, self.examples[value], scope=self.scopes[0])
 
     def import_value(self, value: Value) -> Value | None:
         if self.home(value) is not self.forward:
@@ -135,11 +137,12 @@ class _FunctionRecorder(Recorder):
         self.absent.add(name)
 
     def use_autograd(self, what: str, create_graph: bool = False) -> None:
-        raise self.stop(
-            codes.CONSTRUCT,
-            f"{what} uses autograd inside a Function, which can't be recorded",
-            "Write the derivative out with torch operations.",
-        )
+        if not self.in_backward:
+            message = f"{what} uses autograd inside a Function's forward, which can't be recorded"
+            raise self.stop(codes.CONSTRUCT, message, "Save the inputs, and build the graph in backward.")
+        if what in ("backward()", ".grad"):
+            message = f"{what} inside a Function can't be recorded"
+            raise self.stop(codes.CONSTRUCT, message, "Use torch.autograd.grad, and return what it gives.")
 
 
 class FunctionRecording(Interpreter):
@@ -178,6 +181,9 @@ class FunctionRecording(Interpreter):
     def apply_function(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Inside a Function, another Function is only its forward."""
         recorder, mode = self.recorder, self.recorder.grad_mode
+        if mode:
+            message = f"backward differentiates through {function.__name__}, whose own backward is not recorded"
+            raise recorder.stop(codes.CONSTRUCT, message, "Write the derivative out with torch operations.")
         if recorder.in_backward and mode is None:
             self.nested_call = self.nested_call or self.location()
         args = positional_arguments(function, args, kwargs)

@@ -129,7 +129,8 @@ class Recorder:
                 example = torch.empty(0)
             if id(example) in self._values:
                 # Such as `x.contiguous()`: the same tensor now, but perhaps not in another call.
-                example = torch.ops.aten.alias(example)
+                with torch.set_grad_enabled(bool(self.grad_mode) or torch.is_grad_enabled()):
+                    example = torch.ops.aten.alias(example)
             value.dtype, value.shape = example.dtype, tuple(example.shape)
         self.examples[value] = example
         if value.kind in (Kind.TENSOR, Kind.DEVICE):

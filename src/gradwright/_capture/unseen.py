@@ -5,6 +5,7 @@ identity of each object involved may matter.
 """
 
 import contextvars
+import functools
 import gc
 import inspect
 import itertools
@@ -29,17 +30,6 @@ _NEVER_IMPLICIT = ("__init__", "__new__", "__post_init__", "__init_subclass__", 
 _CONTAINER_HOMES = ("builtins", "itertools", "collections", "functools", "operator", "weakref")
 
 
-class _Current:
-    """Makes the value of a context variable an attribute, which is what a read is."""
-
-    def __init__(self, variable: contextvars.ContextVar[Any]) -> None:
-        self.variable = variable
-
-    @property
-    def value(self) -> Any:
-        return self.variable.get(MISSING)
-
-
 def note_call(world: World, function: Any, args: Sequence[Any]) -> None:
     """`function` is about to run on `args`, unseen."""
     owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
@@ -47,7 +37,7 @@ def note_call(world: World, function: Any, args: Sequence[Any]) -> None:
     if function in (getattr, setattr, delattr) or (is_container_method and name in _STORING):
         return
     if type(owner) is contextvars.ContextVar:
-        world.read(_Current(owner), "value", owner.get(MISSING))
+        world.ask(functools.partial(owner.get, MISSING), owner.get(MISSING))
     elif function is bool:
         _through_methods(world, args, ("__bool__", "__len__"))
     elif function in _ITERATING:

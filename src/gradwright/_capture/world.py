@@ -7,7 +7,7 @@ to it, since the recording would not repeat the write.
 import os
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,6 +59,17 @@ class Read:
     is_global: bool = False
 
 
+@dataclass(frozen=True)
+class _Question:
+    """Makes the result of a call an attribute, which is what a read is."""
+
+    ask: Callable[[], Any]
+
+    @property
+    def answer(self) -> Any:
+        return self.ask()
+
+
 def names_in(code: types.CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
@@ -92,6 +103,10 @@ class World:
             self.reads.setdefault((id(owner), name), Read(owner, name, value, is_global))
             self.log.append((id(owner), name))
         return self.add(value)
+
+    def ask(self, question: Callable[[], Any], answer: Any) -> None:
+        """Log a read of state that only a call reveals."""
+        self.read(_Question(question), "answer", answer)
 
     def scan(self, function: types.FunctionType, owners: list[Any]) -> Any:
         """Take in all that `function` could read when it runs unseen. Returns something impure among it, or None."""

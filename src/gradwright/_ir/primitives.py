@@ -96,7 +96,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "from_floats": Primitive(lambda items: torch.tensor(items, dtype=torch.float64), Kind.TENSOR, stable=False),
     "from_ints": Primitive(lambda items: torch.tensor(items, dtype=torch.int64), Kind.TENSOR, stable=False),
     "mask_fill_": Primitive(_mask_fill, stable=False, writes=True),
-    # Autograd, in a model only.
+    # Autograd, in a model. The first may also be in a backward.
     "gradients": Primitive(_gradients, Kind.TENSORS, stable=False, writes=True),
     "backward": Primitive(_backward, stable=False, writes=True),
     "has_grad": Primitive(lambda t: t.grad is not None, Kind.BOOL, Depends.DATA, stable=False),

@@ -41,6 +41,7 @@ _PRIMITIVES |= {
 _LISTS = {"int": "ints", "SymInt": "ints", "float": "floats", "bool": "bools", "Tensor": "tensors"}
 _LISTS |= {"Optional[Tensor]": "optional_tensors"}
 _LIST_PRIMITIVES = {"ints": "int", "from_ints": "int", "tensors": "Tensor", "from_floats": "float"}
+_GRADIENTS = ["Tensor", "Tensor", "Optional[Tensor]", "", ""]
 
 
 @dataclass
@@ -141,16 +142,16 @@ class FunctionWriter:
         for index, item in enumerate(items):
             with contextlib.ExitStack() as scopes:
                 mode = (item.nodes[0] if isinstance(item, Group) else item).grad_mode
-                no_grad = (
-                    mode is False
+                sets_mode = (
+                    mode is not None
                     and (isinstance(item, Group | Aten) or has_effect(item))
                     and not isinstance(item, Guard)
                 )
-                if item in demand or no_grad:
+                if item in demand or sets_mode:
                     self.declare(item.results)
                     test = " || ".join(f"needed[{i}]" for i in sorted(demand.get(item, ())))
                     scopes.enter_context(self.out.nested(f"if ({test}) {{" if test else "{", "}"))
-                    self.out.add(*["gw::NoGrad no_grad;"] * no_grad)
+                    self.out.add(*["gw::EnableGrad enable_grad;" if mode else "gw::NoGrad no_grad;"] * sets_mode)
                 self.group(item) if isinstance(item, Group) else self.node(item)
             if index in freed and index + 1 < len(items):
                 self.out.add(" = ".join([*(self.names[value] for value in freed[index]), "{};"]))
@@ -224,7 +225,8 @@ class FunctionWriter:
             self.out.add(f"{call};")
 
     def primitive(self, node: Prim) -> None:
-        args = [self.arg(arg, _LIST_PRIMITIVES.get(node.name, "")) for arg in node.args]
+        elements = _GRADIENTS if node.name == "gradients" else [_LIST_PRIMITIVES.get(node.name, "")] * len(node.args)
+        args = list(map(self.arg, node.args, elements))
         if node.name in ("mul", "floordiv", "mod", "min", "max") and node.results[0].kind is Kind.INT:
             args = [
                 text if isinstance(arg, Value) else f"int64_t{{{text}}}"

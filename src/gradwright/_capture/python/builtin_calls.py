@@ -308,6 +308,7 @@ _TABLE: list[tuple[Any, Handler]] = [
     (torch.is_tensor, lambda m, value: isinstance(present(value), torch.Tensor)),
     (torch.is_grad_enabled, lambda m: m.recorder.grad_enabled()),
     (torch.is_autocast_enabled, _no_autocast),
+    (torch.is_autocast_cpu_enabled, _no_autocast),
     (torch.autocast, _autocast),
     (torch.no_grad, functools.partial(_grad_mode, False)),
     (torch.enable_grad, functools.partial(_grad_mode, True)),

@@ -16,6 +16,7 @@ from ..._late import REFUSAL as LATE_REFUSAL
 from ..._late import Late
 from ..._state import MISSING, python_random_state
 from ..._trees import leaves, tree_map
+from ..signature import is_plain
 from ..symbols import Sym, Symbolic, concrete
 from ..tensors import binding, functions
 from ..world import home_of, in_torch, is_impure
@@ -29,7 +30,8 @@ _TRANSPARENT = frozenset(("builtins", "operator", "_operator", "itertools", "fun
 _TRANSPARENT |= {"_collections", "math", "_weakref", "weakref", "_abc", "types", "typing", "_typing"}
 _MUTATORS = frozenset(("append", "appendleft", "extend", "insert", "pop", "popleft", "popitem", "remove", "clear"))
 _MUTATORS |= {"sort", "reverse", "update", "setdefault", "add", "discard", "__setitem__", "__delitem__"}
-_TORCH_QUERIES = ("get_", "_get_", "is_", "_is_", "_has_", "_cuda_get", "_log_api")
+_TORCH_SETTINGS = ("get_", "_get_", "is_", "_is_")
+_TORCH_QUERIES = (*_TORCH_SETTINGS, "_has_", "_cuda_get", "_log_api")
 _TORCH_VALUES = (torch.device, torch.finfo, torch.iinfo, torch.promote_types, torch.can_cast)
 
 
@@ -214,7 +216,11 @@ class Calls(Attributes):
             return self._opaque(function, args, kwargs, f"{name}() takes a tensor's data out of PyTorch")
         if home.partition(".")[0] == "torch" and not (function in _TORCH_VALUES or name.startswith(_TORCH_QUERIES)):
             raise self.recorder.stop(codes.CONSTRUCT, f"{name}() acts on PyTorch's global state, and can't be recorded")
-        return self.natively(function, *concrete(args), **concrete(kwargs))
+        args, kwargs = concrete(args), concrete(kwargs)
+        result = self.natively(function, *args, **kwargs)
+        if home.partition(".")[0] == "torch" and name.startswith(_TORCH_SETTINGS) and is_plain(result):
+            self.world.ask(functools.partial(function, *args, **kwargs), result)
+        return result
 
     def _opaque(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], why: str) -> Any:
         """Refuse the call, but make it on copies, so that we can go on and find what else is wrong."""

@@ -57,6 +57,17 @@ class NoGrad {
   bool before_;
 };
 
+// Turns gradients on for a scope.
+class EnableGrad {
+ public:
+  EnableGrad();
+  ~EnableGrad();
+  EnableGrad(const EnableGrad&) = delete;
+
+ private:
+  bool before_;
+};
+
 [[noreturn]] void fail(const char* message);
 inline void guard(bool holds, const char* message) {
   if (!holds) fail(message);
@@ -102,6 +113,7 @@ Value data(const Value& tensor);
 Value from_floats(const Value& list);
 Value from_ints(const Value& list);
 void mask_fill_(const Value& tensor, const Value& mask, const Value& number);
+Value gradients(const Value& outputs, const Value& inputs, const Value& seeds, bool retain_graph, bool create_graph);
 
 // Fused loops.
 

@@ -81,7 +81,12 @@ class FunctionNode : public autograd::Node {
   }
 
   variable_list apply(variable_list&& grads) override {
+    // A backward that runs autograd may come back here, and would wait for itself.
+    TORCH_CHECK(runner_ != std::this_thread::get_id(), "the backward of ", function_.name,
+                " differentiates through its own output. Detach that output first.");
     std::lock_guard<std::mutex> lock(mutex_);
+    runner_ = std::this_thread::get_id();
+    auto finished = c10::make_scope_exit([this] { runner_ = std::thread::id(); });
     Buffer in(kept_.size() + function_.outputs.size()), out(function_.inputs.size());
     for (size_t i = 0; i < kept_.size(); ++i) boxed(in[i]) = unpack(i);
     bool grads_require_grad = false;
@@ -150,6 +155,7 @@ class FunctionNode : public autograd::Node {
 
   c10::SmallVector<Kept, 2> kept_;
   std::vector<Outline> outlines_;
+  std::atomic<std::thread::id> runner_;
 };
 
 // Whether the call must be recorded for autograd.

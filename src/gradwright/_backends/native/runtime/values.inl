@@ -70,6 +70,8 @@ Value Operator::operator()(Values arguments) const {
 
 NoGrad::NoGrad() : before_(c10::GradMode::is_enabled()) { c10::GradMode::set_enabled(false); }
 NoGrad::~NoGrad() { c10::GradMode::set_enabled(before_); }
+EnableGrad::EnableGrad() : before_(c10::GradMode::is_enabled()) { c10::GradMode::set_enabled(true); }
+EnableGrad::~EnableGrad() { c10::GradMode::set_enabled(before_); }
 
 void fail(const char* message) { TORCH_CHECK(false, message); }
 
@@ -158,6 +160,13 @@ void mask_fill_(const Value& tensor, const Value& mask, const Value& number) {
   } else {
     target.index_put_(c10::List<std::optional<Tensor>>({chosen}), target.new_full({}, value));
   }
+}
+
+Value gradients(const Value& outputs, const Value& inputs, const Value& seeds, bool retain_graph, bool create_graph) {
+  std::vector<Tensor> given;
+  for (const IValue& seed : boxed(seeds).toListRef()) given.push_back(seed.isNone() ? Tensor() : seed.toTensor());
+  return wrap(torch::autograd::grad(boxed(outputs).toTensorVector(), boxed(inputs).toTensorVector(), given, retain_graph,
+                                    create_graph));
 }
 
 }  // namespace gw::inline abi1
