@@ -50,6 +50,9 @@ class Protocols(Config):
     def __rsub__(self, other):
         return other - self.gain
 
+    def __radd__(self, other):
+        return other + self.gain
+
     def __neg__(self):
         return -self.gain
 
@@ -86,6 +89,7 @@ READERS = {
     "membership": (Protocols, lambda x, c: x * (2 if 1.0 in c else 3)),
     "float": (Protocols, lambda x, c: x * float(c)),
     "reflected": (Protocols, lambda x, c: x * (5 - c)),
+    "sum": (Protocols, lambda x, c: x * sum([c, c])),
     "unary": (Protocols, lambda x, c: x * -c),
 }
 
@@ -183,6 +187,15 @@ def test_a_callable_that_changes_before_backward_raises_once(where):
     with pytest.raises(gw.Unsupported, match="changed after the compiled forward"):
         gradient(output, x)
     assert op._recordings == 1 and gradient(op(x, config), x) == pytest.approx(0.5403023)
+
+
+def test_the_keywords_of_a_partial_that_change_before_backward():
+    op, x = gw.compile(function(keep, lambda ctx, grad: (ctx.config(grad), None))), rand()
+    output = op(x, scale := functools.partial(torch.mul, other=2.0))
+    scale.keywords["other"] = 3.0
+    with pytest.raises(gw.Unsupported, match="changed after the compiled forward"):
+        gradient(output, x)
+    assert gradient(op(x, scale), x) == 3
 
 
 def closure(gain):

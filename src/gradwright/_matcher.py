@@ -1,6 +1,5 @@
 """Decides, on every call of an `Op`, whether a recording still applies. It is generated, to keep that cheap."""
 
-import argparse
 import collections
 import functools
 import inspect
@@ -24,8 +23,9 @@ Matcher = Callable[[tuple[Any, ...]], tuple[Any, ...] | None]
 
 
 _DICT_VIEWS = (type({}.keys()), type({}.values()), type({}.items()), type(collections.OrderedDict().keys()))
-# C code may call these without our seeing it.
-_PROTOCOLS = ("__index__", "__int__", "__float__", "__array__", "__torch_function__", "__iter__", "__getitem__")
+# Capture sees every call of these. C code may call any other special method unseen.
+_SEEN_METHODS = frozenset(("__init__", "__post_init__", "__call__", "__enter__", "__exit__", "__repr__", "__replace__"))
+_SEEN_METHODS |= {"__eq__", "__hash__", "__getattr__", "__setattr__", "__delattr__", "__getstate__", "__setstate__"}
 
 
 def _parts(value: Any) -> tuple[str, ...]:
@@ -45,8 +45,10 @@ def _is_replaceable(value: Any) -> bool:
         return value.__name__ == "<lambda>" or "<locals>" in value.__qualname__
     if kind in (types.MethodType, types.CellType, types.SimpleNamespace, functools.partial):
         return True
-    is_python = kind.__new__ is object.__new__ and (kind is argparse.Namespace or not is_library(kind.__module__))
-    return is_python and not isinstance(value, torch.nn.Module) and not any(hasattr(kind, p) for p in _PROTOCOLS)
+    if kind.__new__ is not object.__new__ or is_library(kind.__module__) or isinstance(value, torch.nn.Module):
+        return False
+    members = (item for cls in kind.__mro__ for item in vars(cls).items())
+    return _SEEN_METHODS.issuperset(n for n, m in members if n.startswith("__") and type(m) is types.FunctionType)
 
 
 class _Tests:

@@ -135,8 +135,8 @@ class Op:
         _set_last(self, entry)
         try:
             return run(*values) if entry.watch is None else entry.watch(args)(run(*values))
-        except (RuntimeError, IndexError, torch.jit.Error):
-            if not entry.repeatable:
+        except (RuntimeError, IndexError, torch.jit.Error) as error:
+            if not (entry.repeatable or isinstance(error, NotImplementedError)):
                 raise
         # Eager has the user's own exception, and the paths that were not recorded.
         output = self._as_it_is(real, args)

@@ -1,5 +1,6 @@
 """One run of a Function's forward and backward under the interpreter."""
 
+import functools
 import inspect
 from collections.abc import Callable, Collection, MutableMapping, MutableSequence, MutableSet, Sequence
 from dataclasses import dataclass
@@ -64,6 +65,8 @@ def _several(value: Any) -> tuple[Any, ...]:
 
 def _changeable(arg: Any) -> list[Any]:
     """The containers in an argument whose items could be replaced. Reads of an object's attributes are logged."""
+    if type(arg) is functools.partial:
+        return _changeable((arg.args, arg.keywords))
     if is_sequence(arg) or type(arg) is dict:
         inner = [part for item in (arg.values() if type(arg) is dict else arg) for part in _changeable(item)]
         return inner if isinstance(arg, tuple) else [arg, *inner]

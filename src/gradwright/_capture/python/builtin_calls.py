@@ -156,7 +156,7 @@ def _fold(name: str, start: Any, m: Attributes, iterable: Any, *args: Any, **opt
         return m.interpret_stand_in(stand_ins.total, iterable, *args, **options)
     items = m.natively(list, iterable)
     if not any(isinstance(item, torch.Tensor | Symbolic) for item in items):
-        return (sum if name == "add" else math.prod)(items, *args, **options)
+        return m.natively(sum if name == "add" else math.prod, items, *args, **options)
     return functools.reduce(functools.partial(m.binary, name), items, args[0] if args else options.get("start", start))
 
 
