@@ -78,6 +78,7 @@ READERS = {
     "map": (Config, lambda x, c: sum(map(lambda t: t * c.gain, [x, x]))),  # noqa: C417
     "mapped method": (Config, lambda x, c: sum(map(c.scale, [x, x]))),
     "key": (Config, lambda x, c: x * min([1.0, 3.0], key=lambda n: abs(n - c.gain))),
+    "computed name": (Config, lambda x, c: x * sum(map(lambda n: getattr(c, n), ["gain"]))),  # noqa: C417
     "attrgetter": (Config, lambda x, c: x * operator.attrgetter("gain")(c)),
     "format": (Config, lambda x, c: x * float("{.gain}".format(c))),  # noqa: UP032
     "copy": (Config, lambda x, c: x * copy.copy(c).gain),
@@ -305,3 +306,14 @@ def test_a_setting_of_pytorchs(query, context):
         with context():
             assert value(op) == 2
         assert (value(op), op.backend) == (3, "native")
+
+
+def test_an_attribute_that_backward_does_not_name_may_change():
+    config, x = Config(2.0), rand()
+    config.calls = 0
+    op = gw.compile(function(keep, lambda ctx, grad: (sum(map(ctx.config.scale, [grad])), None)), backend="native")
+    for _ in range(2):
+        output = op(x, config)
+        config.calls += 1
+        assert gradient(output, x) == 2
+    assert op._recordings == 1

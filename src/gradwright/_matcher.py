@@ -22,7 +22,12 @@ from ._trees import is_sequence
 Matcher = Callable[[tuple[Any, ...]], tuple[Any, ...] | None]
 
 
-_DICT_VIEWS = (type({}.keys()), type({}.values()), type({}.items()), type(collections.OrderedDict().keys()))
+_DICT_VIEWS: tuple[type, ...] = (
+    type({}.keys()),
+    type({}.values()),
+    type({}.items()),
+    type(collections.OrderedDict().keys()),
+)
 # Capture sees every call of these. C code may call any other special method unseen.
 _SEEN_METHODS = frozenset(("__init__", "__post_init__", "__call__", "__enter__", "__exit__", "__repr__", "__replace__"))
 _SEEN_METHODS |= {"__eq__", "__hash__", "__getattr__", "__setattr__", "__delattr__", "__getstate__", "__setstate__"}
@@ -40,7 +45,7 @@ def _parts(value: Any) -> tuple[str, ...]:
 
 def _is_replaceable(value: Any) -> bool:
     """Whether `value` is no more than its type, its parts and its attributes."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind is types.FunctionType:
         return value.__name__ == "<lambda>" or "<locals>" in value.__qualname__
     if kind in (types.MethodType, types.CellType, types.SimpleNamespace, functools.partial):

@@ -21,6 +21,8 @@ from .signature import is_plain
 from .symbols import Symbolic
 from .world import World, cell_content, is_library, names_in
 
+# These read nothing, or only what the interpreter logs.
+_HARMLESS = (getattr, setattr, delattr, callable, issubclass, slice, functools.partial)
 # These take the items out of a container, and don't look at them.
 _ITERATING = (iter, next, list, tuple, len, zip, enumerate, reversed, itertools.chain)
 _ITERATION = ("__iter__", "__next__", "__len__", "__getitem__", "__reversed__")
@@ -34,7 +36,7 @@ def note_call(world: World, function: Any, args: Sequence[Any]) -> None:
     """`function` is about to run on `args`, unseen."""
     owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
     is_container_method = type(function) is types.BuiltinMethodType and isinstance(owner, Iterable)
-    if function in (getattr, setattr, delattr) or (is_container_method and name in _STORING):
+    if function in _HARMLESS or (is_container_method and name in _STORING):
         return
     if type(owner) is contextvars.ContextVar:
         world.ask(functools.partial(owner.get, MISSING), owner.get(MISSING))
@@ -60,62 +62,85 @@ def _is_opaque(value: Any) -> bool:
     return is_plain(value) or issubclass(type(value), torch.Tensor | Symbolic | torch.Size)
 
 
+def _is_dynamic(function: Any) -> bool:
+    """Whether the user's `function` may read attributes that its code doesn't name."""
+    if type(function) is not types.FunctionType or is_library(function.__globals__.get("__name__", "")):
+        return False
+    return not {"getattr", "vars", "attrgetter", "format"}.isdisjoint(names_in(function.__code__))
+
+
 class _Search:
-    """Follows the attributes that reachable code names, starting from `names`. With none given, it follows all."""
+    """Follows the attributes that reachable code names, starting from `names`.
+
+    With none given, the roots go to C code, which may read any attribute of theirs. So may code that calls `getattr`.
+    """
 
     def __init__(self, world: World, names: Sequence[str] = ()) -> None:
-        self.world, self.names, self.everything = world, set(names), not names
-        self.seen: dict[int, Any] = {}
+        self.world, self.names = world, set(names)
+        self.seen: set[tuple[int, bool]] = set()
         # Each object with attributes, and the names that have been looked up on it.
         self.owners: list[tuple[Any, set[str]]] = []
+        # Each value, and whether all of it may be read.
+        self.pending: list[tuple[Any, bool]] = []
 
     def run(self, roots: Sequence[Any]) -> None:
-        pending = list(roots)
-        while pending:
-            while pending:
-                value = pending.pop()
-                if not (value is MISSING or _is_opaque(value) or id(value) in self.seen):
-                    self.seen[id(value)] = self.world.pinned[id(value)] = value
-                    pending += self._parts(value)
+        self._follow(roots, whole=not self.names)
+        while self.pending:
+            while self.pending:
+                value, whole = self.pending.pop()
+                if not (value is MISSING or _is_opaque(value) or (id(value), whole) in self.seen):
+                    self.seen.add((id(value), whole))
+                    self.world.pinned[id(value)] = value
+                    self._visit(value, whole)
             for owner, done in self.owners:
-                pending += [self._attribute(owner, name) for name in sorted(self.names - done)]
+                self._follow([self._attribute(owner, name) for name in sorted(self.names - done)], whole=False)
                 done |= self.names
 
-    def _parts(self, value: Any) -> list[Any]:
+    def _follow(self, values: Iterable[Any], whole: bool) -> None:
+        self.pending += [(value, whole) for value in values]
+
+    def _visit(self, value: Any, whole: bool) -> None:
         kind, world = type(value), self.world
         if kind is types.FunctionType:
-            return self._function(value)
-        if kind is types.CellType:
+            self._function(value)
+        elif kind is types.MethodType:
+            dynamic = _is_dynamic(value.__func__)
+            self._follow([value.__func__, value.__self__], whole=dynamic)
+        elif kind is types.CellType:
             content = cell_content(value)
-            return [world.read(value, "", content) if value in world and content is not MISSING else content]
-        if issubclass(kind, type | types.ModuleType):
+            self._follow([world.read(value, "", content) if value in world else content], whole)
+        elif issubclass(kind, type | types.ModuleType):
             home = value.__name__ if issubclass(kind, types.ModuleType) else str(value.__module__)
             self.owners += [] if is_library(home) else [(value, set())]
-            return []
-        if kind in (types.CodeType, types.FrameType, types.GeneratorType):
-            return []
-        if kind.__module__ in _CONTAINER_HOMES:
-            return gc.get_referents(value)
+        elif kind.__module__ not in _CONTAINER_HOMES:
+            self._instance(value, whole)
+        elif kind not in (types.CodeType, types.FrameType, types.GeneratorType):
+            self._follow(gc.get_referents(value), whole)
+
+    def _instance(self, value: Any, whole: bool) -> None:
+        kind = type(value)
         self.owners.append((value, set()))
-        if self.everything:
-            self.names.update(getattr(value, "__dict__", ()))
+        if issubclass(kind, tuple | list | dict):
+            self._follow(dict.values(value) if issubclass(kind, dict) else value, whole)
+        if whole:
+            names = set(getattr(value, "__dict__", ()))
             for name, member in (item for cls in kind.__mro__[:-1] for item in vars(cls).items()):
                 is_special = name.startswith("__") and type(member) is types.FunctionType
                 if (is_special and name not in _NEVER_IMPLICIT) or type(member) is types.MemberDescriptorType:
-                    self.names.add(name)
-        return [*value] if issubclass(kind, tuple | list) else [*dict.values(value)] if issubclass(kind, dict) else []
+                    names.add(name)
+            self._follow([self._attribute(value, name) for name in sorted(names)], whole=True)
 
-    def _function(self, function: types.FunctionType) -> list[Any]:
+    def _function(self, function: types.FunctionType) -> None:
         scope, names = function.__globals__, set(names_in(function.__code__))
         home = scope.get("__name__", "")
         if home.partition(".")[0] == "gradwright":
-            return []
+            return
         self.names |= names
         found = [*(function.__closure__ or ()), function.__defaults__, function.__kwdefaults__]
         if not is_library(home):
             self.owners.append((function, set()))
             found += [self.world.read(scope, name, scope[name], is_global=True) for name in names if name in scope]
-        return found
+        self._follow(found, whole=_is_dynamic(function))
 
     def _attribute(self, owner: Any, name: str) -> Any:
         """Runs none of the user's code."""
