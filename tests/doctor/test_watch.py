@@ -282,3 +282,28 @@ def test_code_with_no_source_still_gets_its_line():
         text = "y = torch.ones(2, requires_grad=True).exp()\ny += 1\ny.sum().backward()"
         exec(compile(text, "<stdin>", "exec"), {"torch": torch, "__name__": "__main__"})
     assert [(f.code, f.cause.file, f.cause.line) for f in report.findings] == [("GW311", "<stdin>", 2)]
+
+
+def test_a_leak_of_an_earlier_watch_is_not_blamed():
+    class Keep(Spike):
+        @staticmethod
+        def forward(ctx, x, box):
+            ctx.box = box
+            return x.clone()
+
+        backward = staticmethod(lambda ctx, grad: (grad, None))
+
+    weight, hidden = torch.ones(2, requires_grad=True), []
+    with gw.watch():
+        box = []
+        box.append(Keep.apply(weight, box) * 2)
+        box[0].sum().backward()
+    box = None
+    sys.out_of_sight = hidden
+    del hidden
+    try:
+        with gw.watch() as report:
+            train(30, lambda loss: sys.out_of_sight.append(loss))
+    finally:
+        del sys.out_of_sight
+    assert [finding.code for finding in report.findings] == ["GW331"]

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Collection, MutableMapping, MutableSequence, MutableSet, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -70,7 +71,8 @@ def _changeable(arg: Any) -> list[Any]:
     if is_sequence(arg) or type(arg) is dict:
         inner = [part for item in (arg.values() if type(arg) is dict else arg) for part in _changeable(item)]
         return inner if isinstance(arg, tuple) else [arg, *inner]
-    return [arg] if issubclass(type(arg), MutableMapping | MutableSequence | MutableSet) else []
+    is_array = type(arg) is getattr(sys.modules.get("numpy"), "ndarray", None)
+    return [arg] if is_array or issubclass(type(arg), MutableMapping | MutableSequence | MutableSet) else []
 
 
 class _FunctionRecorder(Recorder):

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 ACTIVE: contextvars.ContextVar[Recorder] = contextvars.ContextVar("recorder")
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**"}
 _SIGNS |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "and": "and", "or": "or"}
+_MAY_RAISE = {"sqrt", "exp", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "pow"}
 
 
 class Symbolic:
@@ -61,13 +62,31 @@ def describe(value: Any) -> str:
 
 def compute(name: str, *operands: Any) -> Any:
     """Record a primitive on numbers. With no symbolic operand left, compute it."""
+    if name in ("eq", "ne") and type(operands[0]) is Sym and number_kind(operands[0]) is Kind.FLOAT:
+        left, right = operands
+        if type(right) is Sym and left.value is right.value:
+            # A test for NaN. TorchScript would fold it, taking every value to equal itself.
+            is_number = abs(left) <= math.inf
+            return is_number if name == "eq" else negate(is_number)
     recorder = ACTIVE.get()
     words = [describe(operand) for operand in operands]
     if name in _SIGNS:
         text = f" {_SIGNS[name]} ".join(f"({word})" if " " in word else word for word in words)
     else:
         text = words[0] if name == "float" else f"{name}({', '.join(words)})"
-    return recorder.prim(name, *operands, text=text)
+    result = recorder.prim(name, *operands, text=text)
+    if name in _MAY_RAISE and type(result) is Sym:
+        recorder.guard(_is_defined(result, operands), f"{text} is undefined or overflows", mirrors_raise=True)
+    return result
+
+
+def _is_defined(result: Sym, operands: tuple[Any, ...]) -> Any:
+    """Python raises for a NaN made from numbers and an inf made from finite ones. C and TorchScript return them."""
+    fine = abs(result) < math.inf
+    for operand in operands:
+        if type(operand) is Sym:
+            fine = fine | (operand != operand) | ((abs(operand) == math.inf) & (result == result))
+    return fine if all(type(operand) is Sym or math.isfinite(operand) for operand in operands) else True
 
 
 def convert(value: Any, kind: Kind) -> Any:

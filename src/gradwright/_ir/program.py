@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from .._findings.finding import Location
 from .graph import Block, Guard, Value, guards
 
+UNHANDLED = "an error inside `try` is raised, not handled"
+
 
 @dataclass(eq=False)
 class Program:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..._findings import codes
+from ..._ir.program import UNHANDLED
 from ..._state import MISSING
 from ..policy import Restart, Site
 from ..symbols import Sym
@@ -253,7 +254,7 @@ class Statements(Expressions):
             raise
         if node.handlers and len(nodes) > count:
             self.frame.line = node.lineno
-            self.recorder.note("an error inside `try` is raised, not handled")
+            self.recorder.note(UNHANDLED)
         return signal or self.execute(node.orelse)
 
     def _handle(self, handler: ast.ExceptHandler, error: Exception) -> Signal | None:

@@ -17,13 +17,15 @@ from ..evidence import holders, rewrite, source
 from ..evidence.graph import Graph, children
 from ..evidence.holders import Holder
 from ..evidence.sites import Stack, place, places
-from ..probes.stamps import made_at, step_of
+from ..probes.stamps import made_at, stamp_of, step_of
 from ..run import Backward, Run
 from ..wording import with_code
 
 
 def old_steps(run: Run, nodes: Iterable[Node]) -> set[int]:
-    return {step for node in nodes if (step := step_of(node)) and step < run.step}
+    """Leaves out the graphs from an earlier watch, as in a notebook."""
+    generations = (stamp.generation for stamp in map(stamp_of, nodes) if stamp is not None)
+    return {g.step for g in generations if g.owner is run.stamps and g.step < run.step}
 
 
 def _has_saved(node: Node) -> bool:
