@@ -27,7 +27,7 @@ from ._findings.finding import defined_at
 from ._ir.effects import draws
 from ._ir.graph import Depends, Kind, Prim, guards, walk
 from ._ir.interpret import choose
-from ._ir.program import UNHANDLED, Program
+from ._ir.program import UNHANDLED, UNHANDLED_IN_BACKWARD, Program
 from ._late import has_late
 from ._matcher import Matcher, late_watch, matcher
 from ._passes.aliases import overwritten_inputs
@@ -277,7 +277,7 @@ def _check_general(captured: Captured, repeatable: bool) -> None:
             if getattr(guard.args[0], "depends", None) is Depends.DATA:
                 raise Unsupported(codes.CONSTRUCT(f"this holds for some values only: {guard.message}", guard.location))
         for note in program.notes:
-            if note.startswith(UNHANDLED):
+            if note.startswith(UNHANDLED_IN_BACKWARD if repeatable else UNHANDLED):
                 advice = "Test for the case with an `if` instead."
                 raise Unsupported(codes.CONSTRUCT(note, program.location, help=advice))
         if program.nested_call:

@@ -69,3 +69,15 @@ def test_an_array_that_changes_before_backward_is_noticed():
 def test_a_nan_argument_is_recognised(engine):
     scale = function(lambda ctx, x, k: x * (2.0 if math.isnan(k) else 3.0), lambda ctx, grad: (grad, None))
     assert recorded(scale, engine, rand(1), 1.0)(torch.ones(1), math.nan).item() == 2
+
+
+def test_a_forward_that_handles_an_error_is_compiled_and_hands_over():
+    def forward(ctx, x, k):
+        try:
+            return x * math.log(k)
+        except ValueError:
+            return x * 5
+
+    op = gw.compile(function(forward, lambda ctx, grad: (grad, None)))
+    assert (op(torch.ones(1), 1.0).item(), op.backend) == (0, "native")
+    assert (op(torch.ones(1), 0.0).item(), op.backend) == (5, "eager")

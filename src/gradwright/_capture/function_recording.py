@@ -13,7 +13,7 @@ from .. import _torch_private as private
 from .._findings import codes
 from .._findings.finding import Location, defined_at
 from .._ir.graph import Block, Depends, Kind, Value, walk
-from .._ir.program import Program
+from .._ir.program import UNHANDLED, UNHANDLED_IN_BACKWARD, Program
 from .._ir.text import block_text
 from .._passes.dead_code import prune, prune_program
 from .._state import MISSING, Snapshot
@@ -91,6 +91,9 @@ class _FunctionRecorder(Recorder):
     @property
     def in_backward(self) -> bool:
         return self.scopes[0] is not self.forward
+
+    def note(self, text: str) -> None:
+        super().note(UNHANDLED_IN_BACKWARD if text == UNHANDLED and self.in_backward else text)
 
     def add_lifted(self, tensor: torch.Tensor) -> Value:
         value = Value(Kind.TENSOR)

@@ -6,6 +6,7 @@ from .._findings.finding import Location
 from .graph import Block, Guard, Value, guards
 
 UNHANDLED = "an error inside `try` is raised, not handled"
+UNHANDLED_IN_BACKWARD = f"{UNHANDLED}, in backward"
 
 
 @dataclass(eq=False)
