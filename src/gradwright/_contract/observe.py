@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 import torch
 
+from .._findings.errors import drop_own_frame
 from .._findings.finding import Finding
 from .._torch_private import defines_setup_context
 from .._torch_private import functions as private
@@ -97,7 +98,7 @@ class _Forward:
         try:
             result = real(*args, **kwargs)
         except BaseException as error:
-            _drop_frame(error)
+            drop_own_frame(error)
             raise
         finally:
             if self._writes is not None:
@@ -112,7 +113,7 @@ class _Forward:
         try:
             result = real(ctx, inputs, output)
         except BaseException as error:
-            _drop_frame(error)
+            drop_own_frame(error)
             raise
         self._ended(output)
         return result
@@ -158,12 +159,6 @@ class _Backward:
         )
 
 
-def _drop_frame(error: BaseException) -> None:
-    """Takes the caller out of the traceback, if it then uses a bare `raise`. Python 3.10 puts it back."""
-    if error.__traceback__ is not None:
-        error.__traceback__ = error.__traceback__.tb_next
-
-
 _observers: list[_Observer] = []
 _lock = threading.Lock()
 _undo: list[Callable[[], None]] = []
@@ -198,7 +193,7 @@ def _wrap_backward(real: Any, boxed: bool) -> Any:
         try:
             result = real(ctx, *grads)
         except BaseException as error:
-            _drop_frame(error)
+            drop_own_frame(error)
             raise
         finally:
             if observer is not None and rules is not None:
@@ -220,7 +215,7 @@ def _wrap_backward(real: Any, boxed: bool) -> Any:
 
 # Skipping a frame's callees switches the compiler off inside it, which would hide it from `is_plain_eager`.
 private.never_compile(_innermost.__code__, nor_callees=True)
-for _hook in (_new_ctx, _drop_frame, private.is_plain_eager):
+for _hook in (_new_ctx, drop_own_frame, private.is_plain_eager):
     private.never_compile(_hook.__code__, nor_callees=False)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from .._findings.errors import drop_own_frame
 from .._torch_private import autograd as private
 from .._torch_private.functions import never_compile, next_node_number
 from . import codes
@@ -15,7 +16,6 @@ from .evidence.graph import leaves
 from .panel import Panel
 from .run import Backward, Pass, Run
 from .schedule import Depth
-from .tracebacks import drop_own_frame
 from .training import Optimiser
 from .untrained.flat import FlatNodes
 

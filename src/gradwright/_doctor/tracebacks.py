@@ -13,12 +13,6 @@ from .probes.patching import patched
 _OURS = tuple(PACKAGE_FOLDER + name for name in ("_doctor", "_contract"))
 
 
-def drop_own_frame(error: BaseException) -> None:
-    """For an `except` block that ends in a bare `raise`, which doesn't add its frame again."""
-    if error.__traceback__ is not None:
-        error.__traceback__ = error.__traceback__.tb_next
-
-
 def _is_our_dispatch(frame: FrameType) -> bool:
     mode = frame.f_locals.get("mode") if frame.f_code.co_name == "handle_torch_function" else None
     return type(mode).__module__.startswith("gradwright._doctor.")

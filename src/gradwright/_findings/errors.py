@@ -28,3 +28,9 @@ def summary(error: BaseException) -> str:
     if "TorchScript interpreter" in lines[0]:
         return lines[-1].removeprefix("builtins.")
     return f"{type(error).__name__}: {lines[0]}"
+
+
+def drop_own_frame(error: BaseException) -> None:
+    """Takes the caller out of the traceback, if it then uses a bare `raise`. Python 3.10 puts it back."""
+    if error.__traceback__ is not None:
+        error.__traceback__ = error.__traceback__.tb_next

@@ -62,7 +62,8 @@ def _writer(run: Run, tensor: torch.Tensor | None, error: str) -> Write | None:
     return next((write for write in writes if expected and write.version == int(expected[1])), None)
 
 
-def _optimiser(run: Run, node: Node, tensor: torch.Tensor | None) -> tuple[Optimiser, torch.Tensor] | None:
+def updated_since(run: Run, node: Node, tensor: torch.Tensor | None) -> tuple[Optimiser, torch.Tensor] | None:
+    """The optimizer that has stepped since `node` was made, and its parameter in the memory of `tensor`."""
     if tensor is None or not values.is_readable(tensor):
         return None
     memory = values.memory_of(tensor)
@@ -163,7 +164,7 @@ def _is_state(write: Write) -> bool:
 
 def overwritten(run: Run, backward: Backward, node: Node, tensor: torch.Tensor | None, error: str) -> Finding:
     now, write = backward.record, _writer(run, tensor, error)
-    if write is None and (stepped := _optimiser(run, node, tensor)):
+    if write is None and (stepped := updated_since(run, node, tensor)):
         return _stepped_early(run, backward, node, *stepped)
     saver = next(iter(made_at(node)), None)
     name, _ = name_of(run, tensor, write and write.site, saver)

@@ -28,7 +28,7 @@ from ..probes.stamps import made_at, stamp_of, where
 from ..probes.writes import Write
 from ..run import Backward, Run
 from ..wording import with_code
-from .inplace import name_of, spelled
+from .inplace import name_of, spelled, updated_since
 
 _KEY, _UNREAD = "gradwright.fingerprints", "gradwright.unread"
 # Of the nodes that one line makes in one step, as in a loop over time, only the first few are fingerprinted.
@@ -199,12 +199,10 @@ class SilentWrites:
 
     def _writer(self, node: Node, tensor: torch.Tensor, write: Write | None) -> tuple[Location | None, str, str]:
         run, saver = self._run, next(iter(made_at(node)), None)
-        for optimiser in run.training.optimisers:
-            if optimiser.last and optimiser.last.sequence > private.sequence_number(node):
-                memory = values.memory_of(tensor)
-                if any(values.is_readable(p) and p.data_ptr() in memory for p in optimiser.parameters):
-                    advice = "Call backward() before this step(), or compute the loss again after it."
-                    return place(optimiser.last.stack), f"the step of {optimiser.title}", advice
+        optimiser, _ = updated_since(run, node, tensor) or (None, None)
+        if optimiser and optimiser.last:
+            advice = "Call backward() before this step(), or compute the loss again after it."
+            return place(optimiser.last.stack), f"the step of {optimiser.title}", advice
         variable = name_of(run, tensor, saver)[1]
         copy = rewrite.with_method(source.statement_at(saver), variable, "clone()") if variable else None
         if write is None:

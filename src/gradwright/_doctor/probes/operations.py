@@ -16,10 +16,10 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
+from ..._findings.errors import drop_own_frame
 from ..._torch_private import autograd as private
 from ..._torch_private.functions import never_compile
 from ..evidence.values import tensors_among
-from ..tracebacks import drop_own_frame
 from .patching import once_imported, patched
 from .writes import OPERATORS, writes_in_place
 
