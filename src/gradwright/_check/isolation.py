@@ -1,20 +1,17 @@
 """Keeps a check from leaving a trace on the user's arguments, Function and settings."""
 
 import contextlib
-import functools
 import inspect
-import random
-import sys
 import types
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from .._contract.observe import ForwardCall, observing
 from .._findings.finding import Finding
-from .._state import MISSING, Slot, Snapshot, TensorBackup, neutral_context
+from .._state import MISSING, Slot, Snapshot, TensorBackup, is_own_generator, neutral_context
 
 
 class Quiet:
@@ -36,16 +33,6 @@ class Quiet:
 def _names_in(code: types.CodeType) -> set[str]:
     inner = (_names_in(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
     return set(code.co_names).union(*inner)
-
-
-def _rewinder(value: Any) -> Callable[[], Any] | None:
-    """If `value` is a random generator, what puts it back where it is now."""
-    kind, numpy = type(value), sys.modules.get("numpy.random")
-    if kind is torch.Generator or (numpy and kind is numpy.RandomState):
-        return functools.partial(value.set_state, value.get_state())
-    if numpy and kind is numpy.Generator:
-        return functools.partial(setattr, value.bit_generator, "state", value.bit_generator.state)
-    return functools.partial(value.setstate, value.getstate()) if kind is random.Random else None
 
 
 class State:
@@ -77,17 +64,18 @@ class State:
                 pending += [slot.read()] * (slot.read() is not MISSING)
         tensors = [t for t in self._snapshot.tensors if not torch.nn.parameter.is_lazy(t) and not t.is_nested]
         self._backups = [TensorBackup(tensor) for tensor in tensors]
-        self._rewinds = [rewind for value in self._snapshot.objects() if (rewind := _rewinder(value))]
+        generators = [Slot(value) for value in self._snapshot.objects() if is_own_generator(value)]
+        self._generators = [(slot, slot.read()) for slot in generators]
 
     def changed(self) -> list[str]:
         """The names of the attributes, keys and globals that have been assigned."""
         slots = [slot for slot, old in self._globals.values() if slot.read() is not old]
-        slots += [slot for slot, _ in self._snapshot.changes()]
+        slots += [slot for slot, _ in self._snapshot.changes() if not is_own_generator(slot.container)]
         return [slot.key if isinstance(slot.key, str) else "" for slot in slots]
 
     def rewind_generators(self) -> None:
-        for rewind in self._rewinds:
-            rewind()
+        for slot, state in self._generators:
+            slot.write(state)
 
     def restore(self) -> None:
         self._snapshot.restore()
@@ -96,7 +84,6 @@ class State:
                 slot.write(old)
         for backup in self._backups:
             backup.restore()
-        self.rewind_generators()
 
 
 @contextlib.contextmanager
