@@ -7,11 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from ... import _torch_private as private
 from ..._capture.function import FunctionRefused
 from ..._capture.function_recording import Request
 from ..._capture.signature import Hole, can_require_grad, example_copy, fill, is_ordinary, is_plain
+from ..._capture.symbols import ACTIVE
+from ..._capture.tensors.leaving import ADDRESSES, stop_at_address
 from ..._deadline import MIN_PATIENCE, SLOWDOWN, TooSlow, deadline
 from ..._findings import codes
 from ..._findings.errors import summary
@@ -39,6 +42,21 @@ class Survey:
     views: dict[int, list[int]]
 
 
+class _NoAddresses(TorchFunctionMode):
+    """Keeps a C kernel from running in a branch that the model's example doesn't take. A guard then excludes it."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in ADDRESSES:
+            raise stop_at_address(ACTIVE.get(), f"{func.__name__}()")
+        return func(*args, **(kwargs or {}))
+
+
+def _in_untaken_branch() -> bool:
+    recorder = ACTIVE.get(None)
+    scopes = recorder.scopes if recorder else []
+    return any(scope.undo is not None and scope.site is not None and not scope.site.is_loop for scope in scopes)
+
+
 def _run(request: Request, examples: Sequence[Any]) -> tuple[list[Any], Any]:
     """The values that the Function got, which are copies, and what it returned."""
     values = [
@@ -51,7 +69,8 @@ def _run(request: Request, examples: Sequence[Any]) -> tuple[list[Any], Any]:
     ]
     args = fill(request.template, values)
     before = Snapshot().add(args)
-    returned = private.stock_apply(request.function)(*args)
+    with _NoAddresses() if _in_untaken_branch() else contextlib.nullcontext():
+        returned = private.stock_apply(request.function)(*args)
     if before.changes():
         message = f"{request.function.__name__} changes an object among its arguments, of which it would get a copy"
         raise FunctionRefused(codes.SIDE_EFFECT(message, defined_at(request.function.forward)))

@@ -9,11 +9,10 @@ import torch
 from ..._findings import codes
 from ..._ir.graph import Kind
 from ..._torch_private import overloads
-from ..._trees import tree_map
 from ..recorder import Recorder
 from ..sequences import SymIter
 from ..symbols import DeviceType, convert, number_kind, plain_number
-from . import autograd, creation
+from . import autograd, creation, leaving
 from .binding import call, item, no_overload, try_call
 from .indexing import get_item, set_item
 
@@ -31,9 +30,7 @@ _RENAMED |= {"__invert__": "bitwise_not", "__pos__": "positive", "ndimension": "
 _RENAMED |= {f"__{name}__": op for name, op in _OPERATORS.items()}
 _RENAMED |= {f"__i{name}__": f"{op}_" for name, op in _OPERATORS.items() if name != "matmul"}
 _REFLECTED = {f"__r{name}__": op for name, op in _OPERATORS.items()}
-_LEAVING = frozenset(
-    "numpy tolist data_ptr storage untyped_storage apply_ map_ map2_ __array__ __dlpack__ __reduce_ex__".split()  # noqa: SIM905
-)
+_LEAVING = leaving.ADDRESSES | leaving.VALUES
 # TorchScript passes a bool to these as an int, which would change the dtype of the result.
 _KEEPING_BOOL = frozenset(("add", "mul", "bitwise_and", "bitwise_or", "bitwise_xor"))
 _HOOKS = frozenset(("register_hook", "register_post_accumulate_grad_hook"))
@@ -160,10 +157,11 @@ def call_function(recorder: Recorder, name: str, args: Sequence[Any], kwargs: di
         return _integers(recorder, args[0])
     if name not in HANDLERS and complex in map(type, args) and (tensors := list(filter(torch.is_tensor, args))):
         args = [creation.complex_operand(recorder, a, tensors[-1]) if type(a) is complex else a for a in args]
-    if name in _LEAVING:
+    if name in leaving.ADDRESSES:
+        raise leaving.stop_at_address(recorder, f"{name}()")
+    if name in leaving.VALUES:
         recorder.refuse(codes.ESCAPE, f"{name}() takes a tensor's data out of PyTorch")
-        examples = tree_map(lambda a: recorder.example(a).detach().clone() if torch.is_tensor(a) else a, args)
-        return getattr(torch.Tensor, name)(*examples, **kwargs)
+        return leaving.call_outside(recorder, getattr(torch.Tensor, name), args, kwargs)
     if name in ("__rtruediv__", "__rdiv__"):
         return call(recorder, "mul", call(recorder, "reciprocal", args[0]), args[1])
     if name in _REFLECTED:
@@ -223,6 +221,8 @@ def get_attribute(recorder: Recorder, tensor: torch.Tensor, name: str) -> Any:
     }
     if name in readers:
         return readers[name](recorder, tensor)
+    if name in leaving.ADDRESSES:
+        raise leaving.stop_at_address(recorder, f".{name}")
     code = codes.HOOK if name == "grad_fn" else codes.CONSTRUCT
     recorder.refuse(code, f"a tensor's .{name} can't be recorded")
     return getattr(recorder.example(tensor), name)
