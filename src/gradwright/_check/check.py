@@ -29,13 +29,17 @@ from . import (
     repeatable,
     reused_buffer,
     unused_output,
+    zeros,
 )
 from .comparison import TOLERANCE
 from .isolation import isolated
 from .raised import raised_at
 from .report import CheckReport
+from .sharing import Sharing
 from .subject import Subject, in_best_precision
 from .watched import Held, Watch, Watched, watch, writes_elsewhere
+
+_NOT_CHECKED = "the gradient was not checked"
 
 
 def _function_of(given: Any) -> Any:
@@ -70,11 +74,23 @@ def _tolerance(subject: Subject) -> float:
     return max([TOLERANCE, *(2 * held.eps for held in listener.held)])
 
 
+def _scope(found: gradient.Gradient) -> str:
+    """What was compared, in words."""
+    if not found.compared:
+        return _NOT_CHECKED
+    scope = f"gradient for {', '.join(found.compared)}"
+    if not found.exact or found.differs or not found.decided or any(f.severity != "note" for f in found.findings):
+        return f"checked the {scope}"
+    dtype = str(max(found.exact, key=lambda pair: pair.eps).like.dtype).removeprefix("torch.")
+    precision = f"{found.precision:.0e}".replace("e-0", "e-")
+    return f"{scope} right to {precision} on {dtype} inputs"
+
+
 class _Check:
     def __init__(self, subject: Subject, watched: Watched, surrogate: bool, order: int) -> None:
         self._subject, self._surrogate, self._order = subject, surrogate, order
         self._held: list[Held] = watched.held
-        self.findings, self.scope = watched.findings, "the gradient was not checked"
+        self.findings, self.scope = watched.findings, _NOT_CHECKED
 
     def _has(self, code: Any) -> bool:
         return any(finding.code == code.number for finding in self.findings)
@@ -99,45 +115,45 @@ class _Check:
         self._attempt("overwrites", lambda: [f for f in writes_elsewhere(subject) if f.code not in known])
         self._attempt("NaN", lambda: nonfinite.judge(subject))
         precise = in_best_precision(subject)
-        self._attempt("the gradient", lambda: self._derivatives(precise))
-        self._attempt("state between calls", lambda: interleaved.judge(subject))
+        # The other rules compare two runs, which tells nothing where both give zeros.
+        telling = zeros.most_telling(subject)
+        telling_precise = precise if telling is subject else in_best_precision(telling)
+        self._attempt("the gradient", lambda: self._derivatives(precise, telling_precise))
+        self._attempt("state between calls", lambda: interleaved.judge(telling))
         if not self._has(codes.SHARED_STATE):
-            self._attempt("reused buffers", lambda: reused_buffer.judge(subject))
+            self._attempt("reused buffers", lambda: reused_buffer.judge(telling))
         if not self._has(codes.SAVED_OVERWRITTEN):
-            self._attempt("a second backward", lambda: repeatable.judge(subject))
-        self._attempt("other layouts", lambda: layout.judge(precise, self._has(codes.GRADIENT_OVERWRITTEN)))
-        self._attempt("unused outputs", lambda: unused_output.judge(subject))
-        self._attempt("frozen inputs", lambda: frozen_inputs.judge(subject))
-        self._attempt("nested inputs", lambda: nested_inputs.judge(subject, given))
+            self._attempt("a second backward", lambda: repeatable.judge(telling))
+        self._attempt("other layouts", lambda: layout.judge(telling_precise, self._has(codes.GRADIENT_OVERWRITTEN)))
+        self._attempt("unused outputs", lambda: unused_output.judge(telling))
+        self._attempt("frozen inputs", lambda: frozen_inputs.judge(telling))
+        self._attempt("nested inputs", lambda: nested_inputs.judge(telling, given))
         self._attempt("placeholders", lambda: placeholder.judge(subject))
 
     def _with_variety(self, subject: Subject, first: gradient.Gradient, tolerance: float) -> list[Finding]:
         """The findings for a gradient that has passed on the example, once other values have been tried."""
-        if (varied := elsewhere.off_uniform(subject)) is not None:
+        if (variety := elsewhere.with_variety(subject)) is not None:
+            varied, alike = variety
             # The Function need not run there.
             with contextlib.suppress(Exception):
                 second = gradient.judge(varied, False, tolerance).findings
                 if wrong := [finding for finding in second if finding.code == codes.WRONG_GRADIENT.number]:
-                    when = ". The example hides that, with an input whose elements are all alike"
+                    when = f". The example hides that, with {alike}"
                     return [dataclasses.replace(finding, message=finding.message + when) for finding in wrong]
         return [*first.findings, *elsewhere.judge(subject, first.exact, tolerance)]
 
-    def _derivatives(self, subject: Subject) -> Iterable[Finding]:
+    def _derivatives(self, subject: Subject, telling: Subject) -> Iterable[Finding]:
         tolerance = _tolerance(subject)
         first = gradient.judge(subject, self._surrogate, tolerance)
         if all(finding.severity == "note" for finding in first.findings) and not self._surrogate:
             first.findings = self._with_variety(subject, first, tolerance)
         yield from first.findings
-        self.scope = f"gradient for {', '.join(subject.names)}"
-        if first.exact and not first.differs and all(finding.severity == "note" for finding in first.findings):
-            dtype = str(max(first.exact, key=lambda pair: pair.eps).like.dtype).removeprefix("torch.")
-            self.scope += f" right to {first.precision:.0e} on {dtype} inputs".replace("e-0", "e-")
-        else:
-            self.scope = f"checked the {self.scope}"
+        self.scope = _scope(first)
         yield from jvp.judge(subject, first.exact, tolerance)
         if self._order == 1 and (first.differs or not first.exact):
             return
-        found = higher_order.obstacle(subject, self._held, max(self._order, 2), tolerance, quick=self._order == 1)
+        telling.restores = subject.restores
+        found = higher_order.obstacle(telling, self._held, max(self._order, 2), tolerance, quick=self._order == 1)
         if found is not None and (finding := higher_order.finding(subject.name, found, self._order)):
             yield finding
 
@@ -169,13 +185,16 @@ def check(function: Any, args: Any, *, surrogate: bool = False, order: int = 1) 
         if i not in sources
     ]
     if not sources:
-        return CheckReport(findings, function.__name__, [], "the gradient was not checked", None)
+        return CheckReport(findings, function.__name__, [], _NOT_CHECKED, None)
     with isolated(function, args) as state:
-        subject = Subject(function, args, sources, state)
+        sharing = Sharing(function, args, sources, state)
+        if sharing.obstacles:
+            return CheckReport(findings + sharing.obstacles, function.__name__, [], _NOT_CHECKED, None)
+        subject = sharing.subject(sources)
         watched = watch(subject)
         if not asked and any(grad is not None for grad in watched.grads or ()):
-            sources = [i for i, grad in zip(sources, watched.grads or (), strict=True) if grad is not None]
-            subject = Subject(function, args, sources, state)
+            sources = [i for i, grad in zip(subject.sources, watched.grads or (), strict=True) if grad is not None]
+            subject = sharing.subject(sources)
             watched = watch(subject)
         if (old := legacy(function)) is not None:
             # Without state from `__init__`, `apply` still runs it. Otherwise its failure is only a consequence.
@@ -185,5 +204,6 @@ def check(function: Any, args: Any, *, surrogate: bool = False, order: int = 1) 
         work = _Check(subject, watched, surrogate, order)
         if watched.grads is not None:
             work.run(args)
+        reached = list(state.surroundings.tensors.values())
     runnable = subject if watched.grads is not None else None
-    return CheckReport(findings + work.findings, subject.name, watched.held, work.scope, runnable)
+    return CheckReport(findings + work.findings, subject.name, watched.held, work.scope, runnable, reached)

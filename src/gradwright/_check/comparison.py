@@ -6,7 +6,7 @@ elements that sit on a kink. Then `u . J v` must equal `backward(u) . v`, whatev
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -72,6 +72,8 @@ class Verdict:
     witness: Projection | None = None
     # The share of the output or input elements that could not be used.
     lost: float = 1.0
+    # Whether the slope and the gradient were both zero, which verifies nothing.
+    only_zeros: bool = False
 
     @property
     def agrees(self) -> bool:
@@ -118,7 +120,7 @@ class Comparison:
         self._tolerance = max(tolerance, 4 * pair.eps)
 
     def verdict(self) -> Verdict:
-        best = Verdict()
+        best, zeros = Verdict(), 0
         for number, (site, relative) in enumerate(self._sites()):
             verdict = self._at(site, relative, 10 * number)
             if verdict.witness is not None:
@@ -128,7 +130,10 @@ class Comparison:
                 best = Verdict(min(best.precision, verdict.precision), None, min(best.lost, verdict.lost))
                 if verdict.lost < 0.01 and verdict.precision < 10 * self._tolerance:
                     break
-        return best
+            # At a stationary point, the next site has a slope. If it has none either, forward is flat.
+            elif verdict.only_zeros and (zeros := zeros + 1) == 2:
+                break
+        return best if best.agrees else Verdict(only_zeros=zeros > 0)
 
     def _sites(self) -> Iterator[tuple[Site, bool]]:
         example = Site(self._pair, self._pair.x)
@@ -162,17 +167,17 @@ class Comparison:
         if not direction.any():
             return Verdict()
         if self._quick and not gradient.any() and not (probe := site.slope(direction, 1e-4)).size and probe.lost < 0.5:
-            return Verdict(self._tolerance, None, 0)
+            return Verdict(only_zeros=True)
         movable = len(direction) if self._restrict is unrestricted else self._restrict(noise(site.x, 0)).count_nonzero()
         unmoved = 1 - int(direction.count_nonzero()) / int(movable)
         slope = site.best_slope(direction)
         verdict = self._along(site, slope, seed)
         if verdict.witness is not None and (step := self._coarser_step(verdict.witness)):
             verdict = self._along(site, site.slope(direction, step), seed)
-        return Verdict(verdict.precision, verdict.witness, max(verdict.lost, unmoved))
+        return replace(verdict, lost=max(verdict.lost, unmoved))
 
     def _along(self, site: Site, slope: Slope, seed: int) -> Verdict:
-        precision, lost = math.inf, slope.lost
+        precision, lost, zeros = math.inf, slope.lost, False
         for found in self._projections(site, slope, seed):
             scale, margin, residual = found.scale, found.noise, abs(found.residual)
             if not math.isfinite(residual + margin):
@@ -185,8 +190,8 @@ class Comparison:
                 precision = min(precision, 2 * margin / scale + self._tolerance) if scale else precision
             elif abs(found.analytic) <= margin / 10 and found.weights.any():
                 # Both are zero, to rounding.
-                precision = self._tolerance
-        return Verdict(precision, None, lost)
+                zeros = True
+        return Verdict(precision, None, lost, only_zeros=zeros and precision == math.inf)
 
     def _projections(self, site: Site, slope: Slope, seed: int) -> Iterator[Projection]:
         """Random signs find a fault in any one element. Aligned signs give a small common factor its full weight."""

@@ -1,5 +1,7 @@
 """Where a Function works, found by trying it there."""
 
+import contextlib
+import dataclasses
 import inspect
 import types
 from collections.abc import Callable, Iterator
@@ -16,7 +18,7 @@ from .._findings.finding import Location, blame
 from .._progress import report
 from .higher_order import Obstacle
 from .jvp import has_jvp, push
-from .mapping import Gradients, leaves_at, noise, pull_back
+from .mapping import Gradients, Run, leaves_at, noise
 from .outcome import same
 from .subject import Subject
 
@@ -40,19 +42,20 @@ class _Differs(Exception):
 
 class _Trials:
     def __init__(self, subject: Subject) -> None:
+        subject.state.restore()
         self._subject, self._cotangents = subject, subject.cotangents()
         self._expected = self._through(subject.function.apply)
         self._random = not same(self._expected, self._through(subject.function.apply, seed=1))
 
-    def _outputs(self, apply: Callable[..., Any], *inputs: Tensor) -> list[Tensor]:
-        return self._subject.chosen(as_tuple(apply(*self._subject.arguments([x.clone() for x in inputs]))))
+    def _outputs(self, loans: contextlib.ExitStack, *inputs: Tensor) -> list[Tensor]:
+        """Forward under a transform. Backward comes after it returns, so the caller ends the loans."""
+        args = loans.enter_context(self._subject.arguments([x.clone() for x in inputs]))
+        return self._subject.chosen(as_tuple(self._subject.function.apply(*args)))
 
     def _through(self, apply: Callable[..., Any], seed: int = 0) -> Gradients:
         self._subject.state.restore()
-        self._subject.reseed(seed)
-        leaves = leaves_at(self._subject.point)
-        outputs = self._outputs(apply, *leaves)
-        return [*(output.detach().clone() for output in outputs), *pull_back(outputs, self._cotangents, leaves)]
+        with self._subject.running(self._subject.point, seed=seed, apply=apply) as run:
+            return [*(output.detach().clone() for output in run.outputs), *run.pull_back(self._cotangents)]
 
     def _expect(self, found: Gradients, expected: Gradients) -> None:
         if not self._random and not same(expected, found):
@@ -60,15 +63,24 @@ class _Trials:
 
     def grad(self) -> None:
         def loss(*inputs: Tensor) -> Any:
-            outputs = self._outputs(self._subject.function.apply, *inputs)
+            outputs = self._outputs(loans, *inputs)
             return sum((y * u.conj()).sum().real for y, u in zip(outputs, self._cotangents, strict=True))
 
         point = self._subject.point
-        self._expect(torch.func.grad(loss, tuple(range(len(point))))(*point), self._expected[-len(point) :])
+        self._subject.state.restore()
+        with contextlib.ExitStack() as loans:
+            found = torch.func.grad(loss, tuple(range(len(point))))(*point)
+        self._expect(found, self._expected[-len(point) :])
 
     def vmap(self) -> None:
-        batched = torch.func.vmap(lambda *xs: self._outputs(self._subject.function.apply, *xs), randomness="different")
-        outputs = batched(*(torch.stack([x, x]) for x in self._subject.point))
+        def forward(*inputs: Tensor) -> list[Tensor]:
+            with contextlib.ExitStack() as loans:
+                return self._outputs(loans, *inputs)
+
+        self._subject.state.restore()
+        # With two equal examples, a rule that mixes them up would pass.
+        batch = [torch.stack([0.9 * x, x]) for x in self._subject.point]
+        outputs = torch.func.vmap(forward, randomness="different")(*batch)
         self._expect([output[1] for output in outputs], self._expected[: len(outputs)])
 
     def forward_mode(self) -> None:
@@ -81,11 +93,12 @@ class _Trials:
         for lowered in (False, True):
             leaves = leaves_at([x.float() if x.is_floating_point() else x for x in self._subject.point])
             first = leaves[0].to(low) if lowered and leaves[0].is_floating_point() else leaves[0]
-            single = self._subject.variant(self._subject.args, torch.float32)
-            with torch.autocast(device):
-                results = single.function.apply(*single.arguments([x.clone() for x in (first, *leaves[1:])]))
-            outputs = single.chosen(as_tuple(results))
-            pull_back(outputs, [noise(output, 0) for output in outputs], leaves)
+            setting = dataclasses.replace(self._subject.setting, dtype=torch.float32)
+            single = self._subject.variant(self._subject.args, setting)
+            with single.arguments([x.clone() for x in (first, *leaves[1:])], keeps_leaves=True) as args:
+                with torch.autocast(device):
+                    outputs = single.chosen(as_tuple(single.function.apply(*args)))
+                Run(leaves, outputs).pull_back([noise(output, 0) for output in outputs])
 
     def compile(self) -> None:
         function = self._subject.function

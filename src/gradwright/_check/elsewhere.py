@@ -14,6 +14,7 @@ from .mapping import noise
 from .pair import Pair, length
 from .patterns import Diagnosis, Mistake
 from .subject import Subject
+from .zeros import varied
 
 # Larger inputs cover more of the domain by themselves, and each probe costs as much as the check did.
 _MOST_ELEMENTS = 100_000
@@ -28,19 +29,20 @@ def _is_uniform(x: Tensor) -> bool:
     return not is_normalised(x) if len(values) > 1 else bool(values[0] == 0 or values[0] == 1)
 
 
-def _varied(x: Tensor, seed: int) -> Tensor:
-    """Zeros rise and the rest shrink, which stays inside the usual domains. A symmetric matrix stays symmetric."""
-    shift = 0.1 * noise(x.real, seed).abs()
-    if x.dim() >= 2 and x.shape[-1] == x.shape[-2]:
-        shift = (shift + shift.mT) / 2
-    return torch.where(x == 0, shift.to(x.dtype), x * (1 - shift))
+def _equal(a: Tensor, b: Tensor) -> bool:
+    return a.dtype == b.dtype and a.device == b.device and a.numel() > 0 and torch.equal(a, b)
 
 
-def off_uniform(subject: Subject) -> Subject | None:
-    """The subject with distinct values in each input whose elements are all alike. None if there is no such input."""
-    uniform = [i for i in subject.sources if _is_uniform(subject.args[i])]
-    args = tuple(_varied(arg, 20 + i) if i in uniform else arg for i, arg in enumerate(subject.args))
-    return subject.variant(args) if uniform else None
+def with_variety(subject: Subject) -> tuple[Subject, str] | None:
+    """The subject with distinct values where the example has equal ones, and what those were. None if it has none."""
+    point = subject.point
+    uniform = {i for i, x in enumerate(point) if _is_uniform(x)}
+    # Equal inputs hide gradients that are swapped. Other values would break a constraint, though.
+    twins = {i for i, x in enumerate(point) if any(_equal(x, y) for y in point[:i]) and not is_normalised(x)}
+    if not uniform and not twins:
+        return None
+    other = subject.at([varied(x, 20 + subject.sources[i]) if i in uniform | twins else x for i, x in enumerate(point)])
+    return other, "an input whose elements are all alike" if uniform else "two inputs that are equal"
 
 
 def _mistake(pair: Pair, x: Tensor, tolerance: float, restrict: Restriction = unrestricted) -> Mistake | None:
@@ -48,7 +50,7 @@ def _mistake(pair: Pair, x: Tensor, tolerance: float, restrict: Restriction = un
     subject = pair.mapping
     assert isinstance(subject, Subject)
     with contextlib.suppress(Exception):
-        moved = subject.variant(tuple(subject.arguments(pair.point(x))))
+        moved = subject.at(pair.point(x))
         there = Pair(moved, pair.source, pair.outputs, moved.values(moved.point))
         witness = Comparison(there, tolerance, restrict, quick=True).verdict().witness
         return None if witness is None else Diagnosis(witness, restrict).mistake

@@ -76,7 +76,8 @@ def obstacle(subject: Subject, held: list[Held], order: int, tolerance: float, q
             verdict = Comparison(pair, tolerance, quick=quick).verdict()
             if verdict.witness is not None:
                 return _blamed(subject, held if pair.source < len(subject.point) else [], pair.name)
-            if not verdict.agrees:
+            # A backward that is linear, or doesn't read this input, rightly has no slope in it.
+            if not (verdict.agrees or verdict.only_zeros):
                 reason = f"backward has no steady slope in {pair.name}"
                 undecided = Obstacle(reason, defined_at(backward), "Try other values.", undecided=True)
     return undecided

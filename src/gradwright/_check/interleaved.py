@@ -12,7 +12,7 @@ from .._contract import codes, source
 from .._contract.call import is_differentiable
 from .._contract.observe import observing
 from .._findings.finding import Finding
-from .mapping import Gradients, leaves_at, noise, pull_back
+from .mapping import Gradients, noise
 from .outcome import same
 from .subject import Subject
 from .watched import Watch
@@ -46,26 +46,30 @@ def _own_copy(arg: Any) -> Any:
 
 def _interrupted(subject: Subject, change: Callable[[Any], Any], cotangents: Gradients) -> Gradients | None:
     """The gradient of a call after which another was made. None if its backward then raises."""
-    other = subject.variant(tuple(change(_own_copy(arg)) for arg in subject.args))
-    leaves = leaves_at(subject.point)
-    with subject.graph(leaves) as outputs, contextlib.ExitStack() as stack:
-        try:
-            stack.enter_context(other.calling(other.arguments([x.clone() for x in leaves_at(other.point)]), seed=1))
-        except Exception:
-            # It may have stored half of its state before it failed, which would prove nothing.
-            return _alone(subject, cotangents)
-        subject.reseed()
-        with contextlib.suppress(Exception):
-            return pull_back(outputs, cotangents, leaves)
-    return None
+    # Both calls see the same parameters.
+    kept = subject.ties.reached_slots()
+    other = subject.variant(tuple(arg if i in kept else change(_own_copy(arg)) for i, arg in enumerate(subject.args)))
+    with subject.running(subject.point) as run:
+        if _runs(other):
+            subject.reseed()
+            with contextlib.suppress(Exception):
+                return run.pull_back(cotangents)
+            return None
+    # It may have stored half of its state before it failed, which would prove nothing.
+    return _alone(subject, cotangents)
+
+
+def _runs(subject: Subject) -> bool:
+    with contextlib.suppress(Exception), subject.running(subject.point, seed=1, afresh=False):
+        return True
+    return False
 
 
 def _alone(subject: Subject, cotangents: Gradients) -> Gradients:
     subject.state.restore()
-    leaves = leaves_at(subject.point)
-    with subject.graph(leaves) as outputs:
+    with subject.running(subject.point) as run:
         subject.reseed()
-        return pull_back(outputs, cotangents, leaves)
+        return run.pull_back(cotangents)
 
 
 def judge(subject: Subject) -> Iterator[Finding]:

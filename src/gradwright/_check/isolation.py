@@ -1,6 +1,8 @@
 """Keeps a check from leaving a trace on the user's arguments, Function and settings."""
 
 import contextlib
+import dis
+import functools
 import inspect
 import types
 import warnings
@@ -9,9 +11,12 @@ from typing import Any
 
 import torch
 
+from .._capture.world import is_library
 from .._contract.observe import ForwardCall, observing
 from .._findings.finding import Finding
-from .._state import MISSING, Slot, Snapshot, TensorBackup, is_own_generator, neutral_context
+from .._state import Slot, Snapshot, TensorBackup, is_own_generator, neutral_context
+from .._trees import leaves
+from .surroundings import Surroundings, is_initialised
 
 
 class Quiet:
@@ -30,21 +35,35 @@ class Quiet:
         return contextlib.nullcontext()
 
 
-def _names_in(code: types.CodeType) -> set[str]:
-    inner = (_names_in(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
-    return set(code.co_names).union(*inner)
+@functools.lru_cache(maxsize=1024)
+def _globals_in(code: types.CodeType) -> frozenset[str]:
+    own = (step.argval for step in dis.get_instructions(code) if step.opname.endswith(("_GLOBAL", "_NAME", "_GLOBALS")))
+    inner = (_globals_in(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
+    return frozenset(own).union(*inner)
 
 
 class State:
-    """What a Function could change: its classes, the globals that its code names, and the objects passed to it."""
+    """What a Function could change: its classes, the objects passed to it, and the globals that their code names."""
 
-    def __init__(self, function: Any, objects: Any) -> None:
-        self._snapshot = Snapshot().add(objects)
+    def __init__(self, function: Any, args: tuple[Any, ...]) -> None:
+        self._snapshot = Snapshot().add(*(leaf for leaf in leaves(args) if not isinstance(leaf, torch.Tensor)))
         self._globals: dict[tuple[int, str], tuple[Slot, Any]] = {}
         stock = torch.autograd.Function.__mro__
-        pending: list[Any] = [cls for cls in function.__mro__ if cls not in stock and cls is not torch.nn.Module]
+        classes = [cls for cls in function.__mro__ if cls not in stock and cls is not torch.nn.Module]
+        passed = [value for value in self._snapshot.objects() if type(value) is types.FunctionType]
+        self._follow([*classes, *(value for value in passed if not is_library(value.__module__ or ""))])
+        self.surroundings = Surroundings()
+        self.surroundings.add(self._snapshot.objects())
+        # The tensors among the arguments are copied, so they are in the surroundings only if something else holds them.
+        self._snapshot.add(args)
+        self._backups = [TensorBackup(tensor) for tensor in self._snapshot.tensors if is_initialised(tensor)]
+        generators = [Slot(value) for value in self._snapshot.objects() if is_own_generator(value)]
+        self._generators = [(slot, slot.read()) for slot in generators]
+
+    def _follow(self, pending: list[Any]) -> None:
+        """Take in these classes and functions, and what they name. Code in other modules is not followed."""
         seen: set[int] = set()
-        modules = {cls.__module__ for cls in pending}
+        modules = {item.__module__ for item in pending}
         while pending:
             item = pending.pop()
             item = item.__func__ if isinstance(item, staticmethod | classmethod) else item
@@ -57,15 +76,17 @@ class State:
                 self._snapshot.add_shallow(item)
                 pending += vars(item).values()
                 continue
-            pending += [cell.cell_contents for cell in item.__closure__ or () if cell != types.CellType()]
-            for name in _names_in(item.__code__):
+            pending += [Slot(cell).read() for cell in item.__closure__ or ()]
+            for name in _globals_in(item.__code__):
                 slot = Slot(item.__globals__, name)
                 self._globals[slot.identity] = slot, slot.read()
-                pending += [slot.read()] * (slot.read() is not MISSING)
-        tensors = [t for t in self._snapshot.tensors if not torch.nn.parameter.is_lazy(t) and not t.is_nested]
-        self._backups = [TensorBackup(tensor) for tensor in tensors]
-        generators = [Slot(value) for value in self._snapshot.objects() if is_own_generator(value)]
-        self._generators = [(slot, slot.read()) for slot in generators]
+                pending.append(slot.read())
+
+    def adopt(self, tensors: list[torch.Tensor]) -> None:
+        """Add tensors that the Function was seen to reach."""
+        self._backups += [TensorBackup(tensor) for tensor in tensors if tensor not in self._snapshot]
+        self._snapshot.add(*tensors)
+        self.surroundings.add(tensors)
 
     def changed(self) -> list[str]:
         """The names of the attributes, keys and globals that have been assigned."""
@@ -84,10 +105,11 @@ class State:
                 slot.write(old)
         for backup in self._backups:
             backup.restore()
+        self.surroundings.reset()
 
 
 @contextlib.contextmanager
-def isolated(function: Any, objects: Any) -> Iterator[State]:
+def isolated(function: Any, args: tuple[Any, ...]) -> Iterator[State]:
     with (
         neutral_context(own_hooks=False),
         torch.autograd.set_detect_anomaly(False),
@@ -95,7 +117,7 @@ def isolated(function: Any, objects: Any) -> Iterator[State]:
         observing(Quiet()),
     ):
         warnings.simplefilter("ignore")
-        state = State(function, objects)
+        state = State(function, args)
         try:
             yield state
         finally:

@@ -24,12 +24,14 @@ def has_jvp(function: Any) -> bool:
 def push(subject: Subject, point: Tensors, tangents: Tensors) -> list[Tensor]:
     with forward_ad.dual_level(), torch.no_grad():
         duals = [forward_ad.make_dual(x.clone(), t.clone()) for x, t in zip(point, tangents, strict=True)]
-        with subject.calling(subject.arguments(duals)) as results:
+        with subject.arguments(duals) as args, subject.calling(args) as results:
             unpacked = [forward_ad.unpack_dual(output) for output in subject.chosen(results)]
             return [torch.zeros_like(y) if tangent is None else tangent.clone() for y, tangent in unpacked]
 
 
-def _difference(subject: Subject, pair: Pair, tolerance: float) -> str | None:
+def _difference(pair: Pair, tolerance: float) -> str | None:
+    subject = pair.mapping
+    assert isinstance(subject, Subject)
     example = Site(pair, pair.x)
     site = Site(pair, pair.x + example.moved(1))
     slope = site.best_slope(site.direction(1))
@@ -55,8 +57,13 @@ def judge(subject: Subject, exact: list[Pair], tolerance: float) -> Iterator[Fin
     jvp = subject.function.jvp
     try:
         push(subject, subject.point, [noise(x, 0) for x in subject.point])
-        differences = [(pair, _difference(subject, pair, tolerance)) for pair in exact if len(pair.outputs) == 1]
-    except NotImplementedError:
+        # Outputs are compared together only where there are too many to take apart.
+        apart = {pair.source for pair in exact if len(pair.outputs) == 1}
+        chosen = [pair for pair in exact if len(pair.outputs) == 1 or pair.source not in apart]
+        differences = [(pair, _difference(pair, tolerance)) for pair in chosen]
+    except NotImplementedError as error:
+        message = f"{subject.name}.jvp was not checked: it raises {summary(error)}"
+        yield codes.UNDECIDED(message, raised_at(error) or defined_at(jvp), severity="note")
         return
     except Exception as error:
         yield codes.RAISES(f"{subject.name}.jvp fails: {summary(error)}", raised_at(error) or defined_at(jvp))

@@ -10,7 +10,7 @@ from .._contract import codes
 from .._findings.errors import summary
 from .._findings.finding import Finding, Location, defined_at
 from .._torch_private.functions import backward_of
-from .mapping import Gradients, leaves_at, noise, pull_back
+from .mapping import Gradients, noise
 from .outcome import same
 from .raised import raised_at
 from .subject import Subject
@@ -39,12 +39,10 @@ class _Arranged(torch.autograd.Function):
 
 
 def _run(subject: Subject, cotangents: Gradients, arrange: Callable[[int, Tensor], Tensor]) -> Gradients:
-    leaves = leaves_at(subject.point)
-    with subject.running(leaves, lambda i, t: arrange(i, t) if t.layout is torch.strided else t) as results:
-        outputs = subject.chosen(results)
-        values = [output.detach().clone() for output in outputs]
+    with subject.running(subject.point, arrange=lambda i, t: arrange(i, t) if t.layout is torch.strided else t) as run:
+        values = [output.detach().clone() for output in run.outputs]
         subject.reseed()
-        return [*values, *pull_back(outputs, cotangents, leaves)]
+        return [*values, *run.pull_back(cotangents)]
 
 
 def _trouble(run: Callable[[], Gradients], expected: Gradients | None) -> tuple[str, Location | None] | None:
@@ -103,8 +101,8 @@ def judge(subject: Subject, overwrites_gradient: bool) -> Iterator[Finding]:
     cotangents = subject.cotangents()
     expected, again = (_run(subject, cotangents, lambda position, tensor: tensor) for _ in range(2))
     # Random numbers are drawn in the order of memory, so another layout rightly gives other values.
-    with subject.calling(subject.arguments([x.clone() for x in subject.point]), seed=1) as results:
-        random = not same(expected[: len(cotangents)], subject.chosen(results))
+    with subject.running(subject.point, seed=1) as run:
+        random = not same(expected[: len(cotangents)], run.outputs)
     repeats = same(expected, again) and not _draws_in_backward(subject, cotangents, expected)
     yield from _inputs(subject, cotangents, expected if repeats and not random else None)
     if not overwrites_gradient:
@@ -112,7 +110,6 @@ def judge(subject: Subject, overwrites_gradient: bool) -> Iterator[Finding]:
 
 
 def _draws_in_backward(subject: Subject, cotangents: Gradients, expected: Gradients) -> bool:
-    leaves = leaves_at(subject.point)
-    with subject.graph(leaves) as outputs:
+    with subject.running(subject.point) as run:
         subject.reseed(1)
-        return not same(expected[len(cotangents) :], pull_back(outputs, cotangents, leaves))
+        return not same(expected[len(cotangents) :], run.pull_back(cotangents))

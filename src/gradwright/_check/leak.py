@@ -16,13 +16,14 @@ def measured(subject: Subject) -> str:
     collecting = gc.isenabled()
     gc.disable()
     try:
-        results = as_tuple(subject.function.apply(*subject.arguments([x.clone() for x in leaves_at(subject.point)])))
+        with subject.arguments([x.clone() for x in leaves_at(subject.point)], keeps_leaves=True) as args:
+            results = as_tuple(subject.function.apply(*args))
         ctx: Any = context_of(results)
         if ctx is None:
             return ""
         kept = {storage_id(tensor): (weakref.ref(tensor), size_of(tensor)) for _, tensor in kept_tensors(ctx)}
         node = weakref.ref(ctx)
-        del results, ctx
+        del args, results, ctx
         size = sum(size for tensor, size in kept.values() if tensor() is not None)
     finally:
         if collecting:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -40,14 +41,22 @@ def leaves_at(point: Tensors) -> list[Tensor]:
     return [tensor.detach().requires_grad_() for tensor in point]
 
 
-def pull_back(outputs: Tensors, cotangents: Gradients, leaves: Tensors, *, retain: bool = False) -> list[Tensor | None]:
-    # `backward`, because a Function that checkpoints refuses `autograd.grad`.
-    if (root := seeded(outputs, cotangents)) is not None:
-        root.backward(retain_graph=retain)
-    grads = [leaf.grad for leaf in leaves]
-    for leaf in leaves:
-        leaf.grad = None
-    return [None if grad is None else grad.detach().to_dense() for grad in grads]
+@dataclass(frozen=True)
+class Run:
+    """A forward whose graph is alive. `outputs` are the `results` that carry a gradient to `leaves`."""
+
+    leaves: list[Tensor]
+    outputs: list[Tensor]
+    results: tuple[Any, ...] = ()
+
+    def pull_back(self, cotangents: Gradients, *, retain: bool = False) -> list[Tensor | None]:
+        # `backward`, because a Function that checkpoints refuses `autograd.grad`.
+        if (root := seeded(self.outputs, cotangents)) is not None:
+            root.backward(retain_graph=retain)
+        grads = [leaf.grad for leaf in self.leaves]
+        for leaf in self.leaves:
+            leaf.grad = None
+        return [None if grad is None else grad.detach().to_dense() for grad in grads]
 
 
 def noise(like: Tensor, seed: int) -> Tensor:
@@ -65,8 +74,7 @@ class Mapping:
     point: list[Tensor]
     names: list[str]
 
-    def graph(self, leaves: Tensors) -> contextlib.AbstractContextManager[list[Tensor]]:
-        """The outputs, attached to `leaves`."""
+    def running(self, point: Tensors) -> contextlib.AbstractContextManager[Run]:
         raise NotImplementedError
 
     def values(self, point: Tensors) -> list[Tensor]:
@@ -76,9 +84,8 @@ class Mapping:
         return f"output {index}"
 
     def pull(self, point: Tensors, cotangents: Gradients) -> list[Tensor | None]:
-        leaves = leaves_at(point)
-        with self.graph(leaves) as outputs:
-            return pull_back(outputs, cotangents, leaves)
+        with self.running(point) as run:
+            return run.pull_back(cotangents)
 
     def cotangents(self, seed: int = 0) -> list[Tensor]:
         return [noise(output, seed + index) for index, output in enumerate(self.values(self.point))]
@@ -99,11 +106,10 @@ class Backward(Mapping):
         return self._filled(self._inner.pull(point[: self._count], point[self._count :]))
 
     @contextlib.contextmanager
-    def graph(self, leaves: Tensors) -> Iterator[list[Tensor]]:
-        inputs = leaves[: self._count]
-        with self._inner.graph(inputs) as outputs:
-            root = seeded(outputs, leaves[self._count :])
-            if root is None:
-                yield self._filled([None] * self._count)
-            else:
-                yield self._filled(torch.autograd.grad(root, inputs, create_graph=True, allow_unused=True))
+    def running(self, point: Tensors) -> Iterator[Run]:
+        cotangents = leaves_at(point[self._count :])
+        with self._inner.running(point[: self._count]) as run:
+            grads: Gradients = [None] * self._count
+            if (root := seeded(run.outputs, cotangents)) is not None:
+                grads = torch.autograd.grad(root, run.leaves, create_graph=True, allow_unused=True)
+            yield Run([*run.leaves, *cotangents], self._filled(grads))

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._contract import codes
 from .._findings.finding import Finding, defined_at
 from .._trees import tensors_in, tree_map
-from .mapping import leaves_at, noise, pull_back
+from .mapping import Run, leaves_at, noise
 from .outcome import same
 from .subject import Subject
 
@@ -22,16 +22,20 @@ def _is_left_out(subject: Subject, position: int, given: Any) -> bool:
     """Whether the output depends on those tensors, and backward doesn't fill in their `.grad` by itself."""
 
     def moved(value: Any) -> Any:
+        if subject.ties.lends(value):
+            return value
         wanted = isinstance(value, Tensor) and value.requires_grad
         return (value.detach() + 0.1 * noise(value.detach(), 0).abs()).requires_grad_() if wanted else _copied(value)
 
     leaves, before, cotangents = leaves_at(subject.point), subject.values(subject.point), subject.cotangents()
-    args = subject.arguments([leaf.clone() for leaf in leaves])
-    args[position] = tree_map(moved, given)
-    with subject.calling(args) as results:
-        matters = not same(before, subject.chosen(results))
-        pull_back(subject.chosen(results), cotangents, leaves)
-    return matters and all(tensor.grad is None for tensor in tensors_in(args[position]) if tensor.requires_grad)
+    changed = tree_map(moved, given)
+    loose = [tensor for tensor in tensors_in(changed) if tensor.requires_grad and not subject.ties.lends(tensor)]
+    with subject.arguments([leaf.clone() for leaf in leaves], keeps_leaves=True) as args:
+        args[position] = changed
+        with subject.calling(args) as results:
+            matters = not same(before, subject.chosen(results))
+            Run(leaves, subject.chosen(results)).pull_back(cotangents)
+    return matters and bool(loose) and all(tensor.grad is None for tensor in loose)
 
 
 def judge(subject: Subject, given: tuple[Any, ...]) -> Iterator[Finding]:

@@ -13,7 +13,7 @@ from .._contract.call import is_differentiable
 from .._findings.finding import Finding, Location
 from .._torch_private.functions import backward_of
 from .._trees import tensors_in
-from .mapping import Tensors, leaves_at, noise
+from .mapping import Tensors, noise
 from .pair import Pair, element, flat, length
 from .subject import Subject, context_of
 
@@ -45,10 +45,10 @@ class _FirstNonfinite(torch.overrides.TorchFunctionMode):
 def _origin(subject: Subject, point: Tensors, is_nan: bool) -> Location | None:
     mode = _FirstNonfinite()
     # Directly, because the engine would run backward outside the mode.
-    with contextlib.suppress(Exception), subject.running(leaves_at(point)) as results:
-        grads = [noise(result, 0) if is_differentiable(result) else None for result in results]
+    with contextlib.suppress(Exception), subject.running(point) as run:
+        grads = [noise(result, 0) if is_differentiable(result) else None for result in run.results]
         with torch.no_grad(), mode:
-            backward_of(subject.function)(context_of(results), *grads)
+            backward_of(subject.function)(context_of(run.results), *grads)
     return mode.lines.get(torch.isnan if is_nan else torch.isinf)
 
 

@@ -6,6 +6,10 @@ from .mapping import Gradients
 from .pair import flat, length
 
 
+def _largest(tensors: Gradients) -> float:
+    return max(length(flat(tensor.to_dense()).nan_to_num(0.0, 0.0, 0.0)) for tensor in tensors if tensor is not None)
+
+
 def same(first: Gradients, second: Gradients) -> bool:
     """Loosely, since another layout or another run may sum in another order."""
     for a, b in zip(first, second, strict=True):
@@ -22,7 +26,8 @@ def same(first: Gradients, second: Gradients) -> bool:
         finite = x.isfinite()
         if not torch.equal(finite, y.isfinite()):
             return False
-        # The floor is for a gradient that is nothing but rounding error.
-        if length((x - y).where(finite, 0)) > tolerance * length(x.where(finite, 0)) + tolerance**2 * 10:
+        excess = length((x - y).where(finite, 0)) - tolerance * length(x.where(finite, 0))
+        # The floor is for a gradient that is nothing but rounding error. Where all tensors are tiny, it must be too.
+        if excess > 0 and excess > tolerance**2 * 10 * min(_largest([*first, *second]), 1):
             return False
     return True

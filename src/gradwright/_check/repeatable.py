@@ -7,7 +7,6 @@ from .._contract import codes, source
 from .._findings.errors import summary
 from .._findings.finding import Finding, Location, defined_at
 from .._torch_private.functions import backward_of
-from .mapping import leaves_at, pull_back
 from .outcome import same
 from .raised import raised_at
 from .subject import Subject
@@ -24,14 +23,14 @@ def _change_to_ctx(backward: object) -> Location:
 def judge(subject: Subject) -> Iterator[Finding]:
     if subject.function.clear_saved_tensors_on_access:
         return
-    backward, leaves, cotangents = backward_of(subject.function), leaves_at(subject.point), subject.cotangents()
+    backward, cotangents = backward_of(subject.function), subject.cotangents()
     advice = "Leave ctx, and what it holds, as backward found it."
-    with subject.graph(leaves) as outputs:
+    with subject.running(subject.point) as run:
         subject.reseed()
-        first = pull_back(outputs, cotangents, leaves, retain=True)
+        first = run.pull_back(cotangents, retain=True)
         try:
             subject.reseed()
-            second = pull_back(outputs, cotangents, leaves)
+            second = run.pull_back(cotangents)
         except Exception as error:
             message = f"a second backward through {subject.name}, under retain_graph, fails: {summary(error)}"
             yield codes.NOT_REPEATABLE(

@@ -1,9 +1,12 @@
 """What `check` returns."""
 
 import contextlib
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from typing import Any
+
+from torch import Tensor
 
 from .._contract import codes
 from .._contract.kept import in_bytes
@@ -11,7 +14,7 @@ from .._findings.finding import Finding
 from .._report.plot import Plot
 from .._report.report import Report
 from .._report.table import Table
-from . import compatibility, curves, higher_order
+from . import compatibility, curves, higher_order, zeros
 from .comparison import TOLERANCE
 from .isolation import isolated
 from .subject import Subject, in_best_precision
@@ -21,15 +24,26 @@ from .watched import Held
 class CheckReport(Report):
     """It keeps copies of the arguments, for the table and the plot that are made only when asked for."""
 
-    def __init__(self, findings: list[Finding], name: str, held: list[Held], scope: str, runs: Subject | None) -> None:
+    def __init__(
+        self,
+        findings: list[Finding],
+        name: str,
+        held: list[Held],
+        scope: str,
+        runs: Subject | None,
+        reached: Iterable[Tensor] = (),
+    ) -> None:
         severities = ("error", "warning", "note")
         super().__init__(sorted(dict.fromkeys(findings), key=lambda f: severities.index(f.severity)), subject=name)
         self._held, self._checked, self._runs = held, scope, runs
+        # A new state would not find those that forward was only seen to use.
+        self._reached = [weakref.ref(tensor) for tensor in reached]
         self._rows: list[compatibility.Row] | None = None
 
     @contextlib.contextmanager
     def _again(self, subject: Subject) -> Iterator[Subject]:
         with isolated(subject.function, subject.args) as state:
+            state.adopt([tensor for reference in self._reached if (tensor := reference()) is not None])
             subject.state = state
             yield subject
 
@@ -39,7 +53,8 @@ class CheckReport(Report):
         That takes seconds. The notes that it returns become part of this report, as a table.
         """
         if self._rows is None and self._runs is not None:
-            with self._again(self._runs) as subject:
+            with self._again(self._runs) as example:
+                subject = zeros.most_telling(example)
                 second = higher_order.obstacle(in_best_precision(subject), self._held, 2, TOLERANCE, quick=True)
                 self._rows = list(compatibility.rows(subject, second))
             for row in self._rows:

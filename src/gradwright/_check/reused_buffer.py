@@ -9,22 +9,21 @@ from torch import Tensor
 from .._contract import codes, source
 from .._findings.finding import Finding
 from .._torch_private.functions import backward_of, storage_id
-from .mapping import leaves_at, noise, pull_back
+from .mapping import noise
 from .outcome import same
 from .subject import Subject
 
 Results = list[tuple[Tensor, Tensor]]
 
 
-def _call(subject: Subject, factor: float, stack: contextlib.ExitStack) -> tuple[Results, Results]:
+def _call(subject: Subject, factor: float) -> tuple[Results, Results]:
     """The outputs and the gradients of one call, each beside a copy of what it held then."""
-    leaves, grads = leaves_at([factor * x for x in subject.point]), []
-    inputs = [leaf.clone() for leaf in leaves]
-    for x in inputs:
-        x.register_hook(lambda grad: None if grad is None else grads.append((grad, grad.clone())))
-    outputs = subject.chosen(stack.enter_context(subject.calling(subject.arguments(inputs))))
-    kept = [(output.detach(), output.detach().clone()) for output in outputs]
-    pull_back(outputs, [factor * noise(output.to_dense(), 0) for output in outputs], leaves)
+    grads: Results = []
+    with subject.running([factor * x for x in subject.point], afresh=False) as run:
+        for leaf in run.leaves:
+            leaf.register_hook(lambda grad: None if grad is None else grads.append((grad, grad.clone())))
+        kept = [(output.detach(), output.detach().clone()) for output in run.outputs]
+        run.pull_back([factor * noise(output.to_dense(), 0) for output in run.outputs])
     return kept, grads
 
 
@@ -37,8 +36,8 @@ def judge(subject: Subject) -> Iterator[Finding]:
     methods: tuple[Any, ...] = subject.function.forward, backward_of(subject.function)
     found = [False, False]
     # The Function need not run on the second call's values.
-    with contextlib.suppress(Exception), contextlib.ExitStack() as stack:
-        found = list(map(_overwritten, _call(subject, 1.0, stack), _call(subject, 0.7, stack)))
+    with contextlib.suppress(Exception):
+        found = list(map(_overwritten, _call(subject, 1.0), _call(subject, 0.7)))
     for method, name, overwritten in zip(methods, ("forward", "backward"), found, strict=True):
         if overwritten:
             yield codes.SHARED_STATE(

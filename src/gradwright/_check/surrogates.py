@@ -70,11 +70,11 @@ def _sweep(site: Site, largest: float, relative: bool = False) -> Form:
     return Form.SLOPED if rounded and form is Form.CONSTANT and largest > 1e-3 else form
 
 
-def _far_points(pair: Pair) -> Iterator[Tensor]:
+def far_points(x: Tensor) -> Iterator[Tensor]:
     """A clamp is the identity on some examples and flat on others. These points are meant to tell."""
-    wobble = noise(pair.x, 6)
-    yield -1.5 * pair.x * wobble.abs()
-    yield 20 * pair.x * wobble.abs()
+    wobble = noise(x, 6)
+    yield -1.5 * x * wobble.abs()
+    yield 20 * x * wobble.abs()
     yield wobble * (wobble.abs() - 0.5) * 3
 
 
@@ -87,7 +87,7 @@ def form_of(pair: Pair) -> Form:
     short = 200 * max(1e-8, pair.input_eps)
     if form is Form.SLOPED or _sweep(site, short, relative=True) is Form.SLOPED:
         return Form.SLOPED
-    for x in _far_points(pair) if form is not Form.PLATEAU else ():
+    for x in far_points(pair.x) if form is not Form.PLATEAU else ():
         far = Site(pair, x)
         if _sweep(far, short) is Form.SLOPED:
             return Form.PLATEAU
@@ -99,7 +99,7 @@ def form_of(pair: Pair) -> Form:
 def is_identity(pair: Pair) -> bool:
     if len(pair.outputs) > 1 or pair.results[pair.outputs[0]].shape != pair.like.shape or pair.size != len(pair.x):
         return False
-    for number, x in enumerate((pair.x, pair.x + Site(pair, pair.x).moved(4), *_far_points(pair))):
+    for number, x in enumerate((pair.x, pair.x + Site(pair, pair.x).moved(4), *far_points(pair.x))):
         given, y = flat(pair.point(x)[pair.source]), pair.value(x)
         outside_domain = number > 0 and bool(y.isnan().all())
         if not outside_domain and not torch.allclose(y, given, rtol=2 * pair.eps, atol=0, equal_nan=True):

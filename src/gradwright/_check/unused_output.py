@@ -12,13 +12,12 @@ from .outcome import same
 from .raised import raised_at
 from .subject import Subject
 
-_MOST_OUTPUTS = 4
 _HELP = "Treat a gradient that is None as zeros, or remove ctx.set_materialize_grads(False)."
 
 
 def judge(subject: Subject) -> Iterator[Finding]:
     cotangents, line = subject.cotangents(), defined_at(backward_of(subject.function))
-    for used in range(min(len(cotangents), _MOST_OUTPUTS)) if len(cotangents) > 1 else ():
+    for used in range(len(cotangents)) if len(cotangents) > 1 else ():
         when = f"when only {subject.output_name(used)} is used"
         alone = [c if k == used else None for k, c in enumerate(cotangents)]
         expected = subject.pull(

@@ -20,7 +20,7 @@ from .._late import has_late
 from .._torch_private import defines_setup_context
 from .._torch_private import functions as private
 from .isolation import Quiet
-from .mapping import leaves_at, noise, pull_back
+from .mapping import noise
 from .raised import raised_at
 from .subject import Subject
 
@@ -137,11 +137,10 @@ def watch(subject: Subject) -> Watched:
     result = Watched(listener.findings, [])
     try:
         results = subject.survey()
-        leaves = leaves_at(subject.point)
-        with observing(listener, also=subject.function), subject.graph(leaves) as outputs:
+        with observing(listener, also=subject.function), subject.running(subject.point) as run:
             method, result.held = "backward", listener.held
-            if outputs:
-                result.grads = pull_back(outputs, [noise(y.to_dense(), 0) for y in outputs], leaves)
+            if run.outputs:
+                result.grads = run.pull_back([noise(y.to_dense(), 0) for y in run.outputs])
             elif not any(finding.code == codes.NEVER_RUNS.number for finding in result.findings):
                 result.findings.append(_no_gradient(subject, results))
     except Exception as error:

@@ -28,7 +28,9 @@ def is_also_saved(call: ForwardCall, kept: torch.Tensor) -> bool:
 
 
 def judge(call: ForwardCall) -> Iterator[Finding]:
-    for name, tensor in kept_tensors(call.ctx):
+    # What a function that was passed in closes over is the caller's, like a module's parameters.
+    passed = [id(arg) for arg in call.args if callable(arg)]
+    for name, tensor in kept_tensors(call.ctx, passed):
         argument = input_behind(call, tensor)
         if argument is not None and not closes_cycle(call, tensor) and not is_also_saved(call, tensor):
             what = "its input" if any(tensor is arg for arg in call.args) else "a view of its input"
