@@ -41,6 +41,9 @@ class Policy:
     def level(self, site: Site) -> Staging:
         return Staging.FROZEN if self.concrete else self.levels.get(site, Staging.STAGED)
 
+    def is_frozen(self, site: Site) -> bool:
+        return self.level(site) is Staging.FROZEN
+
     def give_up(self, site: Site, *, entirely: bool = False) -> Restart:
         peel = site.is_loop and self.level(site) is Staging.STAGED and not entirely
         self.levels[site] = Staging.PEELED if peel else Staging.FROZEN

@@ -133,7 +133,19 @@ class SymList(Symbolic):
         return len(self.items)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.items)
+        """As with a list, an item that is appended on the way is reached too."""
+        index = 0
+        while index < len(self):
+            yield self[index]
+            index += 1
+
+    def indexed(self) -> SymIter:
+        items = self.items
+
+        def item(index: Any) -> Any:
+            return items[index] if self.items is items else self._plain()
+
+        return SymIter(items.length(), item)
 
     def __getitem__(self, index: Any) -> Any:
         return self.items[index]
@@ -147,24 +159,16 @@ class SymList(Symbolic):
 
 
 class SymIter(Symbolic):
-    """What a `for` loop can run over a symbolic number of times: a `range`, the rows of a tensor, a `zip` of those."""
+    """A sequence that a `for` loop can run over a symbolic number of times: a `range`, or the rows of a tensor."""
 
-    __slots__ = ("_clamped", "_position", "item", "length")
+    __slots__ = ("_clamped", "item", "length")
 
-    def __init__(self, length: Any, item: Callable[[Any], Any], *, clamped: bool = True, once: bool = False) -> None:
-        """Unless `clamped`, `length` may be negative. With `once` it stands for an iterator, which gets used up."""
+    def __init__(self, length: Any, item: Callable[[Any], Any], *, clamped: bool = True) -> None:
+        """Unless `clamped`, `length` may be negative."""
         self.length, self.item, self._clamped = length, item, clamped
-        self._position: Iterator[Any] | bool = once
 
     def count(self) -> Any:
         return self.length if self._clamped else compute("max", self.length, 0)
-
-    def take(self) -> bool:
-        """Hand all the items to a staged loop. False if some are gone already."""
-        if self._position is True:
-            self._position = iter(())
-            return True
-        return self._position is False
 
     def concrete(self) -> Any:
         return list(self)
@@ -173,15 +177,9 @@ class SymIter(Symbolic):
         return max(int(self.length), 0)
 
     def __iter__(self) -> Iterator[Any]:
-        if not isinstance(self._position, bool):
-            return self._position
-        items = map(self.item, range(len(self)))
-        if self._position:
-            self._position = items
-        return items
-
-    def __next__(self) -> Any:
-        return next(iter(self))
+        """The length is fixed only when the first item is asked for."""
+        for index in range(len(self)):
+            yield self.item(index)
 
     def __getitem__(self, index: Any) -> Any:
         return self.concrete()[index]

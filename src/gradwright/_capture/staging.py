@@ -16,7 +16,7 @@ from .._ir.graph import Block, Depends, If, Kind, Loop, Value, guards, values_in
 from .._state import MISSING, Slot, Snapshot
 from .._trees import is_sequence, rebuild
 from .policy import Restart, Site
-from .recorder import Recorder, Refused, Scope
+from .recorder import Recorder, Scope
 from .sequences import SymSeq
 from .symbols import Maybe, Poison, Sym, convert, negate, number_kind
 
@@ -102,7 +102,9 @@ class Stager:
         failure: BaseException | None = None
         try:
             other = self._record(scope, orelse if taken else then, speculative=True)
-        except (Exception, Refused) as error:
+        except (Restart, KeyboardInterrupt):
+            raise
+        except BaseException as error:
             failure = error
         if failure is not None or len(recorder.findings) > count:
             # A hook is refused even where it is idle: a guard would fail just when the hook is needed.

@@ -8,6 +8,7 @@ type to `isinstance`.
 from __future__ import annotations
 
 import contextvars
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -124,6 +125,17 @@ def arithmetic(name: str, left: Any, right: Any) -> Any:
     return compute(name, convert(left, kind), convert(right, kind))
 
 
+def extreme(name: str, *numbers: Any) -> Any:
+    """The "min" or the "max" of `numbers`."""
+    if not any(type(number) is Sym for number in numbers):
+        return (min if name == "min" else max)(numbers)
+    kind = common_kind(*numbers)
+    result = functools.reduce(functools.partial(compute, name), [convert(number, kind) for number in numbers])
+    if kind is Kind.FLOAT and Kind.INT in map(number_kind, numbers):
+        result.recorder.int_or_float.add(result.value)
+    return result
+
+
 def negate(flag: Any) -> Any:
     return compute("not", flag) if type(flag) is Sym else not flag
 
@@ -215,6 +227,9 @@ class Sym(Symbolic):
 
     def __divmod__(self, other: Any) -> Any:
         return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> Any:
+        return other // self, other % self
 
     def __round__(self, digits: int | None = None) -> Any:
         return self._whole("round") if digits is None else round(self.concrete(), digits)

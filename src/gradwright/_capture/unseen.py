@@ -55,7 +55,7 @@ def _through_methods(world: World, values: Sequence[Any], names: Sequence[str]) 
     for value in values:
         methods = [getattr(type(value), name, None) for name in names]
         if not _is_opaque(value) and types.FunctionType in map(type, methods):
-            _Search(world, names).run([value])
+            _Search(world, names).run([value], whole=False)
 
 
 def _is_opaque(value: Any) -> bool:
@@ -72,7 +72,7 @@ def _is_dynamic(function: Any) -> bool:
 class _Search:
     """Follows the attributes that reachable code names, starting from `names`.
 
-    With none given, the roots go to C code, which may read any attribute of theirs. So may code that calls `getattr`.
+    A `whole` root goes to C code, which may read any attribute of it. So may code that calls `getattr`.
     """
 
     def __init__(self, world: World, names: Sequence[str] = ()) -> None:
@@ -83,8 +83,8 @@ class _Search:
         # Each value, and whether all of it may be read.
         self.pending: list[tuple[Any, bool]] = []
 
-    def run(self, roots: Sequence[Any]) -> None:
-        self._follow(roots, whole=not self.names)
+    def run(self, roots: Sequence[Any], whole: bool = True) -> None:
+        self._follow(roots, whole)
         while self.pending:
             while self.pending:
                 value, whole = self.pending.pop()
@@ -114,7 +114,9 @@ class _Search:
             self.owners += [] if is_library(home) else [(value, set())]
         elif kind.__module__ not in _CONTAINER_HOMES:
             self._instance(value, whole)
-        elif kind not in (types.CodeType, types.FrameType, types.GeneratorType):
+        elif kind is types.GeneratorType:
+            world.waiting.setdefault(id(value), []).append(lambda item: self.run([item], whole))
+        elif kind not in (types.CodeType, types.FrameType):
             self._follow(gc.get_referents(value), whole)
 
     def _instance(self, value: Any, whole: bool) -> None:

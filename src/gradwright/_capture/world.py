@@ -87,6 +87,8 @@ class World:
         self.pinned: dict[int, Any] = {}
         # The keys of `reads`, in the order of every read.
         self.log: list[tuple[int, str]] = []
+        # By the `id` of a generator: what to tell of each item, which code that runs as it is will then look at.
+        self.waiting: dict[int, list[Callable[[Any], None]]] = {}
         self._scanned: set[Any] = set()
 
     def __contains__(self, value: Any) -> bool:
@@ -110,6 +112,10 @@ class World:
     def ask(self, question: Callable[[], Any], answer: Any) -> None:
         """Log a read of state that only a call reveals."""
         self.read(_Question(question), "answer", answer)
+
+    def hand_out(self, generator: Any, item: Any) -> None:
+        for tell in list(self.waiting.get(id(generator), ())):
+            tell(item)
 
     def scan(self, function: types.FunctionType, owners: list[Any]) -> Any:
         """Take in all that `function` could read when it runs unseen. Returns something impure among it, or None."""

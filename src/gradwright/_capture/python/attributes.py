@@ -37,6 +37,11 @@ class Attributes(Machine):
     def tensor_method(self, name: str, *args: Any) -> Any:
         return functions.call_function(self.recorder, name, args, {}, method=True)
 
+    def number(self, value: Any, method: str = "item") -> Any:
+        """`value`, or if that is a tensor, the number that its `method` gives."""
+        value = present(value)
+        return self.tensor_method(method, value) if isinstance(value, torch.Tensor) else value
+
     def outside_write(self, what: str) -> None:
         self.recorder.refuse(codes.SIDE_EFFECT, f"{what} is Python state that outlives the call, and is changed here")
 
@@ -48,12 +53,17 @@ class Attributes(Machine):
 
     # Variables.
 
+    def check_bound(self, frame: Frame, name: str) -> Any:
+        value = Slot(frame.cells[name]).read()
+        if value is MISSING:
+            kind = NameError if name in frame.function.__code__.co_freevars else UnboundLocalError
+            raise kind(f"cannot access variable {name!r} where it is not associated with a value")
+        return value
+
     def load_name(self, frame: Frame, name: str) -> Any:
         cell = frame.cells.get(name)
         if cell is not None:
-            value = Slot(cell).read()
-            if value is MISSING:
-                raise UnboundLocalError(f"cannot access variable {name!r} where it is not associated with a value")
+            value = self.check_bound(frame, name)
             return self.world.read(cell, "", value) if cell in self.world else usable(value)
         scope = frame.function.__globals__
         if name in scope:
@@ -218,12 +228,33 @@ class Attributes(Machine):
             return left
         if type(left) is type(right) is torch.device and None in map(self.recorder.known_value, (left, right)):
             self.pin_devices([left, right])
-        method = None if isinstance(left, torch.Tensor) else python_method(left, own)
-        if method and (result := self.call(method, [left, right], {})) is not NotImplemented:
-            return result
+        if not isinstance(left, torch.Tensor) and python_method(left, own):
+            return self._own_operator(name, own, reflected, left, right)
         if type(left) is torch.Size and type(right) is SymSeq:
             left = tuple(left)
         return self.natively(getattr(operator, f"__i{name}__" if in_place else f"__{name}__"), left, right)
+
+    def _own_operator(self, name: str, own: str, reflected: str, left: Any, right: Any) -> Any:
+        """Python's order of asking the operands, where the method of the left one is the user's."""
+        tries = [(left, f"__{name}__", right)]
+        if name in _MIRRORED or type(left) is not type(right):
+            differs = getattr(type(right), reflected, None) is not getattr(type(left), reflected, None)
+            is_special = type(left) in type(right).__mro__[1:] and (name in _MIRRORED or differs)
+            tries.insert(0 if is_special else 1, (right, reflected, left))
+        if own != f"__{name}__":
+            tries.insert(0, (left, own, right))
+        for first, method, second in tries:
+            if python_method(first, method) and not isinstance(first, torch.Tensor):
+                result = self.call(self.class_member(type(first), method), [first, second], {})
+            elif hasattr(type(first), method):
+                result = self.natively(getattr(type(first), method), first, second)
+            else:
+                continue
+            if result is not NotImplemented:
+                return result
+        if name in ("eq", "ne"):
+            return (left is right) == (name == "eq")
+        raise TypeError(f"unsupported operand types for {name}: {type(left).__name__!r} and {type(right).__name__!r}")
 
 
 def _is_operand(value: Any) -> bool:

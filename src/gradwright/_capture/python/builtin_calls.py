@@ -8,7 +8,6 @@ from __future__ import annotations
 import functools
 import logging
 import math
-import operator
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -23,11 +22,11 @@ from ..._ir.graph import Kind
 from ..._ir.primitives import MATH
 from ..._state import MISSING
 from ..._trees import leaves
-from ..sequences import SymIter, SymList, SymSeq
-from ..symbols import Sym, Symbolic, both, common_kind, compute, convert, negate, number_kind
-from ..tensors import autograd, creation, functions
-from . import stand_ins
-from .attributes import Attributes, present, python_method
+from ..sequences import SymSeq
+from ..symbols import Sym, Symbolic, common_kind, compute, convert, extreme, negate, number_kind
+from ..tensors import autograd, creation
+from . import iteration, stand_ins
+from .attributes import Attributes, present
 from .overrides import hand_over, overriders
 
 Handler = Callable[..., Any]
@@ -45,102 +44,24 @@ class Mode:
     is_immediate: bool = False
 
 
-def staged_iterable(m: Attributes, value: Any) -> SymIter | None:
-    """`value` as a length and a way to get each item, if it has those."""
-    if type(value) is SymIter:
-        return value
-    if isinstance(value, torch.Tensor):
-        return functions.rows(m.recorder, value)
-    if type(value) is SymList:
-        value = value.items
-    if type(value) is SymSeq and value.value.kind is Kind.TENSORS:
-        return SymIter(value.length(), value.__getitem__)
-    if type(value) is range:
-        return SymIter(len(value), lambda index: _affine(value.start, index, value.step))
-    return None
-
-
-def _affine(start: Any, index: Any, step: int) -> Any:
-    offset = index if step == 1 else index * step
-    return offset if type(start) is int and start == 0 else start + offset
-
-
-def _number(m: Attributes, value: Any, method: str = "item") -> Any:
-    value = present(value)
-    return m.tensor_method(method, value) if isinstance(value, torch.Tensor) else value
-
-
-def _extreme(name: str, *numbers: Any) -> Any:
-    if not any(type(number) is Sym for number in numbers):
-        return (min if name == "min" else max)(numbers)
-    kind = common_kind(*numbers)
-    result = functools.reduce(functools.partial(compute, name), [convert(number, kind) for number in numbers])
-    if kind is Kind.FLOAT and Kind.INT in map(number_kind, numbers):
-        result.recorder.int_or_float.add(result.value)
-    return result
-
-
 def _min_max(name: str, m: Attributes, *args: Any, **options: Any) -> Any:
     items = list(args) if len(args) > 1 else list(args[0]) if isinstance(args[0], tuple | list) else []
     if len(items) == 2 and not options and all(isinstance(item, torch.Tensor) for item in items):
         return m.interpret_stand_in(stand_ins.smaller if name == "min" else stand_ins.larger, *items)
     if options or not items or None in map(number_kind, items):
         return NotImplemented
-    return _extreme(name, *items)
-
-
-def _range(m: Attributes, *bounds: Any) -> Any:
-    numbers = [_number(m, bound, "__index__") for bound in bounds]
-    if not any(type(number) is Sym for number in numbers) or Kind.FLOAT in map(number_kind, numbers):
-        return range(*numbers)
-    start, stop, step = (0, numbers[0], 1) if len(numbers) == 1 else (*numbers, 1)[:3]
-    step = operator.index(step)
-    if len(numbers) == 1:
-        return SymIter(stop, lambda index: index, clamped=False)
-    return SymIter(_extreme("max", -((start - stop) // step), 0), lambda index: _affine(start, index, step))
-
-
-def _enumerate(m: Attributes, iterable: Any, start: Any = 0) -> Any:
-    inner = staged_iterable(m, iterable)
-    if inner is None or type(inner.length) is not Sym:
-        return NotImplemented
-    return SymIter(inner.count(), lambda index: (_affine(start, index, 1), inner.item(index)), once=True)
-
-
-def _zip(m: Attributes, *iterables: Any, strict: bool = False) -> Any:
-    parts = [part for iterable in iterables if (part := staged_iterable(m, iterable)) is not None]
-    if strict or len(parts) < len(iterables) or not any(type(part.length) is Sym for part in parts):
-        return NotImplemented
-    length = _extreme("min", *(part.count() for part in parts))
-    return SymIter(length, lambda index: tuple(part.item(index) for part in parts), once=True)
-
-
-def _reversed(m: Attributes, iterable: Any) -> Any:
-    inner = None if type(iterable) is range else staged_iterable(m, iterable)
-    if inner is None:
-        return NotImplemented
-    return SymIter(inner.count(), lambda index: inner.item(inner.length - 1 - index), once=True)
-
-
-def _len(m: Attributes, value: Any) -> Any:
-    value = present(value)
-    if type(value) is SymSeq and value.value.kind is Kind.INTS:
-        return len(value)
-    if (inner := staged_iterable(m, value)) is not None:
-        return inner.count()
-    method = python_method(value, "__len__")
-    return m.call(method, [value], {}) if method else NotImplemented
+    return extreme(name, *items)
 
 
 def _cast(kind: Kind, m: Attributes, *args: Any, **options: Any) -> Any:
     if len(args) != 1 or options:
         return NotImplemented
-    value = _number(m, args[0], f"__{kind.value}__")
+    value = m.number(args[0], f"__{kind.value}__")
     return convert(value, kind) if number_kind(value) else NotImplemented
 
 
 def _math(name: str, m: Attributes, *args: Any) -> Any:
-    numbers = [_number(m, arg) for arg in args]
+    numbers = [m.number(arg) for arg in args]
     if not any(type(number) is Sym for number in numbers):
         return NotImplemented
     x, *more = (convert(number, Kind.FLOAT) for number in numbers)
@@ -153,23 +74,6 @@ def _math(name: str, m: Attributes, *args: Any) -> Any:
         "fabs": lambda: abs(x),
     }
     return derived[name]() if name in derived else compute(name, x, *more)
-
-
-def _fold(name: str, start: Any, m: Attributes, iterable: Any, *args: Any, **options: Any) -> Any:
-    if name == "add" and type(getattr(staged_iterable(m, iterable), "length", None)) is Sym:
-        return m.interpret_stand_in(stand_ins.total, iterable, *args, **options)
-    items = m.natively(list, iterable)
-    if not any(isinstance(item, torch.Tensor | Symbolic) for item in items):
-        return m.natively(sum if name == "add" else math.prod, items, *args, **options)
-    return functools.reduce(functools.partial(m.binary, name), items, args[0] if args else options.get("start", start))
-
-
-def _all(m: Attributes, iterable: Any, wanted: bool = True) -> Any:
-    result: Any = True
-    for item in m.natively(list, iterable):
-        flag = m.truth(item)
-        result = both(result, flag if wanted else negate(flag))
-    return result
 
 
 def _getattr(m: Attributes, owner: Any, name: str, default: Any = MISSING) -> Any:
@@ -193,19 +97,6 @@ def _isinstance(m: Attributes, value: Any, kinds: Any) -> bool:
 def _type(m: Attributes, *args: Any) -> Any:
     value = present(args[0])
     return NotImplemented if len(args) > 1 else value.__class__ if isinstance(value, Symbolic) else type(value)
-
-
-def _iter(m: Attributes, *args: Any) -> Any:
-    is_symbolic = len(args) == 1 and isinstance(args[0], Symbolic)
-    return iter(args[0]) if is_symbolic else NotImplemented
-
-
-def _next(m: Attributes, iterator: Any, *default: Any) -> Any:
-    if iterator in m.world:
-        m.outside_write("this iterator")
-        return default[0] if default else 0
-    m.unstage()
-    return NotImplemented
 
 
 def _super(m: Attributes, *args: Any) -> Any:
@@ -286,13 +177,7 @@ def _on_recorder(function: Handler) -> Handler:
 _LEGACY = {"Float": torch.float32, "Double": torch.float64, "Half": torch.float16, "Long": torch.int64}
 _LEGACY |= {"Int": torch.int32, "Byte": torch.uint8, "Bool": torch.bool}
 _TABLE: list[tuple[Any, Handler]] = [
-    (range, _range),
-    (enumerate, _enumerate),
-    (zip, _zip),
-    (reversed, _reversed),
-    (len, _len),
-    (iter, _iter),
-    (next, _next),
+    *iteration.HANDLERS,
     (type, _type),
     (super, _super),
     (getattr, _getattr),
@@ -307,14 +192,10 @@ _TABLE: list[tuple[Any, Handler]] = [
     (float, functools.partial(_cast, Kind.FLOAT)),
     (min, functools.partial(_min_max, "min")),
     (max, functools.partial(_min_max, "max")),
-    (sum, functools.partial(_fold, "add", 0)),
-    (math.prod, functools.partial(_fold, "mul", 1)),
-    (all, _all),
-    (any, lambda m, iterable: negate(_all(m, iterable, wanted=False))),
     *((getattr(math, name), functools.partial(_math, name)) for name in MATH),
     *((getattr(math, name), functools.partial(_math, name)) for name in ("pow", "isnan", "isinf", "isfinite", "fabs")),
-    (math.floor, lambda m, x: math.floor(_number(m, x))),
-    (math.ceil, lambda m, x: math.ceil(_number(m, x))),
+    (math.floor, lambda m, x: math.floor(m.number(x))),
+    (math.ceil, lambda m, x: math.ceil(m.number(x))),
     *((query, lambda m, *args: False) for query in private.CONTEXT_QUERIES),
     (torch.overrides.has_torch_function, lambda m, args: bool(overriders(args))),
     (torch.overrides.has_torch_function_unary, lambda m, arg: bool(overriders([[arg]]))),

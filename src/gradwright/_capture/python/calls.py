@@ -32,8 +32,8 @@ from .source import Source, source_of
 # C code that only moves objects about, or reaches tensors through their Python methods, where we see it.
 _TRANSPARENT = frozenset(("builtins", "operator", "_operator", "itertools", "functools", "_functools", "collections"))
 _TRANSPARENT |= {"_collections", "math", "_weakref", "weakref", "_abc", "types", "typing", "_typing"}
-_MUTATORS = frozenset(("append", "appendleft", "extend", "insert", "pop", "popleft", "popitem", "remove", "clear"))
-_MUTATORS |= {"sort", "reverse", "update", "setdefault", "add", "discard", "__setitem__", "__delitem__"}
+MUTATORS = frozenset(("append", "appendleft", "extend", "insert", "pop", "popleft", "popitem", "remove", "clear"))
+MUTATORS |= {"sort", "reverse", "update", "setdefault", "add", "discard", "__setitem__", "__delitem__"}
 _TORCH_SETTINGS = ("get_", "_get_", "is_", "_is_")
 _TORCH_QUERIES = (*_TORCH_SETTINGS, "_has_", "_cuda_get", "_log_api")
 _TORCH_VALUES = (torch.device, torch.finfo, torch.iinfo, torch.promote_types, torch.can_cast)
@@ -250,7 +250,7 @@ class Calls(Attributes):
         if is_impure(function) or function in (eval, exec, globals, locals) or (function is vars and not args):
             self._impure(function)
             return function(*concrete(args), **concrete(kwargs))
-        if name in _MUTATORS and isinstance(owner, list | dict | set | collections.deque) and owner in self.world:
+        if name in MUTATORS and isinstance(owner, list | dict | set | collections.deque) and owner in self.world:
             self.outside_write(f"this {type(owner).__name__}")
             return self.natively(getattr(owner.copy(), name), *args, **kwargs)
         if home in _TRANSPARENT or isinstance(owner, tuple | list | dict):

@@ -2,24 +2,25 @@
 
 import ast
 import functools
+import itertools
 import logging
+import operator
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from ... import _torch_private as private
 from ..._ir.graph import Kind
-from ..._state import Slot
 from ..policy import Site, Staging
-from ..sequences import SymIter, SymList
+from ..sequences import SymList
 from ..symbols import DeviceType, Sym, both, concrete, negate, number_kind, usable
 from .attributes import present
 from .builtin_calls import OUTPUT
-from .calls import Calls
+from .calls import MUTATORS, Calls
 from .machine import Frame
-from .source import Definition, nested_code
+from .source import Comprehension, Definition, nested_code
 
 OPERATORS: dict[type, str] = {
     ast.Add: "add",
@@ -45,30 +46,27 @@ OPERATORS: dict[type, str] = {
     ast.UAdd: "pos",
     ast.Invert: "invert",
 }
-_Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
-_COLLECTED = "<collected>"
 _MAX_RECURSION = 3
 
 
-@functools.lru_cache(maxsize=4096)
-def _as_loop(node: _Comprehension) -> tuple[ast.stmt, list[str]]:
-    """A comprehension as a loop that appends to a list, and the variables that it binds."""
-    item = ast.Tuple([node.key, node.value], ast.Load()) if isinstance(node, ast.DictComp) else node.elt
-    body: ast.stmt = ast.Expr(ast.Call(ast.Attribute(ast.Name(_COLLECTED), "append"), [item], []))
-    names = [_COLLECTED]
-    for clause in reversed(node.generators):
-        for test in reversed(clause.ifs):
-            body = ast.If(test, [body], [])
-        source = ast.Name("<source>") if clause is node.generators[0] else clause.iter
-        body = ast.For(clause.target, source, [body], [])
-        names += [name.id for name in ast.walk(clause.target) if isinstance(name, ast.Name)]
-    return ast.fix_missing_locations(ast.copy_location(body, node)), names
+def _mapping(value: Any) -> dict[Any, Any]:
+    return {**value}
+
+
+def _effects_in(node: ast.AST) -> Iterator[ast.expr]:
+    """The parts of a message that plainly change something: `:=`, `next`, and methods such as `pop` and `add_`."""
+    callee = getattr(node, "func", None)
+    name = callee.attr if isinstance(callee, ast.Attribute) else ""
+    is_in_place = name.endswith("_") and not name.endswith("__")
+    is_change = is_in_place or name in MUTATORS or getattr(callee, "id", "") == "next"
+    if isinstance(node, ast.NamedExpr) or (isinstance(node, ast.Call) and is_change):
+        yield node
+    elif not isinstance(node, ast.Lambda | ast.IfExp | ast.BoolOp | Comprehension):
+        for child in ast.iter_child_nodes(node):
+            yield from _effects_in(child)
 
 
 class Expressions(Calls):
-    def execute(self, statements: list[ast.stmt]) -> Any:
-        raise NotImplementedError
-
     @property
     def frame(self) -> Frame:
         return self.frames[-1]
@@ -128,10 +126,13 @@ class Expressions(Calls):
             found += self.unpack(self.evaluate(node.value)) if starred else [self.evaluate(node)]  # type: ignore[attr-defined]
         return found
 
-    def unpack(self, value: Any) -> list[Any]:
+    def unpack(self, value: Any, most: int | None = None) -> list[Any]:
+        """The items of `value`, or only the first `most` of them."""
         value = present(value)
         items = self.tensor_method("__iter__", value) if isinstance(value, torch.Tensor) else value
-        return [usable(item) for item in self.natively(list, items)]
+        if most is not None and type(items) not in (list, tuple):
+            items = self.natively(itertools.islice, self.natively(iter, items), most)
+        return [usable(item) for item in self.listed(items)]
 
     def make_function(self, node: Definition) -> types.FunctionType:
         frame = self.frame
@@ -166,7 +167,7 @@ class Expressions(Calls):
         return self.load_item(self.evaluate(node.value), self.evaluate(node.slice))
 
     def _Slice(self, node: ast.Slice) -> Any:
-        return slice(*(part and self.evaluate(part) for part in (node.lower, node.upper, node.step)))
+        return slice(*[part and self.evaluate(part) for part in (node.lower, node.upper, node.step)])
 
     def _Tuple(self, node: ast.Tuple) -> Any:
         return tuple(self.items(node.elts))
@@ -180,7 +181,10 @@ class Expressions(Calls):
     def _Dict(self, node: ast.Dict) -> Any:
         found: dict[Any, Any] = {}
         for key, value in zip(node.keys, node.values, strict=True):
-            self.natively(found.update, [(self.evaluate(key), self.evaluate(value))] if key else self.evaluate(value))
+            if key is None:
+                found.update(self.natively(_mapping, self.evaluate(value)))
+            else:
+                self.natively(found.update, [(self.evaluate(key), self.evaluate(value))])
         return found
 
     def _UnaryOp(self, node: ast.UnaryOp) -> Any:
@@ -219,7 +223,7 @@ class Expressions(Calls):
         elif type(left) in (Sym, DeviceType) and type(right) in (tuple, list, set, frozenset):
             result = negate(functools.reduce(both, [negate(self.truth(left == item)) for item in right], True))
         else:
-            result = self.natively(lambda item, items: present(item) in present(items), left, right)
+            result = self.natively(operator.contains, present(right), present(left))
         return negate(result) if isinstance(op, ast.IsNot | ast.NotIn) else result
 
     def _JoinedStr(self, node: ast.JoinedStr) -> Any:
@@ -231,45 +235,26 @@ class Expressions(Calls):
             value = self.call({"s": str, "r": repr, "a": ascii}[chr(node.conversion)], [value], {})
         return self.call(format, [value, self.evaluate(node.format_spec) if node.format_spec else ""], {})
 
-    def _Yield(self, node: ast.Yield) -> None:
-        self.frame.yielded.append(node.value and self.evaluate(node.value))
-
     def _Call(self, node: ast.Call) -> Any:
         function = self.evaluate(node.func)
         if any(function is f for f in OUTPUT) or isinstance(getattr(function, "__self__", None), logging.Logger):
+            self.items([part for arg in (*node.args, *node.keywords) for part in _effects_in(arg)])
             return self.recorder.note("a message is not printed")
         if any(function is f for f in private.ASSERTIONS) and node.args:
             return self.require(node.args[0], lambda: function(False, "a condition does not hold"))
-        args = self.items(node.args)
+        return self.call_with(function, node)
+
+    def call_with(self, function: Any, node: ast.Call) -> Any:
+        # Python unpacks a lone starred argument last.
+        lone = node.args[0] if len(node.args) == 1 and isinstance(node.args[0], ast.Starred) else None
+        given = self.evaluate(lone.value) if lone else self.items(node.args)
         kwargs: dict[str, Any] = {}
         for keyword in node.keywords:
             value = self.evaluate(keyword.value)
-            kwargs.update({keyword.arg: value} if keyword.arg else value)
+            more = {keyword.arg: value} if keyword.arg else self.natively(_mapping, value)
+            if repeated := kwargs.keys() & more.keys():
+                raise TypeError(f"got multiple values for keyword argument {min(repeated)!r}")
+            kwargs.update(more)
+        args = self.unpack(given) if lone else given
         self.frame.line = node.func.end_lineno or node.lineno
         return self.call(function, args, kwargs)
-
-    def _collect(self, node: _Comprehension) -> Any:
-        loop, names = _as_loop(node)
-        frame, source = self.frame, self.evaluate(node.generators[0].iter)
-        outer = frame.cells
-        frame.cells = {**outer, **{name: types.CellType() for name in names}, "<source>": types.CellType(source)}
-        try:
-            Slot(frame.cells[_COLLECTED]).write(self.new_list(node, []))
-            self.execute([loop])
-            return self.load_name(frame, _COLLECTED)
-        finally:
-            frame.cells = outer
-
-    _ListComp = _collect
-
-    def _GeneratorExp(self, node: ast.GeneratorExp) -> Any:
-        items = self._collect(node)
-        if type(items) is SymList:
-            return SymIter(items.items.length(), items.items.__getitem__, once=True)
-        return iter(items)
-
-    def _SetComp(self, node: ast.SetComp) -> Any:
-        return self.natively(set, self._collect(node))
-
-    def _DictComp(self, node: ast.DictComp) -> Any:
-        return self.natively(dict, self._collect(node))

@@ -1,6 +1,7 @@
 """The interpreter's state, and the boundary between interpreted code and code that runs as it is."""
 
 import contextlib
+import inspect
 import os
 import sys
 import threading
@@ -22,12 +23,15 @@ from ..staging import Stager
 from ..symbols import ACTIVE, Sym, concrete
 from ..tensors import functions
 from ..world import World, in_torch
+from .iterators import Consumer, Iterators, is_iterator
 
 OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 # These need the actual value when C code asks for them.
 _WANTED_PLAIN = frozenset(("__bool__", "__int__", "__float__", "__index__", "__len__", "size", "shape", "numel"))
 _WANTED_PLAIN |= {"dtype", "requires_grad", "is_cuda", "is_cpu", "is_floating_point", "is_complex", "is_contiguous"}
 _ITERATING = (iter, list, tuple, enumerate, zip, reversed)
+# These don't advance an iterator that they are given.
+_NOT_ADVANCING = (getattr, setattr, delattr, bool)
 # One recording at a time, since each would take the other's writes for the user's.
 _recording = threading.RLock()
 
@@ -47,9 +51,9 @@ class Frame:
     cells: dict[str, types.CellType]
     declared_global: frozenset[str]
     line: int
-    yielded: list[Any] = field(default_factory=list)
+    # What a `yield` hands its item to.
+    consume: Consumer | None = None
     loops: list[OpenLoop] = field(default_factory=list)
-    handling: list[BaseException] = field(default_factory=list)
 
     @property
     def location(self) -> Location:
@@ -104,13 +108,37 @@ def _own_children(value: Any) -> Any:
     return list(private.module_parts(value).children.values()) if is_list else value
 
 
+def _makes_its_result(function: Any) -> bool:
+    return function is iter or type(function) is type or inspect.isgeneratorfunction(function)
+
+
+class _Entered:
+    """Makes a frame the innermost."""
+
+    def __init__(self, machine: "Machine", frame: Frame) -> None:
+        self.machine, self.frame = machine, frame
+
+    def __enter__(self) -> None:
+        self.machine.frames.append(self.frame)
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if error is not None:
+            vars(error).setdefault("raised_at", self.machine.location())
+        self.machine.frames.pop()
+
+
 class Machine:
     def __init__(self, recorder: Recorder, world: World) -> None:
         self.recorder, self.world = recorder, world
         self.frames: list[Frame] = []
         # Beside the variables: what else staged code may assign to.
         self.roots: list[Any] = []
+        # For each generator that has not ended: the variables through which it shares state.
+        self.suspended: dict[Frame, list[types.CellType]] = {}
+        # The `try` and `with` statements that are open, and could handle an error.
+        self.catchers: list[Any] = []
         self.stager = Stager(recorder, self._snapshot)
+        self.iterators = Iterators(recorder, world)
         # The functions that interpreted code has defined. Unlike all others, they aren't part of the world.
         self.made: set[types.FunctionType] = set()
         self.unseen_at: Location | None = None
@@ -123,6 +151,10 @@ class Machine:
 
     def interpret_stand_in(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         """Interpret a function of our own, which `call` would just run."""
+        raise NotImplementedError
+
+    def listed(self, iterable: Any) -> Any:
+        """`list(iterable)`, which may be symbolic."""
         raise NotImplementedError
 
     def apply_function(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -144,8 +176,21 @@ class Machine:
         return self.unseen_at or (own[-1].location if own else self.suspect)
 
     def _snapshot(self) -> Snapshot:
-        cells = [cell for frame in self.frames for cell in (*frame.cells.values(), frame.yielded)]
+        cells = [cell for frame in self.frames for cell in frame.cells.values()]
+        cells += [cell for state in self.suspended.values() for cell in state]
         return Snapshot(exclude=self.world.snapshot).add(*cells, *self.roots)
+
+    @contextlib.contextmanager
+    def rooted(self, container: Any) -> Iterator[None]:
+        """Let staged code assign to the items of `container`."""
+        self.roots.append(container)
+        try:
+            yield
+        finally:
+            self.roots.pop()
+
+    def entered(self, frame: Frame) -> "_Entered":
+        return _Entered(self, frame)
 
     def unstage(self) -> None:
         """Called before a change that staging could not roll back."""
@@ -157,8 +202,15 @@ class Machine:
         """Let Python run `function`, and record the tensor operations in it."""
         if function in _ITERATING:
             args = tuple(map(_own_children, args))
+        if not any(function is each for each in _NOT_ADVANCING):
+            for arg in (getattr(function, "__self__", None), *args, *kwargs.values()):
+                if is_iterator(arg):
+                    self.iterators.advance(arg)
         with self.recorder.watch(True):
-            return function(*args, **kwargs)
+            result = function(*args, **kwargs)
+        if is_iterator(result) and _makes_its_result(function):
+            self.iterators.made(result)
+        return result
 
     def _on_apply(self, real: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if not self.recorder.watching:

@@ -1,16 +1,19 @@
 """Finds the syntax tree of a function, and makes sure that it is the code which would really run."""
 
 import ast
+import copy
 import functools
 import types
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from ..._findings.sources import Doubt, compiles_to, is_code_of, lines_of, lines_on_disk, set_doubt
 from ..world import in_torch
 
 Definition = ast.FunctionDef | ast.Lambda
+Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 _DIFFERS = Doubt("the file has changed since it was imported, or an import hook rewrote it", quotable=True)
 _NOT_INTERPRETED = ("ClassDef", "AsyncFunctionDef", "Match", "TryStar", "TypeAlias", "Await", "YieldFrom")
 
@@ -21,6 +24,8 @@ class Source:
     body: list[ast.stmt]
     globals: frozenset[str]
     is_generator: bool
+    # The names that only its comprehensions bind. From Python 3.12, its code lists them among its own variables.
+    hidden: frozenset[str]
 
 
 def own_nodes(node: ast.AST) -> Iterator[ast.AST]:
@@ -29,6 +34,48 @@ def own_nodes(node: ast.AST) -> Iterator[ast.AST]:
         yield child
         if not isinstance(child, ast.FunctionDef | ast.Lambda):
             yield from own_nodes(child)
+
+
+def _bound_by(target: ast.expr) -> list[ast.Name]:
+    return [node for node in ast.walk(target) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
+
+
+@functools.lru_cache(maxsize=4096)
+def targets_of(node: Comprehension) -> list[str]:
+    """The variables of a comprehension's own scope."""
+    return [name.id for clause in node.generators for name in _bound_by(clause.target)]
+
+
+def _hidden_names(inner: list[ast.AST]) -> frozenset[str]:
+    targets = {name for node in inner if isinstance(node, ast.comprehension) for name in _bound_by(node.target)}
+    bound: set[str | None] = set()
+    for node in inner:
+        if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load) and node not in targets:
+            bound.add(node.id)
+        elif isinstance(node, ast.arg):
+            bound.add(node.arg)
+        elif isinstance(node, ast.FunctionDef | ast.ExceptHandler):
+            bound.add(node.name)
+        elif isinstance(node, ast.alias):
+            bound.add(node.asname or node.name.partition(".")[0])
+    return frozenset(name.id for name in targets if name.id not in bound)
+
+
+def _is_plain_producer(inner: list[ast.AST]) -> bool:
+    """Whether a generator only hands out items from a loop. One that takes values or cleans up is left to Python."""
+    statements = [node.value for node in inner if isinstance(node, ast.Expr)]
+    protected = [child for node in inner if isinstance(node, ast.Try | ast.With) for child in own_nodes(node)]
+    yields = [node for node in inner if isinstance(node, ast.Yield)]
+    has_loop = any(isinstance(node, ast.For | ast.While) for node in inner)
+    return has_loop and all(node in statements and node not in protected for node in yields)
+
+
+def _uses_type_parameters(node: ast.AST) -> bool:
+    """Whether this is a generic function with more use for its type parameters than in its signature."""
+    if not isinstance(node, ast.FunctionDef):
+        return False
+    names = {parameter.name for parameter in getattr(node, "type_params", ())}
+    return bool(names) and any(getattr(child, "id", None) in names for part in node.body for child in ast.walk(part))
 
 
 @functools.lru_cache(maxsize=256)
@@ -76,15 +123,12 @@ def describe(node: Definition) -> Source | None:
         name = getattr(child, "attr", None) or getattr(child, "id", "")
         if type(child).__name__ in _NOT_INTERPRETED or (name.startswith("__") and not name.endswith("__")):
             return None
-    yields = sum(isinstance(child, ast.Yield) for child in inner)
-    # A generator is run to its end at once. That is safe only if it is a plain, finite producer.
-    plain = sum(isinstance(child, ast.Expr) and isinstance(child.value, ast.Yield) for child in inner)
-    loops = any(isinstance(child, ast.For) for child in inner)
-    if yields and (plain < yields or not loops or any(isinstance(c, ast.While | ast.Try | ast.With) for c in inner)):
+    yields = any(isinstance(child, ast.Yield) for child in inner)
+    if (yields and not _is_plain_producer(inner)) or any(map(_uses_type_parameters, inner)):
         return None
     body = node.body if isinstance(node, ast.FunctionDef) else [ast.copy_location(ast.Return(node.body), node.body)]
     declared = frozenset(name for child in inner if isinstance(child, ast.Global) for name in child.names)
-    return Source(node, list(body), declared, bool(yields))
+    return Source(node, list(body), declared, yields, _hidden_names(inner))
 
 
 # The code object is kept so that its identity stays its own: equal code can stand in two files.
@@ -120,8 +164,12 @@ def nested_code(node: Definition, file: str, visible: tuple[str, ...]) -> types.
     """The code of a function defined inside interpreted code, where the names in `visible` are variables."""
     outer = ast.parse(f"def outer({', '.join(visible)}): pass")
     assert isinstance(outer.body[0], ast.FunctionDef)
-    outer.body[0].body = [node if isinstance(node, ast.FunctionDef) else ast.copy_location(ast.Expr(node), node)]
-    wrapper = next(c for c in compile(outer, file, "exec").co_consts if isinstance(c, types.CodeType))
+    # Type parameters would put a scope of their own around it.
+    plain: Any = copy.copy(node)
+    plain.type_params = []
+    outer.body[0].body = [plain if isinstance(node, ast.FunctionDef) else ast.copy_location(ast.Expr(plain), node)]
+    module = compile(outer, file, "exec", dont_inherit=True)
+    wrapper = next(c for c in module.co_consts if isinstance(c, types.CodeType))
     # Decorators and defaults come first, and may hold lambdas of their own.
     code = [c for c in wrapper.co_consts if isinstance(c, types.CodeType)][-1]
     _known[id(code)] = code, describe(node)

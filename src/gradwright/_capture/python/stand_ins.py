@@ -5,10 +5,16 @@ from typing import Any
 import torch
 
 
-def total(items: Any, start: Any = 0) -> Any:
+def total(items: Any, start: Any) -> Any:
     for item in items:
         start = start + item
     return start
+
+
+def numbered(items: Any, start: Any) -> Any:
+    for item in items:
+        yield start, item
+        start = start + 1
 
 
 def smaller(first: Any, second: Any) -> Any:

@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..._findings import codes
-from ..._ir.program import UNHANDLED
 from ..._state import MISSING
 from ..policy import Restart, Site
-from ..symbols import Sym
-from .builtin_calls import Mode, as_mode
+from ..symbols import Sym, usable
+from .builtin_calls import Mode
 from .expressions import OPERATORS, Expressions
 from .source import own_nodes
 
@@ -97,6 +96,8 @@ class Statements(Expressions):
     def assign(self, target: ast.expr, value: Any) -> None:
         """`target = value`, or with MISSING, `del target`."""
         if isinstance(target, ast.Name):
+            if value is MISSING and target.id not in self.frame.declared_global:
+                usable(self.check_bound(self.frame, target.id))
             self.store_name(self.frame, target.id, value)
         elif isinstance(target, ast.Attribute):
             self.store_attribute(self.evaluate(target.value), target.attr, value)
@@ -107,8 +108,8 @@ class Statements(Expressions):
         else:
             assert isinstance(target, ast.Tuple | ast.List)
             wanted = len(target.elts)
-            items = [MISSING] * wanted if value is MISSING else self.unpack(value)
             star = next((i for i, part in enumerate(target.elts) if isinstance(part, ast.Starred)), None)
+            items = [MISSING] * wanted if value is MISSING else self.unpack(value, wanted + 1 if star is None else None)
             if star is not None and len(items) >= wanted - 1:
                 stop = len(items) - (wanted - 1 - star)
                 items[star:stop] = [items[star:stop]]
@@ -136,6 +137,8 @@ class Statements(Expressions):
     def _AnnAssign(self, node: ast.AnnAssign) -> None:
         if node.value is not None:
             self.assign(node.target, self.evaluate(node.value))
+        elif isinstance(node.target, ast.Attribute | ast.Subscript):
+            self.evaluate(node.target.value)
 
     def _AugAssign(self, node: ast.AugAssign) -> None:
         target: ast.expr = node.target
@@ -143,7 +146,8 @@ class Statements(Expressions):
         if isinstance(target, ast.Attribute):
             target = ast.Attribute(ast.Constant(self.evaluate(target.value)), target.attr)
         elif isinstance(target, ast.Subscript):
-            target = ast.Subscript(*(ast.Constant(self.evaluate(part)) for part in (target.value, target.slice)))  # type: ignore[arg-type]
+            owner, index = self.evaluate(target.value), self.evaluate(target.slice)
+            target = ast.Subscript(ast.Constant(owner), ast.Constant(index))
         old = self.evaluate(target)
         self.assign(target, self.binary(OPERATORS[type(node.op)], old, self.evaluate(node.value), in_place=True))
 
@@ -184,93 +188,46 @@ class Statements(Expressions):
         names = [alias.name for alias in node.names]
         module = __import__(node.module or "", self.frame.function.__globals__, None, names, node.level)
         for alias in node.names:
-            self.store_name(self.frame, alias.asname or alias.name, self.load_attribute(module, alias.name))
+            try:
+                member = self.load_attribute(module, alias.name)
+            except AttributeError:
+                member = sys.modules.get(f"{module.__name__}.{alias.name}", MISSING)
+            if member is MISSING:
+                raise ImportError(f"cannot import name {alias.name!r} from {module.__name__!r}", name=module.__name__)
+            self.store_name(self.frame, alias.asname or alias.name, member)
 
-    def _raise(self, error: BaseException) -> None:
+    def _marked(self, error: Any) -> BaseException:
+        """What `raise error` raises."""
+        error = self.call(error, [], {}) if isinstance(error, type) and issubclass(error, BaseException) else error
+        if not isinstance(error, BaseException):
+            raise TypeError("exceptions must derive from BaseException")
         vars(error)["raised_by_statement"] = f"the code raises {type(error).__name__}"
         vars(error).setdefault("raised_at", self.location())
-        raise error
+        return error
 
     def _Assert(self, node: ast.Assert) -> None:
-        self.require(node.test, lambda: self._raise(AssertionError(ast.unparse(node.test))))
+        def fail() -> None:
+            message = [self.evaluate(node.msg)] if node.msg and not self._is_moot() else []
+            raise self._marked(AssertionError(*message))
+
+        if not sys.flags.optimize:
+            self.require(node.test, fail)
+
+    def _is_moot(self) -> bool:
+        """Whether an error here can only become a guard. Its message would read sizes and values, and so fix them."""
+        return self.recorder.speculating and not self.catchers
 
     def _Raise(self, node: ast.Raise) -> None:
         if node.exc is None:
-            raise self.frame.handling[-1]
-        kind = self.evaluate(node.exc.func if isinstance(node.exc, ast.Call) else node.exc)
-        is_class = isinstance(kind, type) and issubclass(kind, Exception)
-        if is_class and self.recorder.speculating:
-            # The message would only read sizes and values, which is not worth a guard.
-            self._raise(kind.__new__(kind))
-        error = self.evaluate(node.exc)
-        self._raise(error() if isinstance(error, type) else error)
-
-    def _With(self, node: ast.With, position: int = 0) -> Signal | None:
-        if position == len(node.items):
-            return self.execute(node.body)
-        item, recorder = node.items[position], self.recorder
-        manager = as_mode(self, self.evaluate(item.context_expr))
-        if type(manager) is Mode:
-            before = recorder.grad_mode
-            recorder.grad_mode = manager.grad if manager.sets_grad else before
-            try:
-                return self._With(node, position + 1)
-            finally:
-                recorder.grad_mode = before if manager.sets_grad else recorder.grad_mode
-        entered = self.call(type(manager).__enter__, [manager], {})
-        if item.optional_vars is not None:
-            self.assign(item.optional_vars, entered)
-        try:
-            signal = self._With(node, position + 1)
-        except Exception as error:
-            if not self.call(type(manager).__exit__, [manager, type(error), error, error.__traceback__], {}):
-                raise
-            self._recovered(error)
-            return None
-        self.call(type(manager).__exit__, [manager, None, None, None], {})
-        return signal
-
-    def _recovered(self, error: Exception) -> None:
-        if getattr(error, "depends_on_data", False):
-            self.recorder.refuse(
-                codes.CONSTRUCT,
-                "this recovers from an error of a tensor operation, which other inputs may not cause",
-                "Test for the condition with `if` instead.",
-            )
-
-    def _Try(self, node: ast.Try) -> Signal | None:
-        try:
-            signal = self._try_except(node)
-        except Exception:
-            if (final := self.execute(node.finalbody)) is not None:
-                return final
             raise
-        return self.execute(node.finalbody) or signal
-
-    def _try_except(self, node: ast.Try) -> Signal | None:
-        nodes = self.recorder.scopes[-1].block.nodes
-        count = len(nodes)
-        try:
-            signal = self.execute(node.body)
-        except Exception as error:
-            for handler in node.handlers:
-                if handler.type is None or isinstance(error, self.evaluate(handler.type)):
-                    return self._handle(handler, error)
-            raise
-        if node.handlers and len(nodes) > count:
-            self.frame.line = node.lineno
-            self.recorder.note(UNHANDLED)
-        return signal or self.execute(node.orelse)
-
-    def _handle(self, handler: ast.ExceptHandler, error: Exception) -> Signal | None:
-        self.frame.line = handler.lineno
-        if handler.name:
-            self.store_name(self.frame, handler.name, error)
-        self.frame.handling.append(error)
-        try:
-            signal = self.execute(handler.body)
-        finally:
-            self.frame.handling.pop()
-        self.frame.line = handler.lineno
-        self._recovered(error)
-        return signal
+        if isinstance(node.exc, ast.Call) and self._is_moot():
+            kind = self.evaluate(node.exc.func)
+            if isinstance(kind, type) and issubclass(kind, BaseException):
+                raise self._marked(kind.__new__(kind))
+            error = self.call_with(kind, node.exc)
+        else:
+            error = self.evaluate(node.exc)
+        if node.cause is None:
+            raise self._marked(error)
+        cause = self.evaluate(node.cause)
+        raise self._marked(error) from cause
