@@ -58,11 +58,35 @@ def _convolution_gradients(grad: torch.Tensor, tensor: torch.Tensor, weight: tor
     return tuple(map(results.get, range(3)))
 
 
+def _covariance(tensor: torch.Tensor, correction: int, counts: Any, weights: Any) -> Any:
+    """PyTorch's own looks at values, only to warn about too few observations."""
+    if counts is not None or weights is not None or not tensor.is_floating_point() or tensor.dim() > 2:
+        return NotImplemented
+    rows = tensor if tensor.dim() == 2 else tensor.reshape(1, -1)
+    centred = rows - rows.mean(1, keepdim=True)
+    divisor = (rows.new_ones(rows.size(1), dtype=torch.int64).sum() - correction).clamp(min=0)
+    product = centred @ centred.t() / divisor
+    # One variable gives a scalar, so the rank depends on the number of rows.
+    return product.reshape(()) if rows.size(0) == 1 else product
+
+
+def _correlation(tensor: torch.Tensor) -> Any:
+    covariance = _covariance(tensor, 1, None, None)
+    if covariance is NotImplemented:
+        return NotImplemented
+    if covariance.dim() == 0:
+        return covariance / covariance
+    deviation = covariance.diagonal().sqrt()
+    return (covariance / deviation.unsqueeze(1) / deviation.unsqueeze(0)).clamp(-1, 1)
+
+
 # Each gives NotImplemented where the operator does well as it is.
 _REWRITES: dict[Overload, Callable[..., Any]] = {
     aten.cdist.default: _distances,
     aten.triu_indices.default: functools.partial(_triangle, torch.triu),
     aten.tril_indices.default: functools.partial(_triangle, torch.tril),
+    aten.cov.default: _covariance,
+    aten.corrcoef.default: _correlation,
     aten.linear.default: _linear,
     aten.convolution_backward.default: _convolution_gradients,
 }
