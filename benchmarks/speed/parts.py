@@ -94,11 +94,12 @@ def training(options):
 
 
 def _bytes_held(apply, case):
-    """What a call leaves allocated, once its caller has let go of the input and of the output's memory."""
+    """What a call leaves allocated, once its caller has let go of the tensors and made the next call."""
     leaf, *rest = case.arguments(SIZES["65,536"])
     apply(leaf.clone(), *rest)
     with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
         node = apply(leaf.clone(), *rest).grad_fn
+        apply(leaf.clone(), *rest)
     held = sum(event.self_cpu_memory_usage for event in profile.events())
     del node
     return held

@@ -297,7 +297,7 @@ def test_each_instruction_set(capability):
         tests.test_nan_and_infinities_in_reductions()
         test_saving.test_a_mask_is_kept_as_bits(test_saving.CLAMPED, 1)
         runtime = ctypes.CDLL(build.runtime_binary(library.Runtime.current()))
-        print(ctypes.c_int8.in_dll(runtime, "_ZN2gw4abi23isaE").value)
+        print(ctypes.c_int8.in_dll(runtime, "_ZN2gw4abi33isaE").value)
     """
     chosen = run_python(code, cwd=Path(__file__).parent.parent, env={**os.environ, "ATEN_CPU_CAPABILITY": capability})
     assert order[int(chosen)] == capability.upper()

@@ -1,10 +1,14 @@
 """Native code keeps less for backward than eager does, and nothing else changes."""
 
+import functools
+
 import pytest
 import torch
 from fusing import assert_same, from_text, threads
-from support import Spike, assert_equal, function, rand, recorded
+from support import Spike, assert_equal, function, observe, rand, recorded, run_python
 from torch.utils.checkpoint import checkpoint
+
+import gradwright as gw
 
 COUNT = 4096
 CLAMPED = from_text(
@@ -31,7 +35,7 @@ KEPT_MASK = from_text("x, limit", "ctx.mask = x < limit\nreturn x * 2", "return 
 INTERMEDIATE = from_text(
     "x, limit", "ctx.save_for_backward(x * limit)\nreturn x * 2", "return grad * (ctx.saved_tensors[0] > 1), None"
 )
-RECOMPUTED = from_text(
+LEVELS = from_text(
     "x, step",
     """
     level = (x / step).clamp(-3, 3)
@@ -45,9 +49,11 @@ RECOMPUTED = from_text(
 )
 
 
-def bytes_held(apply, x, *rest):
+def bytes_held(apply, x, *rest, layer=lambda x: x * 1):
+    """For a call that another follows."""
     with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
-        node = apply(x * 1, *rest).grad_fn
+        node = apply(layer(x), *rest).grad_fn
+        apply(x, *rest)
     assert node is not None
     return sum(event.self_cpu_memory_usage for event in profile.events())
 
@@ -66,22 +72,18 @@ def test_a_mask_is_kept_as_bits(fn, masks):
             assert_same(after_a_layer(apply), after_a_layer(fn.apply), x, 0.7, order=2, rtol=0, atol=0)
 
 
-def test_a_cheap_intermediate_is_computed_again():
-    x, step = rand(64, 64), (torch.rand(64) + 0.5).requires_grad_()
-    apply = recorded(RECOMPUTED, "native", x, step)
-    assert bytes_held(apply, x, step) < bytes_held(RECOMPUTED.apply, x, step) * 0.51
-    assert_same(after_a_layer(apply), after_a_layer(RECOMPUTED.apply), x, step, order=3, rtol=1e-4, atol=1e-3)
+def test_a_view_that_holds_its_base_alone_is_kept_as_bits():
+    apply = recorded(CLAMPED, "native", rand(3), 1.0)
+    assert bytes_held(apply, rand(64, 64), 1.0, layer=lambda x: x.neg().flatten()) == COUNT // 8
 
 
 @pytest.mark.parametrize(
     ("forward", "backward"),
     [
-        ("ctx.level = x * 2\nreturn x * 3", "return grad * ctx.level"),
         ("ctx.save_for_backward(x)\nreturn x * 3", "return grad * (ctx.saved_tensors[0] > 0) * ctx.saved_tensors[0]"),
-        ("ctx.save_for_backward(x, x + torch.rand_like(x))\nreturn x * 3", "return grad * ctx.saved_tensors[1]"),
         ("ctx.x = x\nreturn x * 3", "return grad * (ctx.x > 0)"),
     ],
-    ids=["its source is not saved", "the value is needed", "random", "no version check"],
+    ids=["the value is needed", "no version check"],
 )
 def test_what_cannot_be_dropped_is_kept(forward, backward):
     fn, x = from_text("x", forward, backward), rand(COUNT)
@@ -101,6 +103,7 @@ def test_the_in_place_error_is_still_eagers(dropped):
             del h
         else:
             h.add_(1)
+        apply(rand(COUNT), 1.0)
         with pytest.raises(RuntimeError, match="modified by an inplace operation") as error:
             y.sum().backward()
         messages.append(str(error.value))
@@ -116,21 +119,75 @@ def test_a_second_backward_still_raises(fn):
         torch.autograd.grad(y, h)
 
 
-def test_a_parameter_that_is_changed_through_data_is_seen_as_in_eager():
-    def late(apply, view):
-        def model(x, other):
-            y = apply(view(x), other)
-            (other if torch.is_tensor(other) else x).data.mul_(0.5)
-            return y
+def assign(t):
+    t.data = t.data.sign()
 
-        return model
 
-    apply = recorded(CLAMPED, "native", rand(3), 1.0)
-    for view in (lambda x: x, torch.flatten):
-        assert_same(late(apply, view), late(CLAMPED.apply, view), rand(64, 64), 1.0)
-    x, step = rand(64, 64), (torch.rand(64) + 0.5).requires_grad_()
-    apply = recorded(RECOMPUTED, "native", x, step)
-    assert_same(late(apply, torch.clone), late(RECOMPUTED.apply, torch.clone), x, step, rtol=1e-4, atol=1e-4)
+# Each takes the input before the call, and gives a write to make after it.
+WRITES = {
+    "in place": lambda h: lambda: h.data.mul_(0.25),
+    "assigned": lambda h: lambda: assign(h),
+    "an earlier alias": lambda h: functools.partial(h.data.mul_, 0.25),
+    "an earlier array": lambda h: functools.partial(h.detach().numpy().fill, 0.5),
+    "the storage": lambda h: functools.partial(h.untyped_storage().fill_, 0),
+    "the base": lambda h: functools.partial(assign if h._base is None else lambda t: t.data.zero_(), base_of(h)),
+}
+
+
+def base_of(t):
+    return t if t._base is None else t._base
+
+
+@pytest.mark.parametrize("calls_between", [0, 2])
+@pytest.mark.parametrize("layer", [lambda x: x, lambda x: x * 2, lambda x: (x * 2)[:]], ids=["leaf", "new", "view"])
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("fn", [CLAMPED, LEVELS], ids=["mask", "intermediate"])
+def test_a_write_that_no_version_counter_sees_is_eagers(fn, write, layer, calls_between):
+    def model(apply, x, step):
+        h = layer(x)
+        later = WRITES[write](h)
+        y = apply(h, step)
+        del h
+        for _ in range(calls_between):
+            apply(rand(64, 64) * 2, step)
+        later()
+        del later
+        apply(rand(64, 64) * 2, step)
+        return y
+
+    args = rand(64, 64), 1.0 if fn is CLAMPED else (torch.rand(64) + 0.5).requires_grad_()
+    ours, eager = (functools.partial(model, apply) for apply in (recorded(fn, "native", *args), fn.apply))
+    assert_equal(observe(ours, args), observe(eager, args), rtol=1e-4, atol=1e-4)
+
+
+def test_a_write_between_two_backwards_is_eagers():
+    apply, h = recorded(CLAMPED, "native", rand(3), 1.0), rand(COUNT) * 2
+    y = apply(h, 1.0).sum()
+    assert torch.equal(torch.autograd.grad(y, h, retain_graph=True)[0], (h.abs() <= 1).float())
+    h.data.zero_()
+    assert torch.equal(torch.autograd.grad(y, h)[0], torch.ones(COUNT))
+
+
+def test_a_shipped_model_that_writes_through_data_in_its_next_call(tmp_path):
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.last = torch.zeros(COUNT)
+
+        def forward(self, x):
+            self.last.data.zero_()
+            self.last = x * 2
+            return CLAMPED.apply(self.last, 1.0)
+
+    gw.ship(Model(), rand(COUNT), tmp_path / "model.pt", backend="native")
+    code = f"""
+    import sys, torch, gradwright as gw
+    model, x = gw.load(sys.argv[1]), torch.full(({COUNT},), 3.0, requires_grad=True)
+    first = model(x)
+    model(x)
+    print(torch.autograd.grad(first.sum(), x)[0].unique().tolist())
+    """
+    assert run_python(code, tmp_path / "model.pt").strip() == "[2.0]"
 
 
 def test_hooks_get_what_the_function_saves():

@@ -42,7 +42,7 @@ _PRIMITIVES |= {
     "tensors": "{}",
 }
 _LISTS = {"int": "ints", "SymInt": "ints", "float": "floats", "bool": "bools", "Tensor": "tensors"}
-_LISTS |= {"Optional[Tensor]": "optional_tensors"}
+_LISTS |= {"Optional[Tensor]": "optional_tensors", "number": "scalars"}
 _LIST_PRIMITIVES = {"ints": "int", "from_ints": "int", "tensors": "Tensor", "from_floats": "float"}
 _GRADIENTS = ["Tensor", "Tensor", "Optional[Tensor]", "", ""]
 

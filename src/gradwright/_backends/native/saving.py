@@ -1,9 +1,11 @@
 """Rewrites a program to keep less for backward than the Function does.
 
-- A tensor that backward only makes masks of is replaced by those masks, and its version is still checked. No derivative
-  flows through a comparison, so none of any order is lost.
 - A mask is kept as bits.
-- An intermediate that is cheap to compute from saved inputs is computed again. As in eager, it has no graph.
+- A tensor that backward only makes masks of is replaced by those masks. No derivative flows through a comparison, so
+  none of any order is lost.
+
+Whoever holds an input can change it through `.data`, and eager's backward sees that. So the masks of an input are
+postponed: the runtime makes them once nobody else holds it, or else in backward.
 """
 
 import enum
@@ -13,21 +15,30 @@ from typing import Any
 
 import torch
 
-from ..._ir.graph import Aten, Block, Kind, Node, Prim, Value, used_in, uses, walk
+from ..._ir.graph import Block, Kind, Node, Prim, Value, used_in, uses, walk
 from ..._ir.program import Program
 from ..._passes.aliases import Aliases, overwritten_inputs
 from ..._passes.dead_code import prune
 from .elementwise import Step, as_step
 
 MAX_MASKS = 2
-MAX_RECOMPUTED_STEPS = 8
 _FACTS = ("dim", "dtype", "device", "numel", "size", "sizes")
 
 
 class Keep(enum.Enum):
     whole = enum.auto()
     bits = enum.auto()
-    version = enum.auto()
+
+
+@dataclass(frozen=True)
+class Postponed:
+    """The masks of one saved input, and the facts about it that backward reads."""
+
+    input: int
+    # From that input and some numbers, all of them values of forward.
+    block: Block
+    # Backward's name for each result of `block`.
+    params: list[Value]
 
 
 @dataclass(frozen=True)
@@ -35,8 +46,19 @@ class Lean:
     program: Program
     # Per residual.
     keep: tuple[Keep, ...]
-    # The inputs that it reads at another time than eager does. `.data` could change a leaf unseen in between.
-    unless_leaves: tuple[int, ...]
+    postponed: Postponed | None
+
+    @property
+    def forward(self) -> Block:
+        """The program's own, which also returns what the postponed block takes."""
+        block = self.program.forward
+        return prune(replace(block, results=block.results + (self.postponed.block.params if self.postponed else [])))
+
+    @property
+    def backward(self) -> Block:
+        """The program's own, which takes what the postponed block returns between its residuals and its gradients."""
+        program, late = self.program, self.postponed.params if self.postponed else []
+        return prune(replace(program.backward, params=program.residual_params + late + program.grad_params))
 
 
 @dataclass(eq=False)
@@ -91,7 +113,7 @@ class _Rewriter:
         columns = zip(program.residuals, program.residual_params, program.saved, strict=True)
         self.residuals = [_Residual(*column) for column in columns]
         self.in_forward, self.in_backward = Aliases(program.forward), Aliases(program.backward)
-        self.unless_leaves: set[int] = set()
+        self.postponed: Postponed | None = None
         self.changed = False
 
     def is_private(self, residual: _Residual) -> bool:
@@ -101,54 +123,11 @@ class _Rewriter:
 
     def is_saved_input(self, residual: _Residual) -> bool:
         value = residual.value
-        is_checked = residual.saved and residual.keep is Keep.whole
-        return is_checked and value in self.program.inputs and not self.in_forward.overlap(value, self.program.outputs)
-
-    def add_residual(self, value: Value, param: Value, *, saved: bool) -> None:
-        self.residuals.append(_Residual(value, param, saved))
-
-    def recompute(self, residual: _Residual) -> None:
-        target = residual.value
-        if target.kind is not Kind.TENSOR or target.dtype is torch.bool or not self.is_private(residual):
-            return
-        saved = {r.value: r.param for r in self.residuals if self.is_saved_input(r)}
-        nodes, wanted = [], {target}
-        for node in reversed(self.forward):
-            if any(value in wanted and value.kind is Kind.TENSOR for value in node.results):
-                step = as_step(node)
-                if step is None or not _is_pure(step, self.in_forward) or step.routines:
-                    return
-                nodes.append(node)
-                wanted.update(uses(node))
-        wanted -= {value for node in nodes for value in node.results}
-        sources = [value for value in self.program.inputs if value in wanted and value.kind is Kind.TENSOR]
-        small = [value for value in sources if 8 * math.prod(value.shape) <= math.prod(target.shape)]
-        if not 0 < len(nodes) <= MAX_RECOMPUTED_STEPS or len(small) > 1 or sources == small:
-            return
-        if any(value.kind is Kind.TENSOR and value not in saved for value in wanted):
-            return
-        renamed, location = {}, nodes[0].location
-        first: list[Node] = []
-        for value in dict.fromkeys(value for node in nodes for value in uses(node) if value in wanted):
-            renamed[value] = replace(value)
-            if value in small:
-                # Likely a parameter. A copy costs little, and keeps the value that forward saw.
-                copy = replace(value)
-                self.forward.append(Aten((value, None), [copy], location, torch.ops.aten.clone.default))
-                self.add_residual(copy, renamed[value], saved=False)
-            elif value.kind is Kind.TENSOR:
-                first.append(Prim((saved[value],), [renamed[value]], location, "data"))
-                self.unless_leaves.add(self.program.inputs.index(value))
-            else:
-                self.add_residual(value, renamed[value], saved=False)
-        again = _copied(nodes[::-1], renamed)
-        again[-1].results = [residual.param]
-        self.backward = first + again + self.backward
-        self.residuals.remove(residual)
-        self.changed = True
+        is_input = residual.saved and value in self.program.inputs
+        return is_input and not self.in_forward.overlap(value, self.program.outputs)
 
     def reduce_to_masks(self, residual: _Residual) -> None:
-        is_input = self.is_saved_input(residual)
+        is_input = self.postponed is None and self.is_saved_input(residual)
         if residual.value.kind is not Kind.TENSOR or residual.value.dtype is torch.bool:
             return
         if not (is_input or self.is_private(residual)) or sum(r.value is residual.value for r in self.residuals) > 1:
@@ -171,15 +150,16 @@ class _Rewriter:
         masks = [value for value in read if value.kind is Kind.TENSOR]
         if not 0 < len(masks) <= MAX_MASKS or any(mask.dtype is not torch.bool for mask in masks):
             return
-        self.forward += _copied(_needed_for(early, list(read)), renamed)
-        self.backward = rest
-        for value in read:
-            self.add_residual(renamed[value], value, saved=residual.saved and value in masks)
+        nodes = _copied(_needed_for(early, list(read)), renamed)
         if is_input:
-            residual.keep = Keep.version
-            self.unless_leaves.add(self.program.inputs.index(residual.value))
+            numbers = [r.value for r in self.residuals if r.value.kind is Kind.FLOAT]
+            block = Block([residual.value, *dict.fromkeys(numbers)], nodes, [renamed[value] for value in read])
+            self.postponed = Postponed(self.program.inputs.index(residual.value), block, list(read))
         else:
-            self.residuals.remove(residual)
+            self.forward += nodes
+            self.residuals += [_Residual(renamed[v], v, residual.saved and v in masks) for v in read]
+        self.backward = rest
+        self.residuals.remove(residual)
         self.changed = True
 
     def result(self) -> Lean | None:
@@ -193,11 +173,11 @@ class _Rewriter:
             params = [residual.param for residual in self.residuals] + program.grad_params
             program = replace(
                 program,
-                forward=prune(Block(program.inputs, self.forward, results)),
-                backward=prune(Block(params, self.backward, program.backward.results)),
+                forward=Block(program.inputs, self.forward, results),
+                backward=Block(params, self.backward, program.backward.results),
                 saved=tuple(residual.saved for residual in self.residuals),
             )
-        return Lean(program, keep, tuple(sorted(self.unless_leaves))) if self.changed or Keep.bits in keep else None
+        return Lean(program, keep, self.postponed) if self.changed or Keep.bits in keep else None
 
 
 def lean(program: Program) -> Lean | None:
@@ -210,7 +190,7 @@ def lean(program: Program) -> Lean | None:
     asks = any(_uses_autograd(node) for block in (program.forward, program.backward) for node in walk(block))
     if overwritten_inputs(program) or asks or any(map(rewriter.in_backward.is_written, program.residual_params)):
         return None
-    for rewrite in (rewriter.reduce_to_masks, rewriter.recompute):
-        for residual in list(rewriter.residuals):
-            rewrite(residual)
+    # Only one input is postponed, so the largest comes first.
+    for residual in sorted(rewriter.residuals, key=lambda residual: -math.prod(residual.value.shape)):
+        rewriter.reduce_to_masks(residual)
     return rewriter.result()

@@ -1,6 +1,6 @@
 // Sums, maxima and minima of contiguous runs. The order of a sum depends on its length alone.
 
-namespace gw::inline abi2 {
+namespace gw::inline abi3 {
 namespace {
 
 // A type in which adding up partial sums loses next to nothing.
@@ -73,4 +73,4 @@ void fold_rows(Fold fold, const double* in, double* out, int64_t rows, int64_t c
   vectorised<fold_each_row<double>>(fold, in, out, rows, columns);
 }
 
-}  // namespace gw::inline abi2
+}  // namespace gw::inline abi3

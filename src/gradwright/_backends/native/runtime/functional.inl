@@ -6,7 +6,7 @@
 // Neither writes to or returns an argument. Residuals that are numbers travel as small tensors. On meta tensors,
 // forward runs its ATen path and backward reads `like`: those are the shape functions.
 
-namespace gw::inline abi2 {
+namespace gw::inline abi3 {
 namespace {
 
 struct Operators {
@@ -115,8 +115,9 @@ void backward_kernel(const Operators& operators, torch::jit::Stack& stack) {
   for (size_t i = 0; i < out.size(); ++i) {
     if (!needed[i]) continue;
     const Tensor& model = like[returned.size()];
-    bool given = boxed(out[i]).isTensor() && is_present(out[i]);
-    Tensor grad = given ? tensor_of(out[i]).sum_to_size(model.sizes()).to(model.options()) : at::zeros(model.sizes(), model.options());
+    TORCH_CHECK(boxed(out[i]).isTensor() && is_present(out[i]), "gradwright: this was traced assuming that ", function.name,
+                " has a gradient for each input that it ever has one for, and its backward returned None");
+    Tensor grad = tensor_of(out[i]).sum_to_size(model.sizes()).to(model.options());
     returned.push_back(unshared(grad.contiguous(), taken));
   }
   stack.emplace_back(std::move(returned));
@@ -214,4 +215,4 @@ void call_functionally(const Operators& operators, torch::jit::Stack& stack) {
 }
 
 }  // namespace
-}  // namespace gw::inline abi2
+}  // namespace gw::inline abi3

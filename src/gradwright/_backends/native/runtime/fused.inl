@@ -1,6 +1,6 @@
 // Decides whether a kernel can stand for its operators on these tensors, and makes its results as eager would.
 
-namespace gw::inline abi2 {
+namespace gw::inline abi3 {
 namespace {
 
 at::ScalarType scalar_type(Dtype dtype) { return static_cast<at::ScalarType>(dtype); }
@@ -379,4 +379,4 @@ bool fused(const Kernel& kernel, std::initializer_list<const Value*> inputs, std
   return true;
 }
 
-}  // namespace gw::inline abi2
+}  // namespace gw::inline abi3

@@ -10,7 +10,7 @@
 #pragma GCC visibility push(default)
 
 // A change to a layout or signature below needs a new number, so that two runtimes can share a process.
-namespace gw::inline abi2 {
+namespace gw::inline abi3 {
 
 // A tensor, number, device, string or list: whatever an operator takes. The default is None.
 class Value {
@@ -77,6 +77,7 @@ inline void guard(bool holds, const char* message) {
 Value ints(Values items);
 Value floats(Values items);
 Value bools(Values items);
+Value scalars(Values items);
 Value tensors(Values items);
 Value optional_tensors(Values items);
 int64_t length(const Value& list);
@@ -240,8 +241,8 @@ struct Output {
   int input = -1;  // The input that it is, if it is one.
 };
 
-// How much of a tensor is kept: all of it, a bit for each element of a mask, or only what its version check needs.
-enum class Keep : int8_t { whole, bits, version };
+// How much of a tensor is kept: all of it, or a bit for each element of a mask.
+enum class Keep : int8_t { whole, bits };
 
 struct Residual {
   Kind kind;
@@ -249,6 +250,14 @@ struct Residual {
   int input = -1;
   int output = -1;
   Keep keep = Keep::whole;
+};
+
+// Makes the masks that backward needs of a saved input, at a time that the runtime chooses.
+struct Postponed {
+  void (*run)(const Value* in, Value* out) = nullptr;
+  int input = -1;
+  // Forward returns its arguments after the residuals, that input first. Backward takes its results there.
+  int arguments = 0, results = 0;
 };
 
 struct Function {
@@ -263,17 +272,18 @@ struct Function {
   void (*backward)(const Value* in, Value* out, const bool* needed);
   bool backward_writes;  // To its arguments.
   bool materialize_grads;
+  bool takes_absent_gradients;  // Otherwise backward is left out when it would get no gradient at all.
   bool once_differentiable;
   // The error that any second derivative raises, if there is one.
   const char* no_second_derivative;
-  // The same Function, keeping less for backward. It may stand in if none of these inputs is a leaf.
+  // The same Function, keeping less for backward. Only that one may postpone anything.
   const Function* lean = nullptr;
-  std::initializer_list<int> unless_leaves = {};
+  Postponed postponed = {};
 };
 
 // Defines the operators of `function`, unless they exist. It must stay alive for good.
 bool register_function(const Function& function);
 
-}  // namespace gw::inline abi2
+}  // namespace gw::inline abi3
 
 #pragma GCC visibility pop

@@ -1,6 +1,6 @@
 // Ways to keep less than a whole tensor for backward.
 
-namespace gw::inline abi2 {
+namespace gw::inline abi3 {
 namespace {
 
 // Below this many elements, the bookkeeping weighs about as much as what it saves.
@@ -15,9 +15,9 @@ bool can_keep_less(const Function& function, c10::ArrayRef<IValue> inputs) {
     if (!is_plain_cpu(input.toTensor())) return false;
     large |= input.toTensor().numel() >= kWorthShrinking;
   }
-  // A leaf stays in memory anyway, and is often changed through `.data`, which no version counter sees.
-  for (int index : function.unless_leaves) {
-    const Tensor& input = inputs[index].toTensor();
+  // A leaf, such as a parameter, stays in memory anyway.
+  if (const Postponed& postponed = function.lean->postponed; postponed.run) {
+    const Tensor& input = inputs[postponed.input].toTensor();
     if (input.is_leaf() || (input.is_view() && input._base().is_leaf())) return false;
   }
   // Hooks must get the tensors that the Function saves.
@@ -138,5 +138,114 @@ class VersionCheck {
   at::ScalarType type_;
 };
 
+// Whether `tensor` is the only way left to reach its memory. Then not even `.data` or NumPy can change it.
+bool is_alone(const Tensor& tensor) {
+  using torch::autograd::impl::is_tensor_stealable;
+  if (!is_plain_cpu(tensor) || !is_tensor_stealable(tensor)) return false;
+  if (tensor.is_view()) {
+    // The view holds its base, and so does this copy.
+    Tensor base(tensor._base());
+    if (!tensor.is_alias_of(base) || !is_tensor_stealable(base, 2)) return false;
+  }
+  // Memory that can't be resized belongs to someone else, such as an array or another process.
+  return tensor.storage().use_count() == (tensor.is_view() ? 2 : 1) && tensor.storage().resizable();
+}
+
+// A saved input that backward only makes masks of. It is traded for those once it is alone.
+class MaskSource {
+ public:
+  MaskSource(const Postponed& postponed, Value* arguments)
+      : postponed_(postponed), version_(tensor_of(*arguments)) {
+    std::move(arguments, arguments + postponed.arguments, std::back_inserter(arguments_));
+  }
+
+  // Returns whether the input is gone.
+  bool shrink() {
+    // Freeing a tensor may wait for Python's lock, so that happens after ours is released.
+    std::vector<Value> freed;
+    std::unique_lock<std::mutex> lock(mutex_, std::try_to_lock);
+    if (!lock || !is_alone(tensor_of(arguments_[0]))) return false;
+    std::vector<Value> results(postponed_.results);
+    try {
+      run(results.data());
+    } catch (const c10::Error&) {
+      return false;  // Backward will raise it.
+    }
+    for (Value& result : results) {
+      auto& layout = layouts_.emplace_back();
+      if (!boxed(result).isTensor() || !MaskLayout::suits(tensor_of(result))) continue;
+      layout.emplace(tensor_of(result));
+      boxed(result) = MaskLayout::pack(tensor_of(result));
+    }
+    results_ = std::move(results);
+    freed.swap(arguments_);
+    return true;
+  }
+
+  void unpack(Value* out) {
+    std::lock_guard<std::mutex> lock(mutex_);
+    version_.check();
+    if (!arguments_.empty()) return run(out);
+    for (size_t i = 0; i < results_.size(); ++i) {
+      out[i] = layouts_[i] ? wrap(layouts_[i]->unpack(tensor_of(results_[i]))) : results_[i];
+    }
+  }
+
+ private:
+  void run(Value* out) const {
+    NoGrad no_grad;
+    postponed_.run(arguments_.data(), out);
+  }
+
+  const Postponed& postponed_;
+  VersionCheck version_;
+  std::mutex mutex_;
+  std::vector<Value> arguments_, results_;
+  std::vector<std::optional<MaskLayout>> layouts_;
+};
+
+// The sources of this thread's latest calls that are still whole. Older ones are held by something that lasts.
+constexpr size_t kMostWaiting = 16;
+thread_local std::vector<std::weak_ptr<MaskSource>> waiting;
+
+void shrink_later(const std::shared_ptr<MaskSource>& source) {
+  if (waiting.size() >= kMostWaiting) waiting.erase(waiting.begin());
+  waiting.push_back(source);
+}
+
+// No signal comes when a tensor is left alone, so each recorded call looks at those before it.
+void shrink_waiting() {
+  if (waiting.empty() || c10::InferenceMode::is_enabled()) return;
+  for (const auto& candidate : std::exchange(waiting, {})) {
+    if (auto source = candidate.lock(); source && !source->shrink()) shrink_later(source);
+  }
+}
+
+// An output that the Function keeps on `ctx`. Holding it would make a cycle that is never freed, so this holds its memory.
+class KeptOutput {
+ public:
+  explicit KeptOutput(const Tensor& output)
+      : original_(output.getIntrusivePtr()), data_(output.tensor_data()), number_(output.output_nr()) {
+    c10::TensorImpl& impl = *output.unsafeGetTensorImpl();
+    if (!impl.get_backend_meta()) impl.set_backend_meta(c10::make_intrusive<c10::BackendMeta>());
+    mark_ = impl.get_backend_meta_intrusive_ptr();
+  }
+
+  Tensor unpack(const char* name, c10::intrusive_ptr<torch::autograd::Node> node) const {
+    if (auto original = original_.lock()) return Tensor(std::move(original));
+    // `output.data = other` takes the mark away, which shows even after the output is gone.
+    TORCH_CHECK(original_._unsafe_get_target()->get_backend_meta() == mark_.get(), "gradwright: ", name,
+                " keeps its output on ctx, and was compiled assuming that the output's .data is not assigned before "
+                "backward. Write with .data.copy_(...) instead.");
+    return torch::autograd::make_variable(data_, torch::autograd::Edge(std::move(node), number_));
+  }
+
+ private:
+  c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> original_;
+  c10::intrusive_ptr<c10::BackendMeta> mark_;
+  Tensor data_;
+  int64_t number_;
+};
+
 }  // namespace
-}  // namespace gw::inline abi2
+}  // namespace gw::inline abi3

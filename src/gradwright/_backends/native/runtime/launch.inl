@@ -1,6 +1,6 @@
 // Runs a kernel over its operands: tile by tile, and on several threads.
 
-namespace gw::inline abi2 {
+namespace gw::inline abi3 {
 namespace {
 
 // Elements in a tile, whose copies and intermediate values then stay in the first-level cache. With no more than
@@ -251,4 +251,4 @@ void Trips::add(std::initializer_list<double> trip) {
   std::copy(trip.begin(), trip.end(), table_ + size_++ * width_);
 }
 
-}  // namespace gw::inline abi2
+}  // namespace gw::inline abi3

@@ -1,6 +1,6 @@
 // The machine that kernels run on: its instruction set, threads, caches and memory.
 
-namespace gw::inline abi2 {
+namespace gw::inline abi3 {
 namespace {
 
 // ATEN_CPU_CAPABILITY overrides what PyTorch detects, and so overrides this.
@@ -112,4 +112,4 @@ void finish_bypassing() {
 
 const Isa isa = detect_isa();
 
-}  // namespace gw::inline abi2
+}  // namespace gw::inline abi3

@@ -1,6 +1,6 @@
 // The autograd node of a Function, and the direct way to call one: as PyTorch's own Function.apply does it.
 
-namespace gw::inline abi2 {
+namespace gw::inline abi3 {
 namespace {
 
 namespace autograd = torch::autograd;
@@ -34,9 +34,10 @@ struct Outline {
 class FunctionNode : public autograd::Node {
  public:
   FunctionNode(const Function& function, c10::ArrayRef<IValue> inputs) : function_(function) {
-    autograd::edge_list edges(inputs.size());
+    // As in eager, only tensors have a place among the gradients that a hook on the node gets.
+    autograd::edge_list edges;
     for (size_t i = 0; i < inputs.size(); ++i) {
-      if (function.inputs.begin()[i].tracked) edges[i] = autograd::impl::gradient_edge(inputs[i].toTensor());
+      if (function.inputs.begin()[i].tracked) edges.push_back(autograd::impl::gradient_edge(inputs[i].toTensor()));
     }
     set_next_edges(std::move(edges));
   }
@@ -52,10 +53,6 @@ class FunctionNode : public autograd::Node {
       IValue& value = boxed(*residuals++);
       Kept& kept = kept_.emplace_back();
       bool is_output = value.isTensor() && value.toTensor().defined() && is_own(value.toTensor());
-      if (residual.keep == Keep::version) {
-        kept.version = std::make_unique<VersionCheck>(value.toTensor());
-        continue;
-      }
       if (residual.keep == Keep::bits && MaskLayout::suits(value.toTensor())) {
         kept.mask = std::make_unique<MaskLayout>(value.toTensor());
         value = MaskLayout::pack(value.toTensor());
@@ -64,26 +61,27 @@ class FunctionNode : public autograd::Node {
         const Tensor& tensor = value.toTensor();
         kept.saved = autograd::SavedVariable(tensor, is_output, is_output && tensor.is_view());
       } else if (is_output) {
-        // Holding an output would make a cycle that is never freed.
-        kept.output = value.toTensor().output_nr();
-        kept.value = value.toTensor().tensor_data();
+        kept.output = std::make_unique<KeptOutput>(value.toTensor());
       } else {
         kept.value = std::move(value);
       }
+    }
+    if (function_.postponed.run) {
+      source_ = std::make_shared<MaskSource>(function_.postponed, residuals);
+      shrink_later(source_);
     }
   }
 
   void release_variables() override {
     std::lock_guard<std::mutex> lock(mutex_);
-    for (Kept& kept : kept_) {
-      kept.saved.reset_data();
-      kept.version.reset();
-    }
+    for (Kept& kept : kept_) kept.saved.reset_data();
+    source_.reset();
   }
 
   void release_resources() override {
     Node::release_resources();
     kept_.clear();
+    source_.reset();
   }
 
  protected:
@@ -98,8 +96,13 @@ class FunctionNode : public autograd::Node {
     std::lock_guard<std::mutex> lock(mutex_);
     runner_ = std::this_thread::get_id();
     auto finished = c10::make_scope_exit([this] { runner_ = std::thread::id(); });
-    Buffer in(kept_.size() + function_.outputs.size()), out(function_.inputs.size());
+    size_t first_grad = kept_.size() + function_.postponed.results;
+    Buffer in(first_grad + function_.outputs.size()), out(function_.inputs.size());
     for (size_t i = 0; i < kept_.size(); ++i) boxed(in[i]) = unpack(i);
+    if (function_.postponed.run) {
+      TORCH_CHECK(source_, autograd::ERR_BACKWARD_TWICE);
+      source_->unpack(in.data() + kept_.size());
+    }
     bool grads_require_grad = false;
     for (size_t i = 0; i < function_.outputs.size(); ++i) {
       Tensor& grad = grads[i];
@@ -107,13 +110,14 @@ class FunctionNode : public autograd::Node {
         grad = outlines_.empty() ? input_metadata(i).zeros_like() : outlines_[i].zeros();
       }
       grads_require_grad |= grad.defined() && grad.requires_grad();
-      boxed(in[kept_.size() + i]) = std::move(grad);
+      boxed(in[first_grad + i]) = std::move(grad);
     }
-    variable_list results(out.size());
-    if (!function_.materialize_grads && std::none_of(in.begin() + kept_.size(), in.end(), is_present)) return results;
+    variable_list results(num_outputs());
+    bool needs_gradient = !function_.materialize_grads && !function_.takes_absent_gradients;
+    if (needs_gradient && std::none_of(in.begin() + first_grad, in.end(), is_present)) return results;
 
     Needed needed(out.size());
-    for (size_t i = 0; i < out.size(); ++i) needed[i] = should_compute_output(i);
+    for (size_t i = 0, edge = 0; i < out.size(); ++i) needed[i] = is_tracked(i) && should_compute_output(edge++);
     bool create_graph = c10::GradMode::is_enabled();
     if (function_.once_differentiable) {
       NoGrad no_grad;
@@ -121,8 +125,9 @@ class FunctionNode : public autograd::Node {
     } else {
       run_backward(in, out, needed);
     }
-    for (size_t i = 0; i < out.size(); ++i) {
-      if (needed[i] && boxed(out[i]).isTensor()) results[i] = std::move(boxed(out[i])).toTensor();
+    for (size_t i = 0, edge = 0; i < out.size(); ++i) {
+      if (needed[i] && boxed(out[i]).isTensor()) results[edge] = std::move(boxed(out[i])).toTensor();
+      if (is_tracked(i)) ++edge;
     }
     if (create_graph && function_.once_differentiable && grads_require_grad) {
       forbid_derivative(results, "trying to differentiate twice a function that was marked with @once_differentiable");
@@ -138,21 +143,19 @@ class FunctionNode : public autograd::Node {
   struct Kept {
     autograd::SavedVariable saved;
     IValue value;
-    int64_t output = -1;
     std::unique_ptr<MaskLayout> mask;
-    std::unique_ptr<VersionCheck> version;
+    std::unique_ptr<KeptOutput> output;
   };
 
+  bool is_tracked(size_t input) const { return function_.inputs.begin()[input].tracked; }
   bool is_own(const Tensor& tensor) const { return autograd::impl::grad_fn_unsafe(tensor) == this; }
 
   IValue unpack(size_t index) {
     const Kept& kept = kept_[index];
     bool saved = function_.residuals.begin()[index].saved;
-    if (kept.version) kept.version->check();
     if (kept.mask) return kept.mask->unpack(saved ? kept.saved.unpack() : kept.value.toTensor());
     if (saved) return kept.saved.unpack(getptr());
-    if (kept.output < 0) return kept.value;
-    return autograd::make_variable(kept.value.toTensor(), autograd::Edge(getptr(), kept.output));
+    return kept.output ? IValue(kept.output->unpack(function_.name, getptr())) : kept.value;
   }
 
   // The error stands between `results` and `sources`, so that a derivative with respect to those runs into it.
@@ -170,6 +173,7 @@ class FunctionNode : public autograd::Node {
   }
 
   c10::SmallVector<Kept, 2> kept_;
+  std::shared_ptr<MaskSource> source_;
   std::vector<Outline> outlines_;
   std::atomic<std::thread::id> runner_;
 };
@@ -236,9 +240,10 @@ void call_directly(const Function& given, torch::jit::Stack& stack) {
   size_t count = given.outputs.size();
   auto inputs = torch::jit::last(stack, given.inputs.size());
   bool recorded = needs_node(given, inputs);
+  if (recorded) shrink_waiting();
   const Function& function = recorded && can_keep_less(given, inputs) ? *given.lean : given;
   auto node = recorded ? c10::make_intrusive<FunctionNode>(function, inputs) : c10::intrusive_ptr<FunctionNode>();
-  Buffer results(count + function.residuals.size());
+  Buffer results(count + function.residuals.size() + function.postponed.arguments);
   {
     NoGrad no_grad;
     function.forward(as_values(inputs.data()), results.data());
@@ -261,4 +266,4 @@ void call_directly(const Function& given, torch::jit::Stack& stack) {
 }
 
 }  // namespace
-}  // namespace gw::inline abi2
+}  // namespace gw::inline abi3

@@ -1,6 +1,6 @@
 // Registers a Function's operators with PyTorch's dispatcher.
 
-namespace gw::inline abi2 {
+namespace gw::inline abi3 {
 namespace {
 
 using Implementation = void (*)(const Operators&, torch::jit::Stack&);
@@ -79,4 +79,4 @@ bool register_function(const Function& function) {
   return true;
 }
 
-}  // namespace gw::inline abi2
+}  // namespace gw::inline abi3

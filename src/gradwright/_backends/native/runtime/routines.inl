@@ -3,7 +3,7 @@
 // libtorch has MKL's for some functions on x86-64, and SLEEF's for all. What a build of it exports is known only at run
 // time, so they are looked up by name. The C library stands in for any that is missing.
 
-namespace gw::inline abi2 {
+namespace gw::inline abi3 {
 namespace {
 
 struct Names {
@@ -120,4 +120,4 @@ const ArrayFunction<T>& array_function(Routine routine) {
 void apply(Routine routine, const float* in, float* out, int64_t count) { array_function<float>(routine)(in, out, count); }
 void apply(Routine routine, const double* in, double* out, int64_t count) { array_function<double>(routine)(in, out, count); }
 
-}  // namespace gw::inline abi2
+}  // namespace gw::inline abi3

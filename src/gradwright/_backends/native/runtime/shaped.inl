@@ -5,7 +5,7 @@
 // Each result has the shape and dtype of a tensor in `like`: that is the shape function, and each call checks it.
 // Numbers travel as tensors, which a tracer can't make specific to its example.
 
-namespace gw::inline abi2 {
+namespace gw::inline abi3 {
 namespace {
 
 bool is_number(Kind kind) { return kind == Kind::integer || kind == Kind::real || kind == Kind::boolean; }
@@ -59,4 +59,4 @@ void shaped_with_autograd(const Operators& operators, torch::jit::Stack& stack) 
 }
 
 }  // namespace
-}  // namespace gw::inline abi2
+}  // namespace gw::inline abi3

@@ -1,6 +1,6 @@
 // The elements of an operand in the order of a loop, and how to move a tile of them.
 
-namespace gw::inline abi2 {
+namespace gw::inline abi3 {
 namespace {
 
 using Shape = c10::SmallVector<int64_t, 6>;
@@ -186,4 +186,4 @@ void accumulate(const Stream& stream, int64_t start, int64_t count, size_t width
 }
 
 }  // namespace
-}  // namespace gw::inline abi2
+}  // namespace gw::inline abi3

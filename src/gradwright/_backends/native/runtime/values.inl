@@ -1,6 +1,6 @@
 // Values, ATen calls and facts about tensors. A gw::Value is a c10::IValue under another name.
 
-namespace gw::inline abi2 {
+namespace gw::inline abi3 {
 namespace {
 
 using at::Tensor;
@@ -113,6 +113,9 @@ Value floats(Values items) {
 Value bools(Values items) {
   return list_of<bool>(items, [](const Value& item) { return item.to_bool(); });
 }
+Value scalars(Values items) {
+  return list_of<at::Scalar>(items, [](const Value& item) { return boxed(item).toScalar(); });
+}
 Value tensors(Values items) { return list_of<Tensor>(items, tensor_of); }
 Value optional_tensors(Values items) {
   return list_of<std::optional<Tensor>>(items, [](const Value& item) { return boxed(item).toOptional<Tensor>(); });
@@ -198,4 +201,4 @@ Value gradients(const Value& outputs, const Value& inputs, const Value& seeds, b
                                     create_graph));
 }
 
-}  // namespace gw::inline abi2
+}  // namespace gw::inline abi3
