@@ -271,10 +271,10 @@ def test_a_forward_that_cannot_run_twice_is_not_compiled_for_some_values_only():
     assert_matches(op, fn.apply, torch.full((3,), 99.0))
 
 
-def test_only_a_backward_that_reads_outside_values_gets_a_hook():
+def test_only_a_backward_that_reads_outside_values_gets_a_costly_hook():
     def hooks(fn):
         node = gw.compile(fn, backend="native")(rand(3)).grad_fn
-        return len(node.register_prehook(lambda grads: None).hooks_dict_ref()) - 1
+        return len(node.register_hook(lambda *grads: None).hooks_dict_ref()) - 1
 
     slope = 2.0
     assert hooks(Spike) == 0

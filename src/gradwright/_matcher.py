@@ -18,10 +18,14 @@ from ._ir.graph import Depends, Kind
 from ._passes.floats import assumes_floats
 from ._state import MISSING, Snapshot
 from ._torch_private import function_of
+from ._torch_private.functions import base_of
+from ._torch_private.nodes import hook_installer
 from ._trees import is_sequence
 
 # From the arguments to the values for the holes, or None if they don't fit.
 Matcher = Callable[[tuple[Any, ...]], tuple[Any, ...] | None]
+# Takes the arguments of a call before it runs. The result takes the call's output, and returns it.
+Watch = Callable[[tuple[Any, ...]], Callable[[Any], Any]]
 
 
 _DICT_VIEWS: tuple[type, ...] = (
@@ -175,6 +179,7 @@ class _Tests:
         )
         add(f"type({value} := {name}) in {constant(kinds)} and {value}.dtype is {constant(example.dtype)}")
         add(f"{value}.shape == {constant(example.shape)}" if self.fixed_sizes else f"{value}.ndim == {example.ndim}")
+        add(f"{value}.layout is {constant(example.layout)} and {value}.is_nested is {example.is_nested}")
         add(f"{value}.is_cpu" if example.is_cpu else f"{value}.device == {constant(example.device)}")
 
     def read(self, owner: str, read: Read, seen: tuple[int, ...] = ()) -> None:
@@ -205,22 +210,41 @@ def matcher(template: tuple[Any, ...], examples: Sequence[Any], captured: Captur
     return tests.build(tests.holes[index] for index in sorted(tests.holes))
 
 
+def on_nodes(install: Callable[[Any], Any], captured: Captured) -> Callable[[Any], Any]:
+    """A function that calls `install` on the autograd nodes behind a call's output, and returns that output."""
+    marks_dirty = any(program.dirty for program in captured.programs)
+
+    def attach(output: Any) -> Any:
+        for tensor in output if type(output) is tuple else (output,):
+            # The node of a view that was overwritten hangs on the view's base.
+            if marks_dirty and torch.is_tensor(tensor) and (base := base_of(tensor)) is not None:
+                tensor = base
+            if (node := getattr(tensor, "grad_fn", None)) is not None:
+                install(node)
+        return output
+
+    return attach
+
+
+def _is_backward(read: Read) -> bool:
+    """Autograd looks these up when it runs them."""
+    is_function = isinstance(read.owner, type) and issubclass(read.owner, torch.autograd.Function)
+    return is_function and read.name in ("backward", "vjp")
+
+
 def late_watch(
     captured: Captured, template: tuple[Any, ...], examples: Sequence[Any], on_change: Callable[[], None]
-) -> Callable[[tuple[Any, ...]], Callable[[Any], Any]] | None:
-    """Generated code has the values that backward reads as they were at forward.
+) -> Watch:
+    """Generated code has backward, and the values that it reads, as they were at forward.
 
-    The result takes the arguments of a call before it runs, and then its output. It calls `on_change` if, when backward
-    runs, those values have changed. It is None if backward reads no such value.
+    The result calls `on_change` if they have changed when backward runs.
     """
-    if not _users(captured.late_reads) and not captured.kept_arguments:
-        return None
     finder = _Tests(examples, captured.reads, captured.replaceable)
     finder.arguments(template)
     late_owners = {id(read.owner) for read in captured.late_reads}
     replaced = {name: example for name, example in finder.replaced if id(example) in late_owners}
     owners_in = finder.build(replaced) if replaced else lambda args: ()
-    tests = _Tests((), captured.late_reads, captured.replaceable)
+    tests = _Tests((), [*captured.late_reads, *filter(_is_backward, captured.reads)], captured.replaceable)
     tests.arguments(tuple(replaced.values()))
     tests.outside()
     unchanged = tests.build(())
@@ -230,19 +254,29 @@ def late_watch(
         owners = owners_in(args)
         snapshot = Snapshot().add(*(args[position] for position in positions)) if positions else None
 
-        def check(grads: Any) -> None:
+        def check(*grads: Any) -> None:
             if owners is None or unchanged(owners) is None or (snapshot is not None and snapshot.changes()):
                 on_change()
 
-        def attach(output: Any) -> Any:
-            for tensor in output if type(output) is tuple else (output,):
-                if getattr(tensor, "grad_fn", None) is not None:
-                    tensor.grad_fn.register_prehook(check)
-            return output
-
-        return attach
+        # After the node, since any hook that runs before it may set a value for it.
+        return on_nodes(lambda node: node.register_hook(check), captured)
 
     if replaced or positions:
         return watch
-    same_for_all = watch(())
+    same_for_all = watch(()) if _users(captured.late_reads) else _backward_watch(unchanged, captured, on_change)
     return lambda args: same_for_all
+
+
+def _backward_watch(unchanged: Matcher, captured: Captured, on_change: Callable[[], None]) -> Callable[[Any], Any]:
+    """For a backward that reads nothing from outside. That is most of them, so this takes the cheapest hook."""
+
+    def confirm(grads: Any) -> None:
+        if unchanged(()) is None:
+            on_change()
+
+    def check(node: Any) -> None:
+        # This also runs where only the output's own gradient is wanted, and a pre-hook doesn't.
+        if unchanged(()) is None:
+            node.register_prehook(confirm)
+
+    return on_nodes(hook_installer(check), captured)

@@ -1,10 +1,11 @@
 """`Op`: a Function that runs as generated code."""
 
+import contextlib
 import functools
 import sys
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,23 +17,27 @@ from ._backends.choice import lower
 from ._backends.native import loading
 from ._backends.native.generate import generate
 from ._backends.portable import always_raises
+from ._backends.portable_watch import watched
+from ._capture.absent_gradient import answers_absent_gradient
+from ._capture.ctx_outside import use_as_ctx
 from ._capture.function import Captured, capture_function
 from ._capture.function_recording import Request, backward_of
 from ._capture.python.machine import OURS
 from ._capture.signature import Hole, argument_template, fill, own_attributes, positional_arguments
 from ._capture.world import in_torch
 from ._findings import codes
-from ._findings.errors import GradwrightError, Unsupported
+from ._findings.errors import GradwrightError, Unsupported, summary
 from ._findings.finding import defined_at
 from ._ir.effects import draws
 from ._ir.graph import Depends, Kind, Prim, guards, walk
-from ._ir.interpret import choose
+from ._ir.interpret import GuardFailed, choose
 from ._ir.program import UNHANDLED, UNHANDLED_IN_BACKWARD, Program
 from ._late import has_late
 from ._lines import neutral
-from ._matcher import Matcher, late_watch, matcher
+from ._matcher import Matcher, Watch, late_watch, matcher
 from ._passes.aliases import overwritten_inputs
 from ._torch_private import autocast_active, forward_mode_active, function_mode_active, pack_hook, transforms_active
+from ._torch_private.nodes import dispatch_modes
 
 # A Function that needs a new recording this often, such as for a step counter, is faster as it is.
 MAX_RECORDINGS = 64
@@ -54,8 +59,12 @@ class _Entry:
     # A checkpoint pairs the saved tensors of two runs by their order, and one of the runs may be the Function's.
     saves_alike: bool = True
     follows_autocast: bool = True
-    # Given the arguments and then the outputs, has backward check that what it reads is still as it was.
-    watch: Callable[[tuple[Any, ...]], Callable[[Any], Any]] | None = None
+    # Has backward check that it, and what it reads, is still as it was.
+    watch: Watch = lambda args: lambda output: output
+
+
+class _NotRecorded(Exception):
+    """No program holds for the call's `requires_grad` flags. Nothing has run."""
 
 
 _EAGER = _Entry(lambda args: None)
@@ -118,7 +127,7 @@ class Op:
         """`real` is the `apply` that this call was taken from, if it was."""
         if kwargs:
             args = positional_arguments(self._function, args, kwargs)
-        if transforms_active() or forward_mode_active():
+        if transforms_active() or forward_mode_active() or dispatch_modes():
             return self._as_it_is(real, args)
         for entry in self._entries:
             values = entry.match(args)
@@ -135,8 +144,16 @@ class Op:
             return self._as_it_is(real, args)
         _set_last(self, entry)
         try:
-            return run(*values) if entry.watch is None else entry.watch(args)(run(*values))
-        except (RuntimeError, IndexError, torch.jit.Error) as error:
+            return entry.watch(args)(run(*values))
+        except _NotRecorded:
+            pass
+        except GradwrightError as error:
+            # The code for other `requires_grad` flags is made when they first come.
+            if self._requested != "auto":
+                raise
+            entry.run = None
+            self._warn(f"\n{error}")
+        except (RuntimeError, IndexError, TypeError, ValueError, torch.jit.Error) as error:
             if not (entry.repeatable or isinstance(error, NotImplementedError)):
                 raise
         # Eager has the user's own exception, and the paths that were not recorded.
@@ -169,7 +186,8 @@ class Op:
                     self._warn(f"it has been recorded {MAX_RECORDINGS} times, for ever new arguments or globals")
                     return _EAGER, ()
                 self._recordings += 1
-                entry = self._compile(template, values)
+                with _as_refusal(self._function):
+                    entry = self._compile(template, values)
             except GradwrightError as error:
                 if error.findings[0].code == codes.EAGER_FAILS.number:
                     return _EAGER, ()
@@ -194,7 +212,11 @@ class Op:
     def _compile(self, template: tuple[Any, ...], values: list[Any]) -> _Entry:
         # With `setup_context`, `apply` fills in defaults. They are constants here.
         complete = positional_arguments(self._function, template, {})
-        captured = capture_function(Request(self._function, complete, values, attributes=own_attributes(values)))
+        request = Request(self._function, complete, values, attributes=own_attributes(values))
+        captured = capture_function(request)
+        if answers_absent_gradient(request, captured):
+            message, advice = "backward returns a gradient when it gets None", "Leave set_materialize_grads on."
+            raise Unsupported(codes.CONSTRUCT(message, defined_at(backward_of(self._function)), help=advice))
         repeatable = not any(overwritten_inputs(p) or draws(p.forward) for p in captured.programs)
         if self._requested == "auto":
             _check_general(captured, repeatable)
@@ -209,8 +231,10 @@ class Op:
 
     def _changed_late(self) -> None:
         self._entries, self._reads_late = [], True
-        message = f"a value that {self._function.__name__}.backward reads was changed after the compiled forward ran"
-        advice = "Keep it in a tensor and update that in place, or don't compile this Function. It now runs as it is."
+        name = self._function.__name__
+        message = f"{name}.backward, or a value that it reads, was changed after the compiled forward ran"
+        advice = "Keep what changes in a tensor and update that in place, or don't compile this Function."
+        advice += " It now runs as it is."
         raise Unsupported(codes.SIDE_EFFECT(message, defined_at(backward_of(self._function)), help=advice))
 
     def __getattr__(self, name: str) -> Any:
@@ -221,6 +245,13 @@ class Op:
 
     def __setattr__(self, name: str, value: Any) -> None:
         object.__setattr__(self, name, value) if hasattr(Op, name) else setattr(self._function, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self._function, name)
+
+    def __mro_entries__(self, bases: tuple[Any, ...]) -> tuple[type, ...]:
+        """A subclass of a decorated class derives from the Function."""
+        return (self._function,)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return by_name(self, self._function) or (Op, (self._function, self._requested))
@@ -251,6 +282,18 @@ def _decorated(module: str, name: str) -> Any:
     return getattr(__import__(module, fromlist=[name]), name)
 
 
+@contextlib.contextmanager
+def _as_refusal(function: Any) -> Iterator[None]:
+    """A fault of our own is one more reason why a Function can't be compiled."""
+    try:
+        yield
+    except GradwrightError:
+        raise
+    except Exception as error:
+        message = f"gradwright failed to compile {function.__name__} ({summary(error)})"
+        raise Unsupported(codes.CONSTRUCT(message, defined_at(function.forward))) from error
+
+
 def _numpy_float(leaf: Any) -> Kind | None:
     """A schedule that is computed with NumPy gives its own subclass of float."""
     return Kind.FLOAT if type(leaf) is getattr(sys.modules.get("numpy"), "float64", None) else None
@@ -273,6 +316,9 @@ def _check_general(captured: Captured, repeatable: bool) -> None:
                 "backward raises, perhaps for want of a value that is set later", captured.programs[0].location
             )
         )
+    if where := use_as_ctx(captured.function):
+        advice = "Keep such a value in a tensor that you pass to apply, and update that in place."
+        raise Unsupported(codes.CONSTRUCT("this may use an output's grad_fn as its ctx", where, help=advice))
     for program in captured.programs:
         for guard in guards(program.backward) if repeatable else program.guards:
             if getattr(guard.args[0], "depends", None) is Depends.DATA:
@@ -296,15 +342,23 @@ def _runner(captured: Captured, entry: _Entry, example: list[Any]) -> Callable[.
         entry.source = library.source
         return private.direct_call(loading.load(library))
 
+    def by_flags(*values: Any) -> Any:
+        try:
+            program = choose(programs, values)
+        except GuardFailed:
+            raise _NotRecorded from None
+        return native(program)(*values)
+
     call: Callable[..., Any]
     if entry.backend == "portable":
         from ._formats.torchscript import convert
 
         call, entry.source = convert.function(lower(programs, "portable", order=1))
+        call = watched(call, programs)
     else:
         call = native(choose(programs, example))
-        if len(programs) > 1:
-            call = lambda *values: native(choose(programs, values))(*values)  # noqa: E731
+        if len(programs) > 1 or programs[0].needs:
+            call = by_flags
         if not lifted and type(outputs) is Hole:
             return call
 

@@ -47,6 +47,9 @@ def compile(function: Any = None, *, backend: str = "auto") -> Any:
         raise Unsupported(
             codes.USAGE(message, help="Compile an instance of a model, or put @gw.compile on its forward.")
         )
+    if isinstance(target, torch.autograd.Function) and not isinstance(target, torch.nn.Module):
+        name = type(target).__name__
+        raise Unsupported(codes.USAGE(f"gw.compile got an instance of {name}", help=f"Pass the class: {name}."))
     if isinstance(target, torch.jit.ScriptModule | torch.jit.ScriptFunction):
         message = "TorchScript doesn't call its Functions from Python, so gw.compile can't reach them"
         raise Unsupported(codes.USAGE(message, help='Compile the Python model, or ship it with backend="native".'))

@@ -28,12 +28,17 @@ _library.define(
     "forward(str call, Tensor[] like, Tensor[] args, bool[] needs, int site) -> Tensor[]",
     tags=(torch.Tag.nondeterministic_seeded,),
 )
-_library.define(
-    "backward(str call, Tensor token, Tensor[] args, Tensor?[] grads) -> Tensor[]",
-    tags=(torch.Tag.nondeterministic_seeded,),
-)
+# For a gradient of None, `backward` gives zeros. `strict_backward` raises, unless the example had None there too.
+for _name in ("backward", "strict_backward"):
+    _library.define(
+        f"{_name}(str call, Tensor token, Tensor[] args, Tensor?[] grads) -> Tensor[]",
+        tags=(torch.Tag.nondeterministic_seeded,),
+    )
 FORWARD: Any = torch.ops.gradwright_python.forward.default
 BACKWARD: Any = torch.ops.gradwright_python.backward.default
+_STRICT_BACKWARD: Any = torch.ops.gradwright_python.strict_backward.default
+# The Function may write a log or count its calls, so a compiler must not drop a call whose results are unused.
+torch.fx.node.has_side_effect(FORWARD)
 
 # By token: the leaves and the outputs of a call.
 _graphs: dict[int, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
@@ -116,9 +121,22 @@ def _pull_back(text: str, token: torch.Tensor, grads: Sequence[Any]) -> list[Any
     return given
 
 
+def _as_tensors(args: list[torch.Tensor], found: list[Any]) -> list[torch.Tensor]:
+    return [arg.new_zeros(arg.shape) if grad is None else _fresh(grad) for arg, grad in zip(args, found, strict=True)]
+
+
 def _backward(text: str, token: torch.Tensor, args: list[torch.Tensor], grads: list[Any]) -> list[torch.Tensor]:
-    pairs = zip(args, _pull_back(text, token, grads), strict=True)
-    return [arg.new_zeros(arg.shape) if grad is None else _fresh(grad) for arg, grad in pairs]
+    return _as_tensors(args, _pull_back(text, token, grads))
+
+
+def _strict_backward(text: str, token: torch.Tensor, args: list[torch.Tensor], grads: list[Any]) -> list[torch.Tensor]:
+    """For gradients that go on to autograd. An optimizer steps on zeros, and not on None."""
+    call, (leaves, _) = known(text), _graphs[int(token)]
+    found = _pull_back(text, token, grads)
+    for index, (leaf, grad) in enumerate(zip(leaves, found, strict=True)):
+        if grad is None and leaf.requires_grad and index not in call.without_gradient:
+            raise _broken(call, "has a gradient for each input that it had one for on the example")
+    return _as_tensors(args, found)
 
 
 class _Tracked(torch.autograd.Function):
@@ -140,7 +158,7 @@ class _Tracked(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
         call, (token, *args) = known(ctx.text), ctx.saved_tensors
-        found = BACKWARD(ctx.text, token, args, list(grads[: len(call.differentiable)]))
+        found = _STRICT_BACKWARD(ctx.text, token, args, list(grads[: len(call.differentiable)]))
         wanted = [need and i not in call.without_gradient for i, need in enumerate(ctx.needs_input_grad[3:])]
         return None, None, None, *(grad if on else None for grad, on in zip(found, wanted, strict=True))
 
@@ -196,6 +214,7 @@ _library.impl("apply", _apply, "CompositeImplicitAutograd")
 for _name, _kernel, _autograd, _shapes in (
     ("forward", _forward, _forward_autograd, _forward_shapes),
     ("backward", _backward, _backward_autograd, _backward_shapes),
+    ("strict_backward", _strict_backward, torch.library.fallthrough_kernel, _backward_shapes),
 ):
     _library.impl(_name, _kernel, "CompositeExplicitAutograd")
     _library.impl(_name, _autograd, "Autograd")
