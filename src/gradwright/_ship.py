@@ -9,78 +9,35 @@ from typing import Any
 import torch
 
 from . import _torch_private as private
-from ._backends.choice import check_backend
 from ._capture.members import modules_of, places_of
-from ._capture.model_recording import Example
-from ._capture.python.calls import uncompiled
-from ._capture.signature import is_ordinary
+from ._conversion.arguments import check_options, examples_from, model_as_written
 from ._conversion.common import Conversion
 from ._files import RECORDS, target_path, writing
 from ._findings import codes
 from ._findings.errors import GradwrightError, Mismatch, Unsupported
-from ._findings.finding import method_at
+from ._formats.loaded.layout import Layout
 from ._formats.onnx import extra
 from ._progress import report
 from ._shipment import Shipment, to_record
 from ._state import neutral_context
-from ._trees import leaves
-
-
-def _examples(model: Any, inputs: Any, kwargs: dict[str, Any] | None) -> list[Example]:
-    if isinstance(model, type) or not callable(model):
-        given = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
-        raise GradwrightError(codes.USAGE(f"the model is {given}", help="Pass an nn.Module or a function."))
-    several = inputs if type(inputs) is list else [inputs]
-    if not several or not all(
-        isinstance(item, tuple) or (item is inputs and torch.is_tensor(item)) for item in several
-    ):
-        advice = "Pass a tuple of positional arguments, or a list of such tuples for several examples."
-        advice += " Keyword arguments go in `kwargs=`." * isinstance(inputs, dict)
-        given = "a list, but not of tuples" if type(inputs) is list else f"a {type(inputs).__name__}"
-        raise GradwrightError(codes.USAGE(f"`inputs` is {given}", help=advice))
-    examples = [Example((item,) if torch.is_tensor(item) else tuple(item), dict(kwargs or {})) for item in several]
-    for leaf in leaves([(example.args, example.kwargs) for example in examples]):
-        if not (is_ordinary(leaf) if torch.is_tensor(leaf) else type(leaf) in (int, float, bool, str, type(None))):
-            where = method_at(model)
-            raise Unsupported(codes.SIGNATURE(f"an input is a {type(leaf).__name__} that a file can't take", where))
-    return examples
-
-
-def _as_written(model: Any) -> Any:
-    """The original of a compiled model."""
-    model = uncompiled(model)
-    for path, module in modules_of(model):
-        if uncompiled(module) is not module:
-            message = f"`{'.'.join(path)}` is a result of gw.compile, and can't be shipped as a part of another model"
-            advice = "Put the original module in its place. gw.compile of the whole model can be shipped."
-            raise Unsupported(codes.USAGE(message, method_at(uncompiled(module)), help=advice))
-    return model
-
-
-def _check_options(backend: str, order: int) -> None:
-    check_backend(backend)
-    if type(order) is not int or order < 1:
-        raise GradwrightError(codes.USAGE(f"`order` is {order!r}", help="Give the highest derivative, from 1 up."))
 
 
 def _scripted(model: Any, inputs: Any, kwargs: dict[str, Any] | None, backend: str, order: int) -> Conversion:
     # Each format's code is imported on use, so that the others outlive `torch.jit`.
     from ._conversion.scripted import to_script
 
-    _check_options(backend, order)
     with neutral_context(own_hooks=False):
-        return to_script(model, _examples(model, inputs, kwargs), backend, order)
+        return to_script(model, examples_from(model, inputs, kwargs), backend, order)
 
 
 def _exported(
     model: Any, inputs: Any, kwargs: dict[str, Any] | None, backend: str, order: int, state: Sequence[str], **kind: Any
-) -> Conversion:
+) -> tuple[Conversion, Layout]:
     from ._conversion.exported import to_program
     from ._conversion.state import with_state
     from ._formats.exported.program import Target
 
     target = Target(**kind)
-    _check_options(backend, order)
     if backend == "python" and target.foreign:
         advice = "Ship to .pt or .pt2, or write the Function with torch operations."
         raise Unsupported(codes.USAGE("an ONNX engine can't run a Function's Python", help=advice))
@@ -90,12 +47,14 @@ def _exported(
             codes.USAGE(message, help="Take the other derivatives in the model, with torch.autograd.grad.")
         )
     with neutral_context(own_hooks=False):
-        model, examples = with_state(model, _examples(model, inputs, kwargs), state, target.vjp)
+        model, examples = with_state(model, examples_from(model, inputs, kwargs), state, target.vjp)
         if target.foreign:
             from ._conversion.onnx import to_onnx
 
-            return to_onnx(model, examples, backend, target)
-        return to_program(model, examples, backend, order, target)
+            conversion = to_onnx(model, examples, backend, target)
+        else:
+            conversion = to_program(model, examples, backend, order, target)
+    return conversion, target.layouts[-1]
 
 
 def script(
@@ -106,7 +65,10 @@ def script(
     The result shares its parameters and buffers with `model`, and has been compared with eager in this process. Stock
     `.save()` writes it; `gw.save` also writes its native operators, if it has any.
     """
-    model = _as_written(model)
+    from ._formats.torchscript.loaded import guarded
+
+    check_options(backend, order)
+    model = model_as_written(model)
     conversion = _scripted(model, inputs, kwargs, backend, order)
     module: torch.jit.ScriptModule = conversion.result
     places = places_of(model)
@@ -116,6 +78,7 @@ def script(
             for name, tensor in {**parts.parameters, **parts.buffers}.items():
                 if tensor is not None and hasattr(copy, name) and name not in parts.non_persistent:
                     setattr(copy, name, tensor)
+    module = guarded(module, conversion.method == "traced")
     RECORDS[module] = to_record(conversion.shipment(Path()))
     return module
 
@@ -134,11 +97,15 @@ def export(
     """Like `torch.export.export`, with every Function's gradient inside. The other arguments are those of `ship`.
 
     Without `dynamic_shapes`, every size is dynamic that can be. The result shares its parameters and buffers with
-    `model`, and has been compared with eager in this process. `torch.export.save` writes it; `gw.save` also writes its
-    native operators, if it has any.
+    `model`, except the buffers that `model` assigns anew, and has been compared with eager in this process.
+    `torch.export.save` writes it; `gw.save` also writes its native operators, if it has any.
     """
-    conversion = _exported(
-        _as_written(model), inputs, kwargs, backend, order, state, vjp=vjp, dynamic_shapes=dynamic_shapes
+    check_options(backend, order, vjp, state)
+    if isinstance(dynamic_shapes, str | int | float | torch.Tensor):
+        message = f"`dynamic_shapes` is a {type(dynamic_shapes).__name__}"
+        raise GradwrightError(codes.USAGE(message, help="Give a dict or a tuple, as torch.export.export takes."))
+    conversion, _ = _exported(
+        model_as_written(model), inputs, kwargs, backend, order, state, vjp=vjp, dynamic_shapes=dynamic_shapes
     )
     program: torch.export.ExportedProgram = conversion.result
     RECORDS[program] = to_record(conversion.shipment(Path()))
@@ -181,16 +148,17 @@ def ship(
         raise GradwrightError(codes.FILE(message, help="Choose another path."))
     if target.suffix == ".onnx":
         extra.require()
-    model = _as_written(model)
+    check_options(backend, order, vjp, state)
+    model, is_onnx, layout = model_as_written(model), target.suffix == ".onnx", None
     if target.suffix != ".pt":
-        conversion = _exported(model, inputs, kwargs, backend, order, state, vjp=vjp, foreign=target.suffix == ".onnx")
+        conversion, layout = _exported(model, inputs, kwargs, backend, order, state, vjp=vjp, foreign=is_onnx)
     elif vjp or state:
         message = f"{'vjp' if vjp else 'state'} is for .pt2 and .onnx"
         raise Unsupported(codes.USAGE(message, help="Leave it out: a .pt file has autograd, and keeps its state."))
     else:
         conversion = _scripted(model, inputs, kwargs, backend, order)
     shipment = conversion.shipment(target)
-    with writing(conversion.result, to_record(shipment), target) as staged:
+    with writing(conversion.result, to_record(shipment), target, layout if is_onnx else None) as staged:
         report("Verifying in a fresh process")
         if conversion.oracle.verify_fresh(staged) != shipment.verified:
             raise Mismatch(codes.MISMATCH("the file's guards decide otherwise in a fresh process than in this one"))

@@ -149,7 +149,7 @@ class Scratch(nn.Module):
 
 def test_state_whose_values_are_never_read_is_left_out():
     program = assert_exports(Scratch(), (rand(3),), (rand(5),))
-    assert "only the shape of `last` is read" in assumptions(program)
+    assert "last" not in assumptions(program)
 
 
 @dataclasses.dataclass

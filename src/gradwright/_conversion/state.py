@@ -36,9 +36,6 @@ def _warmed(model: Any, example: Example, paths: list[Path], requires_grad: bool
 
 
 def with_state(model: Any, examples: list[Example], names: Sequence[str], vjp: bool) -> tuple[Any, list[Example]]:
-    if isinstance(names, str) or not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
-        advice = 'Give a list of different names, as in state=["neuron.voltage"].'
-        raise GradwrightError(codes.USAGE(f"`state` is {names!r}", help=advice))
     if not names:
         return model, examples
     if not isinstance(model, torch.nn.Module):

@@ -3,6 +3,7 @@
 import io
 import json
 import re
+import weakref
 import zipfile
 import zlib
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ FORMAT = 1
 RECORD = "gradwright.json"
 HASHES = "gradwright_ops.json"
 FORMATS = {".pt": "TorchScript", ".pt2": "torch.export", ".onnx": "ONNX"}
+# What each loaded or converted model says about itself, for when it is saved again.
+RECORDS: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
 _OPERATOR = re.compile(
     r"\bops\.gradwright\.(\w+_[0-9a-f]{16})(?:\(|_(?:shaped|forward|backward)\.|\.default)", re.ASCII
 )
@@ -60,6 +63,17 @@ def read_archive(data: bytes, path: Path) -> Archive:
     operators = tuple(dict.fromkeys(name for text in code for name in _OPERATOR.findall(text)))
     python = tuple(dict.fromkeys(call for text in code for call in PATTERN.findall(text)))
     return Archive(operators, record, "models/model.json" in members, python, hashes)
+
+
+def record_from(text: str, path: Path) -> dict[str, Any]:
+    """The record in the metadata of an ONNX file."""
+    try:
+        record: dict[str, Any] = json.loads(text)
+        if record["format"] <= FORMAT:
+            return record
+    except _DAMAGE as error:
+        raise GradwrightError(codes.FILE(f"the record in {path} is damaged: {error}", help="Copy it again.")) from None
+    raise GradwrightError(codes.FILE(f"{path} was written by a newer gradwright", help="Upgrade gradwright."))
 
 
 def read_file(path: Path) -> bytes:

@@ -1,12 +1,13 @@
 """Reads and writes `.pt2` archives."""
 
-import functools
 import io
 from typing import Any
 
 import torch
 from torch.export.passes import move_to_device_pass
 
+from ..loaded.layout import LAYOUT, Layout, ModuleLayout, read_layout
+from .loaded import LoadedProgram, guarded
 from .program import quietly
 
 
@@ -17,34 +18,32 @@ def save(program: torch.export.ExportedProgram, extra_files: dict[str, str] | No
     return buffer.getvalue()
 
 
-def load(data: bytes) -> torch.export.ExportedProgram:
-    with quietly():
-        return torch.export.load(io.BytesIO(data))
+def _ties_in(program: torch.export.ExportedProgram) -> list[list[list[str]]]:
+    """For a file without a layout. A tied weight is several parameters in one memory, of which the graph uses one."""
+    groups: dict[Any, list[list[str]]] = {}
+    for name, tensor in program.state_dict.items():
+        if tensor.numel() and tensor.layout is torch.strided:
+            key = tensor.data_ptr(), tensor.device, tensor.shape, tensor.stride(), tensor.dtype, type(tensor)
+            groups.setdefault(key, []).append(name.split("."))
+    return [names for names in groups.values() if len(names) > 1]
 
 
-def moved(program: torch.export.ExportedProgram, device: Any) -> torch.export.ExportedProgram:
+def _moved(program: torch.export.ExportedProgram, device: Any) -> torch.export.ExportedProgram:
     """The graph names a device wherever it makes a tensor, so `.to()` would not do."""
-    if device is None:
-        return program
-    before = dict(program.state_dict)
-    with quietly():
-        program = move_to_device_pass(program, device)
-    # That unties weights, and makes every parameter trainable.
-    first: dict[int, torch.Tensor] = {}
-    for name, old in before.items():
-        program.state_dict[name] = first.setdefault(id(old), program.state_dict[name].requires_grad_(old.requires_grad))
+    flags = {name: tensor.requires_grad for name, tensor in program.state_dict.items()}
+    program = move_to_device_pass(program, device)
+    # That makes every parameter trainable.
+    for name, flag in flags.items():
+        program.state_dict[name].requires_grad_(flag)
     return program
 
 
-def module_of(program: torch.export.ExportedProgram) -> torch.nn.Module:
+def load_guarded(data: bytes, device: Any, is_ours: bool) -> LoadedProgram:
+    """`is_ours` says that the file has a record."""
     with quietly():
-        return program.module()
-
-
-def take_tensors(program: torch.export.ExportedProgram, module: Any) -> None:
-    """Give `program` the parameters and buffers that its module has now."""
-    for table in (program.state_dict, program.constants):
-        for name in table:
-            tensor = functools.reduce(lambda owner, key: getattr(owner, key, None), name.split("."), module)
-            if isinstance(tensor, torch.Tensor):
-                table[name] = tensor if tensor.is_leaf else tensor.detach()
+        program = torch.export.load(io.BytesIO(data))
+        stored = program.graph_module.meta.get("custom", {}).get(LAYOUT)
+        layout = Layout(ModuleLayout(""), _ties_in(program)) if stored is None else read_layout(stored)
+        if device is not None:
+            program = _moved(program, device)
+        return guarded(program, program.module(), layout, is_ours and stored is None)

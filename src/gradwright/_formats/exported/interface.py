@@ -1,6 +1,5 @@
 """The inputs of an exported program: their names, the sizes that it is traced for, and what it assumes of them."""
 
-import functools
 import inspect
 import itertools
 import re
@@ -10,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..._capture.members import Path, tensors_of
+from ..._capture.members import tensors_of
 from ..._capture.model_recording import Example
 from ..._explicit_state import state_names, unwrapped
 from ..._ir.text import identifier
@@ -48,24 +47,6 @@ def eager_output(model: Any, example: Example, *, backward: bool = False) -> Any
         if terms and sources:
             torch.autograd.grad(terms, sources, allow_unused=True)
         return output
-
-
-def settles(model: Any, example: Example, path: Path) -> bool:
-    """Whether `path` is a parameter that calls overwrite with the same values each time, as clamping a weight does."""
-    parameter = functools.reduce(getattr, path, unwrapped(model)[0])
-    if not isinstance(parameter, torch.nn.Parameter):
-        return False
-    seen = []
-    with preserved(model):
-        for factor in (1, 3):
-
-            def scaled(leaf: Any, factor: int = factor) -> Any:
-                return leaf * factor if torch.is_tensor(leaf) and leaf.is_floating_point() else leaf
-
-            args, kwargs = tree_map(scaled, (example.args, example.kwargs))
-            model(*args, **kwargs)
-            seen.append(parameter.detach().clone())
-    return torch.equal(*seen)
 
 
 def _grown(example: Example, ranks: set[int], size: int) -> Example:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..._capture.members import Path, attribute_of, tensors_of, whole_name
-from ..._capture.model_recording import Trace
+from ..._capture.model_recording import OptionalOutput, Trace
 from ..._capture.signature import Hole
 from ..._explicit_state import unwrapped
 from ..._findings import codes
@@ -15,6 +15,8 @@ from ..._findings.finding import method_at
 from ..._ir.graph import Block, Kind, Value, used_in
 from ..._passes.dead_code import prune
 from ..._tracing.numbers import DTYPES
+from ..._trees import leaves
+from .shape_only import cannot_matter
 
 _NUMBER_TYPES = {Kind.INT: int, Kind.FLOAT: float, Kind.BOOL: bool}
 
@@ -24,6 +26,11 @@ def state_refusal(model: Any, paths: list[Path], reason: str) -> Unsupported:
     message = f"the model keeps {', '.join(f'`{name}`' for name in names)} from call to call, and {reason}"
     advice = f"Pass state={names!r}, which turns such tensors into inputs and outputs. Or ship to .pt."
     return Unsupported(codes.SIDE_EFFECT(message, method_at(unwrapped(model)[0]), help=advice))
+
+
+def _output_holes(template: Any) -> list[Hole]:
+    found = [(leaf.tensor, leaf.present) if type(leaf) is OptionalOutput else leaf for leaf in leaves(template)]
+    return [leaf for leaf in leaves(found) if type(leaf) is Hole]
 
 
 class Members:
@@ -64,6 +71,21 @@ class Members:
                     unfit.append(path)
         if unfit:
             raise state_refusal(model, unfit, "an exported graph can't have a tensor in some calls and not in others")
+        self._drop_what_cannot_matter()
+
+    def _drop_what_cannot_matter(self) -> None:
+        """Such an attribute keeps its first value, under a name that nobody will take for the state."""
+        block, trace = self.trace.block, self.trace
+        for param in [param for param in self.assigned if self.paths[param] not in self.persistent]:
+            templates = [template for other, template in self.assigned.items() if other is not param]
+            results = [block.results[hole.index] for hole in _output_holes([trace.outputs, templates])]
+            if param.kind is Kind.TENSOR and cannot_matter(prune(Block(block.params, block.nodes, results)), param):
+                *owner, name = self.paths[param]
+                self.paths[param] = (*owner, f"_first_{name}")
+                del self.assigned[param]
+
+    def assigned_paths(self) -> set[Path]:
+        return {self.paths[param] for param in self.assigned}
 
     def buffers(self) -> list[tuple[Path, torch.Tensor]]:
         """What the graph needs beside the `state_dict`. These are copies, since the graph may overwrite them."""

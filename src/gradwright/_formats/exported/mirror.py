@@ -1,36 +1,56 @@
 """The module that gets exported: the model's tree of parameters and buffers, with none of its code."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
 
 from ... import _torch_private as private
-from ..._capture.members import Path
+from ..._capture.members import Path, identity
 from ..._ir.text import identifier
 
 
-def _bare_copy(module: Any, made: dict[int, torch.nn.Module]) -> torch.nn.Module:
-    name = type(module).__name__ if isinstance(module, torch.nn.Module) else getattr(module, "__name__", "model")
-    copy = made[id(module)] = type(identifier(name), (torch.nn.Module,), {})()
-    if isinstance(module, torch.nn.Module):
-        parts = private.module_parts(module)
-        children = {
-            key: made[id(child)] if id(child) in made else _bare_copy(child, made)
-            for key, child in parts.children.items()
-            if child is not None
-        }
-        private.fill_module(copy, {key: t for key, t in parts.parameters.items() if t is not None}, {}, children)
+class _Mirror:
+    def __init__(self, assigned: Collection[Path]) -> None:
+        self.assigned = assigned
+        self.parameters: set[int] = set()
+        # By module and name, so that a module which is registered twice has one copy of its state.
+        self.buffers: dict[tuple[int, str], torch.Tensor] = {}
+
+    def bare_copy(self, module: Any, path: Path, above: tuple[int, ...]) -> torch.nn.Module:
+        name = type(module).__name__ if isinstance(module, torch.nn.Module) else getattr(module, "__name__", "model")
+        copy: torch.nn.Module = type(identifier(name), (torch.nn.Module,), {})()
+        if not isinstance(module, torch.nn.Module):
+            return copy
+        parts, above = private.module_parts(module), (*above, identity(module))
+        parameters, buffers = {}, {}
+        for key, tensor in parts.parameters.items():
+            if id(tensor) in self.parameters:
+                # `torch.export.load` makes a parameter of each name, and an optimiser would update the memory twice.
+                buffers[key] = tensor.detach()
+            elif tensor is not None:
+                self.parameters.add(id(tensor))
+                parameters[key] = tensor
         for key, tensor in parts.buffers.items():
             if tensor is not None and key not in parts.non_persistent:
-                copy.register_buffer(key, tensor)
-    return copy  # type: ignore[no-any-return]
+                own = tensor.detach().clone() if (*path, key) in self.assigned else tensor
+                buffers[key] = self.buffers.setdefault((identity(module), key), own)
+        children = {
+            key: self.bare_copy(child, (*path, key), above)
+            for key, child in parts.children.items()
+            if child is not None and identity(child) not in above
+        }
+        private.fill_module(copy, parameters, buffers, children)
+        return copy
 
 
-def mirror_of(model: Any, others: Iterable[tuple[Path, torch.Tensor]]) -> torch.nn.Module:
-    """It shares the tensors of the `state_dict`. Those of `others` that it lacks become buffers outside of that."""
-    root = _bare_copy(model, {})
+def mirror_of(model: Any, others: Iterable[tuple[Path, torch.Tensor]], assigned: Collection[Path]) -> torch.nn.Module:
+    """It shares the tensors of the `state_dict`. Those of `others` that it lacks become buffers outside of that.
+
+    The `assigned` buffers are copied, since the graph overwrites them where eager leaves the old tensor alone.
+    """
+    root = _Mirror(assigned).bare_copy(model, (), ())
     for path, tensor in others:
         owner = functools.reduce(getattr, path[:-1], root)
         if not hasattr(owner, path[-1]):

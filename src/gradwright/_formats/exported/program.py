@@ -6,17 +6,17 @@ import io
 import logging
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
-from ..._capture.members import Path
 from ..._capture.model_recording import Example, OptionalOutput, Trace
 from ..._capture.signature import Hole, holes
 from ..._explicit_state import state_names, unwrapped
-from ..._findings.errors import GradwrightError, summary
-from ..._findings.finding import method_at
+from ..._findings import codes
+from ..._findings.errors import GradwrightError, Unsupported, summary
+from ..._findings.finding import Location, method_at
 from ..._ir.graph import GUARD_PREFIX, Kind, Prim, Value, walk
 from ..._passes.aliases import Aliases
 from ..._torch_private import tracing as private
@@ -27,9 +27,12 @@ from ..._tracing.memory import Flow, Ref
 from ..._tracing.numbers import Held, hold, is_symbolic
 from ..._tracing.tracer import Tracer
 from ..._trees import as_outputs, leaves, plain_containers, tensors_in, tree_map
-from .interface import argument_names, assumed_inputs, eager_output, every_size, settles
+from ..loaded.layout import LAYOUT, Layout
+from ..loaded.survey import layout_of
+from .interface import argument_names, assumed_inputs, eager_output, every_size
 from .members import Members, state_refusal
 from .mirror import mirror_of
+from .stateless import Writes
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,8 @@ class Target:
     # Whether a size that is free must be at least 2.
     without_ones: bool = False
     tracer: Callable[..., Tracer] = Tracer
+    # Each export adds its layout. A `.pt2` program carries its own, and the writer of another format takes the last.
+    layouts: list[Layout] = field(default_factory=list)
 
     @property
     def differentiable(self) -> bool:
@@ -101,6 +106,8 @@ class _Forward:
         self.structure: Any = None
         # The inputs and members to overwrite, each with whether autograd sees that.
         self.stores: list[tuple[Value, bool]] = []
+        # The last line that overwrites each of them in eager.
+        self.written_at: dict[Value, Location] = {}
 
     def _start(self, given: dict[Value, Any]) -> list[Any]:
         block, tracer, values = self.trace.block, self.tracer, []
@@ -135,20 +142,19 @@ class _Forward:
         assigned = {param: self._output(template, results) for param, template in members.assigned.items()}
         for param, start in zip(self.trace.block.params, starts, strict=True):
             cell = start.place.cell if isinstance(start, Ref) else None
-            if param in assigned and cell and not cell.read and members.paths[param] not in members.persistent:
-                name = ".".join(members.paths[param])
-                text = f"each call computes what a first one does, since only the shape of `{name}` is read"
-                self.tracer.notes.assume(None, text, self.where)
-            elif param in assigned:
+            if cell and cell.written_at is not None:
+                self.stores.append((param, cell.recorded))
+                self.written_at[param] = cell.written_at
+                tensors.append(self.tracer.memory.values(cell))
+            if param in assigned:
                 new = assigned[param] if isinstance(assigned[param], torch.Tensor) else hold(assigned[param]).tensor
                 shapes = [[private.example_of(size) for size in tensor.shape] for tensor in (new, given[param])]
                 if shapes[0] != shapes[1] or new.dtype is not given[param].dtype or new.shape != given[param].shape:
                     unfit.append(members.paths[param])
-                self.stores.append((param, True))
-                tensors.append(new)
-            elif cell and cell.written_at is not None:
-                self.stores.append((param, cell.recorded))
-                tensors.append(self.tracer.memory.values(cell))
+                # Its shape stays, so if its values aren't read either, an engine without state loses nothing.
+                if not self.target.foreign or cell is None or cell.read:
+                    self.stores.append((param, True))
+                    tensors.append(new)
         if unfit:
             raise state_refusal(members.model, unfit, "an exported graph can't change the shape of a buffer")
         return tensors
@@ -209,9 +215,10 @@ class _Forward:
 
         output = tree_map(result, self.structure)
         if self.target.foreign:
-            return tuple(tensors_in(output))
+            output = tuple(tensors_in(output))
         # A program that is loaded and then decomposed forgets the conditions that it checks outside its graph.
-        for condition in private.conditions_on([*inputs, *(size for tensor in tensors for size in tensor.shape)]):
+        sizes = [*inputs, *(size for tensor in tensors for size in tensor.shape)]
+        for condition in () if self.target.foreign else private.conditions_on(sizes):
             private.assert_true(hold(condition).tensor, f"{GUARD_PREFIX}the sizes meet the conditions that were listed")
         for (param, seen), tensor in zip(self.stores, flat, strict=True):
             if (seen and self.target.differentiable) or not _is_float(tensor):
@@ -258,23 +265,31 @@ def _blank(leaf: Any) -> Any:
     return torch.zeros(leaf.shape, dtype=leaf.dtype, device=leaf.device) if isinstance(leaf, torch.Tensor) else leaf
 
 
-def _dropped_writes(program: torch.export.ExportedProgram, forward: _Forward, example: Example) -> list[str]:
-    """What another engine won't overwrite. Raises if a later call would read it."""
-    members, signature = forward.members, program.graph_signature
-    read = {node.name for node in program.graph.find_nodes(op="placeholder") if node.users}
-    read = {
-        path for name, path in (signature.inputs_to_buffers | signature.inputs_to_parameters).items() if name in read
-    }
-    paths: list[Path] = [members.paths[param] for param, _ in forward.stores if param in members.paths]
-    if kept := [path for path in paths if ".".join(path) in read and not settles(members.model, example, path)]:
+def _take_out_writes(program: torch.export.ExportedProgram, forward: _Forward) -> list[list[int]]:
+    """For another engine. Returns the position of each overwritten input, with that of the output that replaces it.
+
+    Raises if the caller, or a later call, would miss a write.
+    """
+    writes, members = Writes(program, len(forward.stores)), forward.members
+    params = {node: param for (node, _), (param, _) in zip(writes.pairs, forward.stores, strict=True)}
+    if kept := [members.paths[params[node]] for node in writes.that_matter()]:
         raise state_refusal(members.model, kept, "this format has no state")
-    notes = ["the model's own tensors are not updated, which changes no later output"] * bool(paths)
-    return notes + ["the inputs that eager overwrites are not overwritten"] * (len(paths) < len(forward.stores))
+    inputs = [name for name, value in private.input_examples(program).items() if isinstance(value, torch.Tensor)]
+    overwritten = []
+    for node, value in writes.pairs:
+        if node.name in inputs:
+            if (output := writes.output_with(value)) is None:
+                message = f"this overwrites the input `{node.name}`, which an ONNX engine can't do"
+                advice = f"Return `{node.name}` too, or give the model `{node.name}.clone()` in a wrapper."
+                raise Unsupported(codes.SIDE_EFFECT(message, forward.written_at[params[node]], help=advice))
+            overwritten.append([inputs.index(node.name), output])
+    writes.erase()
+    return overwritten
 
 
 def export_trace(model: Any, trace: Trace, example: Example, style: Style, target: Target) -> Exported:
     """`example` is that of `trace`, perhaps with other sizes. Raises `Unsupported`."""
-    members, notes, inner = Members(model, trace), Notes(), unwrapped(model)[0]
+    members, notes, (inner, depth) = Members(model, trace), Notes(), unwrapped(model)
     cotangents = list(filter(_is_float, leaves(eager_output(model, example)))) if target.vjp else []
     names = argument_names(model, example, len(cotangents))
     given = dict(zip(names, [*example.args, *cotangents], strict=True)) | example.kwargs
@@ -283,8 +298,9 @@ def export_trace(model: Any, trace: Trace, example: Example, style: Style, targe
     while True:
         notes = replace(notes, assumptions={})
         forward = _Forward(members, example, style, target, notes)
+        mirror = mirror_of(inner, members.buffers(), members.assigned_paths())
         try:
-            program = _run_export(mirror_of(inner, members.buffers()), forward, named, list(example.kwargs))
+            program = _run_export(mirror, forward, named, list(example.kwargs))
             break
         except Retry:
             continue
@@ -292,12 +308,13 @@ def export_trace(model: Any, trace: Trace, example: Example, style: Style, targe
             raise
         except Exception as error:
             raise untraceable(f"torch.export fails ({summary(error)})", forward.where) from error
+    layout = layout_of(inner, [trace], depth)
+    if target.foreign:
+        layout = replace(layout, overwritten=_take_out_writes(program, forward))
+    target.layouts.append(layout)
+    program.graph_module.meta["custom"] = {LAYOUT: layout.as_text()}
     private.tidy(program)
-    assumptions = (
-        assumed_inputs(program)
-        + notes.of(None)
-        + (_dropped_writes(program, forward, example) if target.foreign else [])
-    )
+    assumptions = assumed_inputs(program) + notes.of(None)
     inputs = list(private.input_examples(program))
     pairs = zip(inputs, leaves(given), strict=True)
     own = [name for name, leaf in pairs if not any(leaf is cotangent for cotangent in cotangents) and _needs_grad(leaf)]

@@ -1,15 +1,13 @@
-"""Writes `.onnx` files, and runs them."""
+"""Writes `.onnx` files."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
-from ..._findings import codes
-from ..._findings.errors import GradwrightError, summary
-from . import extra
+from .integrity import BLANK, CHECKSUM, signed
 
 if TYPE_CHECKING:
     from .model import Model
@@ -52,7 +50,7 @@ def save(model: "Model", extra_files: dict[str, str] | None = None, weight_file:
 
     proto, external, offset = onnx.ModelProto(), _external(model), 0
     proto.CopyFrom(model.proto)
-    onnx.helper.set_model_props(proto, extra_files or {})
+    onnx.helper.set_model_props(proto, {**(extra_files or {}), CHECKSUM: BLANK})
     for name, tensor in model.weights.items():
         stored = proto.graph.initializer.add(name=name, data_type=onnx_type(tensor.dtype), dims=tensor.shape)
         if name in external:
@@ -62,37 +60,4 @@ def save(model: "Model", extra_files: dict[str, str] | None = None, weight_file:
             offset += tensor.nbytes + -tensor.nbytes % _PAGE
         else:
             stored.raw_data = bytes(raw_bytes(tensor))
-    data: bytes = proto.SerializeToString()
-    return data
-
-
-def load(path: Path, device: Any = None) -> Callable[..., Any]:
-    """A function of tensors, by position or by name. It returns a tensor, or a tuple of several."""
-    extra.require("onnxruntime")
-    import onnxruntime
-
-    if device is not None and torch.device(device).type != "cpu":
-        advice = "Open it with onnxruntime.InferenceSession, and the provider for that device."
-        raise GradwrightError(codes.USAGE("gw.load runs an ONNX file on the CPU only", help=advice))
-    options = onnxruntime.SessionOptions()
-    # It would log each error that it raises.
-    options.log_severity_level = 4
-    try:
-        session = onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
-    except Exception as error:
-        advice = "Check the path, and that any file of weights is beside it."
-        raise GradwrightError(codes.FILE(f"ONNX Runtime can't load {path}: {summary(error)}", help=advice)) from None
-    names = [given.name for given in session.get_inputs()]
-
-    def run(*args: Any, **kwargs: Any) -> Any:
-        if len(args) > len(names) or kwargs.keys() != set(names[len(args) :]):
-            raise TypeError(f"{path.name} takes the tensors ({', '.join(names)})")
-        given = dict(zip(names, args, strict=False)) | kwargs
-        feeds = {name: torch.as_tensor(tensor).detach().cpu().numpy() for name, tensor in given.items()}
-        try:
-            outputs = tuple(torch.from_numpy(output) for output in session.run(None, feeds))
-        except Exception as error:
-            raise RuntimeError(str(error)) from None
-        return outputs[0] if len(outputs) == 1 else outputs
-
-    return run
+    return signed(proto.SerializeToString())

@@ -6,11 +6,14 @@ from typing import Any
 
 import torch
 
-from ..._capture.members import Path, attribute_of, modules_of, places_of, tensors_of
+from ..._capture.members import Path, attribute_of, modules_of, places_of
 from ..._capture.model import CapturedModel
 from ..._capture.streaming import stream_state
 from ..._ir.graph import Kind
 from ..._lines import Lines
+from ..._torch_private import module_parts
+from ..loaded.layout import Layout
+from ..loaded.survey import layout_of
 from .source import Namespace, literal
 
 RESET = "reset_state"
@@ -18,8 +21,9 @@ RESET = "reset_state"
 
 @dataclass
 class Reset:
-    """What to add to the root module. All is empty if the model has no such state, or has a use for the name."""
+    """What to add to the root module. It is the layout alone if the model has no such state, or uses the name."""
 
+    layout: Layout
     methods: dict[str, Any] = field(default_factory=dict)
     attributes: dict[str, torch.Tensor] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
@@ -30,18 +34,20 @@ def access(path: Path) -> str:
 
 
 def define_reset(model: Any, captured: CapturedModel, space: Namespace) -> Reset:
-    paths = stream_state(model, captured)
+    paths, layout = stream_state(model, captured), layout_of(model, captured.traces)
     if not paths or hasattr(model, RESET) or not all(path[-1].isidentifier() for path in paths):
-        return Reset()
-    modules, places, moved = dict(modules_of(model)), places_of(model), tensors_of(model, persistent=True)
-    reset, out, running = Reset(), Lines("    "), []
+        return Reset(layout)
+    modules, places = dict(modules_of(model)), places_of(model)
+    reset, out, running = Reset(layout), Lines("    "), []
     with out.nested(f"def {RESET}(self) -> None:"):
         for number, path in enumerate(paths):
             value, state = attribute_of(modules[path[:-1]], path[-1]), captured.states.get(path)
             if isinstance(value, torch.Tensor):
                 reset.attributes[f"_initial{number}"] = value.detach().clone()
-                # `.to()` doesn't reach a plain attribute, such as this copy.
-                text = f"self._initial{number}.clone()" + f".to({access(path)})" * (path in moved)
+                text = f"self._initial{number}.clone()"
+                if path[-1] in module_parts(modules[path[:-1]]).buffers and not (state and state.optional):
+                    # `.to()` doesn't reach a plain attribute, such as this copy.
+                    text += f".to({access(path)})"
                 running += [path] * bool(value.any())
             else:
                 assert state is not None

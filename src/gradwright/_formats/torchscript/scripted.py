@@ -7,6 +7,7 @@ classes, and copies of the functions whose globals and closures lead to other sh
 import inspect
 import types
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from ..._ir.text import identifier
 from ..._lines import Lines
 from ..._named import NamedCallable, unnamed
 from ..._state import MISSING, Slot
+from ..loaded.layout import LAYOUT
 from .reset import Reset
 from .source import Inexpressible, Namespace
 from .variants import Variant, as_int_list, expression, parameter_type, write_variants
@@ -171,9 +173,13 @@ def script_model(model: Any, applies: Mapping[Any, Callable[..., Any]], reset: R
     if any(isinstance(module, torch.autograd.Function) for _, module in modules_of(model)):
         raise Inexpressible("a module is also a Function")
     root = shadows.module(model)
+    if root is model:
+        # It is a script module already.
+        return model
     if reset.methods:
         cls = type(root)
         members = {**reset.methods, "__module__": cls.__module__, "__annotations__": inspect.get_annotations(cls)}
         root = private.copy_module(root, type(cls.__name__, (cls,), members), private.module_parts(root).children)
-        vars(root).update(reset.attributes)
+    # Scripted code reads each name of a tied tensor for itself.
+    vars(root).update(reset.attributes, **{LAYOUT: replace(reset.layout, ties=[]).as_text()})
     return torch.jit.script(root)

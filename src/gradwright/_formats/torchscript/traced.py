@@ -16,9 +16,11 @@ from ..._capture.signature import is_plain
 from ..._ir.graph import Kind
 from ..._ir.text import Names, block_text, identifier
 from ..._lines import Lines
+from ..loaded.layout import LAYOUT
 from .blocks import BlockWriter
+from .loaded import MOVES_BUFFERS
 from .reset import Reset, access
-from .source import MODULE, Inexpressible, Namespace, literal, union
+from .source import MODULE, Inexpressible, Namespace, assuming, literal, union
 from .variants import Variant, expression, parameter_type, type_of, write_variants
 
 _Parameter = inspect.Parameter
@@ -69,7 +71,26 @@ class _Builder:
             owner = names.fresh("owner")
             out.add(f"{owner} = {access(place)}", f"{owner}.{path[-1]} = {value}")
 
-    def _read_member(self, out: Lines, names: Names, name: str, source: Path | torch.Tensor) -> None:
+    def _follow(self, out: Lines, names: Names, name: str, source: Path, trace: Trace) -> None:
+        """A stock loader's `.to()` doesn't reach a non-persistent buffer, so this repeats what it did to another one.
+
+        Without any such tensor, only an input of another dtype shows that it may have been called.
+        """
+        pairs = zip(trace.block.params, trace.input_examples, strict=False)
+        floats = [(names[param], e.dtype) for param, e in pairs if torch.is_tensor(e) and e.is_floating_point()]
+        if self.anchor is not None:
+            with out.nested(f"if not self.{MOVES_BUFFERS}:"):
+                out.add(f"{name} = helpers.follow({name}, {access(self.anchor[0])}, {literal(self.anchor[1].dtype)})")
+                self._store(out, names, source, name)
+        elif floats and attribute_of(self.modules[source[:-1]], source[-1]).is_floating_point():
+            given, dtype = floats[0]
+            text = f"the input is {str(dtype).removeprefix('torch.')}, or gw.load opened the file, "
+            text += "whose .to() moves non-persistent buffers"
+            test = f"self.{MOVES_BUFFERS} or {given}.dtype == {literal(dtype)} or {given}.dtype == {name}.dtype"
+            out.add(f"helpers.guard({test}, {assuming(text)})")
+            self.assumptions.append(text)
+
+    def _read_member(self, out: Lines, names: Names, name: str, source: Path | torch.Tensor, trace: Trace) -> None:
         if isinstance(source, torch.Tensor):
             out.add(f"{name} = self.{self.outside.setdefault(id(source), (f'_outside{len(self.outside)}', source))[0]}")
             return
@@ -79,17 +100,13 @@ class _Builder:
             # Unless the trace is specific to its being set, the value is not read.
             out.add(f"{name} = {name} if {name} is not None else helpers.absent()")
         elif self._is_non_persistent(source):
-            if self.anchor is None:
-                self.assumptions.append(f"the non-persistent buffer {_dotted(source)} is not moved by .to()")
-                return
-            out.add(f"{name} = helpers.follow({name}, {access(self.anchor[0])}, {literal(self.anchor[1].dtype)})")
-            self._store(out, names, source, name)
+            self._follow(out, names, name, source, trace)
 
     def _body(self, out: Lines, names: Names, trace: Trace, returns: str, values: dict[int, str]) -> None:
         params = trace.block.params
         out.add(*(f"{names[params[index]]} = {text}" for index, text in values.items()))
         for param, source in zip(params[len(values) :], trace.members, strict=True):
-            self._read_member(out, names, names[param], source)
+            self._read_member(out, names, names[param], source, trace)
         writer = BlockWriter(out, names, lambda call: self.callees[trace.uses[call].captured])
         writer.refuse_autocast(params)
         writer.nodes(trace.block)
@@ -212,4 +229,5 @@ def trace_model(
     methods = {name: method if name == "forward" else torch.jit.export(method) for name, method in methods.items()}
     root = builder.mirror((), model, methods | reset.methods, {})
     vars(root).update(builder.outside.values(), **reset.attributes)
+    vars(root).update({LAYOUT: reset.layout.as_text(), MOVES_BUFFERS: False})
     return torch.jit.script(root), builder.assumptions
