@@ -12,7 +12,7 @@ from support import Spike, assert_equal, assert_matches, function, rand, recorde
 from torch.utils.flop_counter import FlopCounterMode
 
 import gradwright as gw
-from gradwright._torch_private.nodes import dispatch_modes, hook_installer
+from gradwright._torch_private.nodes import dispatch_modes, hook_installer, running_node
 
 CHANGED = "changed after the compiled forward"
 NEGATED = staticmethod(lambda ctx, grad: -grad)
@@ -92,7 +92,7 @@ def test_a_value_that_a_hook_sets_for_backward_is_noticed(on_the_node):
 
 def test_the_private_apis_of_nodes():
     seen, y = [], rand(2) * 2
-    hook_installer(seen.append)(y.grad_fn)
+    hook_installer(lambda grad: seen.append(running_node()))(y.grad_fn)
     y.sum().backward()
     assert seen == [y.grad_fn] and not dispatch_modes()
     with FlopCounterMode(display=False):

@@ -19,7 +19,7 @@ from ._passes.floats import assumes_floats
 from ._state import MISSING, Snapshot
 from ._torch_private import function_of
 from ._torch_private.functions import base_of
-from ._torch_private.nodes import hook_installer
+from ._torch_private.nodes import hook_installer, running_node
 from ._trees import is_sequence
 
 # From the arguments to the values for the holes, or None if they don't fit.
@@ -274,9 +274,9 @@ def _backward_watch(unchanged: Matcher, captured: Captured, on_change: Callable[
         if unchanged(()) is None:
             on_change()
 
-    def check(node: Any) -> None:
+    def check(grad: Any) -> None:
         # This also runs where only the output's own gradient is wanted, and a pre-hook doesn't.
         if unchanged(()) is None:
-            node.register_prehook(confirm)
+            running_node().register_prehook(confirm)
 
     return on_nodes(hook_installer(check), captured)
