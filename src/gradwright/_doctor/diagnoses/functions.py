@@ -13,7 +13,7 @@ from ..._contract import codes as contract_codes
 from ..._contract.observe import ForwardCall
 from ..._findings.finding import Finding
 from ..._torch_private import autograd as private
-from ..._torch_private import inside_forward
+from ..._torch_private import defines_setup_context, inside_forward
 from .. import codes
 from ..evidence import rewrite, source
 from ..evidence.sites import Site, place, places
@@ -89,15 +89,15 @@ class Functions:
             if id(stamp_of(node)) in direct:
                 stamp, function = direct[id(stamp_of(node))]
                 self.bypassed.add(stamp.stack[0])
-                self._run.ledger.add(_bypassed(function.__name__, stamp.stack[1]), self._run.step, counted=False)
+                self._run.ledger.add(_bypassed(function, stamp.stack[1]), self._run.step, counted=False)
 
 
-def _bypassed(name: str, site: Site) -> Finding:
-    statement = source.statement_at(site)
+def _bypassed(function: Any, site: Site) -> Finding:
+    name, statement = function.__name__, source.statement_at(site)
     calls, edit = statement.calls("forward") if statement else [], None
-    if statement is not None and len(calls) == 1:
-        edit = rewrite.replaced(
-            statement, calls[0], ast.unparse(ast.Call(ast.Name(f"{name}.apply"), calls[0].args[1:], []))
-        )
+    # Without its keywords, the call would silently run with the defaults.
+    if statement is not None and len(calls) == 1 and not calls[0].keywords:
+        args = calls[0].args if defines_setup_context(function) else calls[0].args[1:]
+        edit = rewrite.replaced(statement, calls[0], ast.unparse(ast.Call(ast.Name(f"{name}.apply"), args, [])))
     message = f"{name}.forward is called directly, so autograd differentiates its lines and {name}.backward never runs"
     return codes.BYPASSED(message, site.at(), help=with_code(f"Call {name}.apply.", edit))

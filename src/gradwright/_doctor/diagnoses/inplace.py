@@ -155,6 +155,13 @@ def _inplace_layer(run: Run, write: Write, saver: Node) -> tuple[source.Statemen
     return best[0][1:] if len(best) == 1 and not (line and line.calls(write.operation)) else None
 
 
+def _drops_result(line: source.Statement | None, made: source.Statement) -> bool:
+    """Whether `line` only calls the layer that the statement `made` stores. It is then there for its write."""
+    call = line.node.value if line is not None and isinstance(line.node, ast.Expr) else None
+    names = {source.last_name(store.target) for store in source.stores_in(made)}
+    return isinstance(call, ast.Call) and source.last_name(call.func) in names
+
+
 def _is_state(write: Write) -> bool:
     """Whether the write is to an attribute or under no_grad, where a new tensor wouldn't take the old one's place."""
     statement = source.statement_at(write.site)
@@ -182,11 +189,13 @@ def overwritten(run: Run, backward: Backward, node: Node, tensor: torch.Tensor |
         )
     if layer := _inplace_layer(run, write, node):
         statement, flag = layer
+        dropped = _drops_result(source.statement_at(write.site), statement)
+        advice = "Let it make a new tensor, and use that result." if dropped else "Let it make a new tensor."
         return codes.OVERWRITTEN(
             f"this layer overwrites {name}, {saved}",
             Location(statement.file, flag.lineno),
             related=places(None, write.site.at("it runs here"), where(node, "saved here")),
-            help=with_code("Let it make a new tensor.", rewrite.replaced(statement, flag, "False")),
+            help=with_code(advice, None if dropped else rewrite.replaced(statement, flag, "False")),
         )
     return codes.OVERWRITTEN(
         f"{spelled(write)} overwrites {name}, {saved}",

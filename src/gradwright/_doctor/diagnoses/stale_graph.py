@@ -151,8 +151,12 @@ class StaleGraphs:
         if only_here:
             names = listed([run.training.name_of(leaf) for leaf in only_here])
             return f"Compute that value again in each step. Detaching it would stop the training of {names}."
+        if reset := detaching.own_reset(run, backward.record, holder):
+            return reset
         if store is None:
-            return f"Detach {name} where it is kept from one step to the next."
+            return detaching.advice(
+                run, f"Detach {name}.", backward.record, None, holder, made_at(old), renewed, is_carried=True
+            )
         once = store.statement.function is None or store.statement.function.name in ("__init__", "main", "train")
         once = once and not any(isinstance(node, ast.For | ast.While) for node in store.statement.around)
         if once and any(id(leaf) in owners for leaf in leaves(graph.under([old]))):
@@ -164,10 +168,8 @@ class StaleGraphs:
             return f"{name} is the loss, and still has the last step's in it. Start it from 0 in each step."
         if store.how == "add" and any(h.name == holder.name for h in self._in_use(graph, start) if holder):
             return f"Empty {name} after each backward. If later steps need the old entries, detach those."
-        return with_code(
-            "Keep its value without the graph.",
-            detaching.edit(run, backward.record, store, holder, made_at(old), renewed),
-        )
+        opening = "Keep its value without the graph."
+        return detaching.advice(run, opening, backward.record, store, holder, made_at(old), renewed, is_carried=True)
 
     def _in_use(self, graph: Graph, start: int) -> list[Holder]:
         held = holders.graphs(self._run.look())
@@ -231,15 +233,38 @@ class StaleGraphs:
                 f"retain_graph=True would end in an in-place error, since {stepped[0].title} has changed the weights. "
                 f"If the second loss should train them, compute {name} again after that step. If not, detach it."
             )
+            harmless = self._trains_only_others(backward, old, stepped)
         else:
             others = (first.users or {}).get(sequence_number(old), ())
             own = {sequence_number(other) for other in graph.operations}
             use = next((parting(stack, made_at(old)) for number, stack in others if number not in own), ())
             advice = f"The first loss trains only {stepped[0].title}'s parameters, so give it {name} without the graph."
-        edit = rewrite.with_method(source.statement_at(use[0]), holder.name, "detach()") if use and holder else None
+            # A gradient that hasn't been zeroed since is still to be applied, by another optimizer.
+            owners = run.training.owners()
+            harmless = not any(id(leaf) in owners and leaf.grad is not None and leaf.grad.any() for leaf in shared)
+            if not harmless:
+                advice = (
+                    f"If the first loss should train only {stepped[0].title}'s parameters, give it {name} without the "
+                    "graph. If it should train what comes before too, call backward once, on the sum of the losses."
+                )
+        line = source.statement_at(use[0]) if use else None
+        # In a function that both losses may call, it would cut both.
+        harmless = harmless and line is not None and line.runs_in((*first.stack, *now.stack))
+        edit = rewrite.with_method(line, holder.name, "detach()") if harmless and holder else None
         cause = place(use) or first.at()
         related = places(cause, freed, second, computed)
         return codes.SHARED_GRAPH(message, cause, related=related, help=with_code(advice, edit))
+
+    def _trains_only_others(self, backward: Backward, old: Node, stepped: Sequence[Optimiser]) -> bool:
+        """Whether the second loss has parameters of its own, and nothing goes on to apply it to the shared ones."""
+        own = leaves(backward.graph.under(backward.graph.roots, lambda node: node is old))
+        shared = leaves(backward.graph.under([old]))
+        others = [optimiser for optimiser in self._run.training.optimisers if optimiser not in stepped]
+        if self._trains(stepped, own) or self._trains(others, shared) or not self._trains(others, own):
+            return False
+        names = {optimiser.name.rpartition(".")[2] for optimiser in stepped}
+        steps = (s for s in source.statements(self._run.user.files) if s.calls("step") and any(map(s.mentions, names)))
+        return len(list(steps)) <= len(stepped)
 
     @staticmethod
     def _last_shared(graph: Graph, node: Node, first: Pass) -> Node:

@@ -4,9 +4,11 @@ import ast
 from collections.abc import Collection, Iterable
 
 from .sites import Site, Stack
-from .source import Statement, last_name, statement_at, statements, stores_in
+from .source import Statement, Store, is_graph_free, last_name, statement_at, statements, stores_in
 
 _MOST_STATEMENTS = 200
+# What these store is read under names that their source doesn't show.
+_SETTERS = ("__setattr__", "__setitem__", "__set__")
 
 
 def _readers(statement: Statement, files: Iterable[str]) -> list[Statement]:
@@ -35,4 +37,38 @@ def leads_to(start: Stack, sites: Collection[Site], files: Iterable[str]) -> boo
         reached += [other for other in dict.fromkeys(onwards) if other not in reached][
             : _MOST_STATEMENTS - len(reached)
         ]
+    return False
+
+
+def _uses(store: Store, files: Iterable[str]) -> list[Statement]:
+    """The statements that read what is stored. A local variable is read only in its function."""
+    statement, name = store.statement, last_name(store.target) or ""
+    function = statement.function
+    is_local = isinstance(store.target, ast.Name) and function is not None and store.how in ("assign", "unpack")
+    if is_local and not any(
+        isinstance(node, ast.Global | ast.Nonlocal) for node in ast.walk(function or statement.node)
+    ):
+        return [other for other in statements([statement.file]) if function in other.around and other.reads(name)]
+    return [other for other in statements(files) if other.reads(name)]
+
+
+def may_train(store: Store, in_loss: Collection[Site], files: Iterable[str]) -> bool:
+    """Whether what is stored may be read into a loss: at `in_loss`, by a backward, or by an unseen caller."""
+    home = store.statement.function
+    if home is not None and home.name in _SETTERS:
+        return True
+    reached = _uses(store, files)
+    for statement in reached:
+        if len(reached) > _MOST_STATEMENTS or statement.calls("backward") or any(map(statement.covers, in_loss)):
+            return True
+        kept = [other for other in stores_in(statement) if not is_graph_free(other.value)]
+        onwards = [reader for other in kept for reader in _uses(other, files)]
+        node, function = statement.node, statement.function
+        if isinstance(node, ast.Return) and function is not None and not is_graph_free(node.value):
+            callers = [other for other in statements(files) if other.mentions(function.name)]
+            # Python and torch call these by themselves.
+            if not callers or function.name == "forward" or function.name.startswith("__"):
+                return True
+            onwards += callers
+        reached += [other for other in dict.fromkeys(onwards) if other not in reached]
     return False

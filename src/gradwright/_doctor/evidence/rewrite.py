@@ -5,10 +5,11 @@ import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from .aliases import is_seen_elsewhere
 from .sites import Site
 from .source import Statement, Store, last_name, statement_at
 
-REPLACE, AFTER, BEFORE = "Replace {} with:", "Add after {}:", "Add before {}:"
+REPLACE, AFTER = "Replace {} with:", "Add after {}:"
 _OPERATORS: dict[str, type[ast.operator]] = {"div": ast.Div, "pow": ast.Pow}
 _MODULES = {"torch", "F", "functional", "linalg", "special"}
 # In-place methods whose plain twin gives the same values.
@@ -104,27 +105,36 @@ def _inplace_keywords(statement: Statement) -> list[ast.keyword]:
     return [node for node in statement.expressions() if isinstance(node, ast.keyword) and node.arg == "inplace"]
 
 
-def without_inplace(statement: Statement) -> str | None:
+def _without_inplace(statement: Statement) -> str | None:
     keywords = _inplace_keywords(statement)
-    return replaced(statement, keywords[0].value, "False") if len(keywords) == 1 else None
+    call = next(n for n in statement.expressions() if isinstance(n, ast.Call) and keywords[0] in n.keywords)
+    if len(keywords) > 1 or (call.args and is_seen_elsewhere(statement, call.args[0], rebound=False)):
+        return None
+    return replaced(statement, keywords[0].value, "False")
 
 
 def out_of_place(site: Site | None) -> str | None:
+    """The statement with a new tensor for its write in place, unless something else counts on that write."""
     statement = statement_at(site)
     if statement is None:
         return None
     node = statement.node
     if isinstance(node, ast.AugAssign) and not isinstance(node.target, ast.Subscript):
+        if is_seen_elsewhere(statement, node.target, rebound=True):
+            return None
         return edit(
             REPLACE,
             statement,
             f"{ast.unparse(node.target)} = {ast.unparse(ast.BinOp(node.target, node.op, node.value))}",
         )
     if _inplace_keywords(statement):
-        return None if isinstance(node, ast.Expr) else without_inplace(statement)
+        return None if isinstance(node, ast.Expr) else _without_inplace(statement)
     calls = [call for call in statement.expressions() if isinstance(call, ast.Call)]
     writes = [c for c in calls if (name := last_name(c.func) or "").endswith("_") and not name.endswith("__")]
     if len(writes) != 1 or not isinstance(method := writes[0].func, ast.Attribute) or method.attr in _NO_TWIN:
+        return None
+    written = writes[0].args[0] if last_name(method.value) in _MODULES and writes[0].args else method.value
+    if is_seen_elsewhere(statement, written, rebound=isinstance(node, ast.Expr)):
         return None
     twin = ast.unparse(ast.Call(ast.Attribute(method.value, method.attr[:-1]), writes[0].args, writes[0].keywords))
     if not isinstance(node, ast.Expr):
@@ -169,8 +179,16 @@ def parameter_last(store: Store) -> str | None:
     return replaced(store.statement, store.value, f"{ast.unparse(calls[0].func)}({ast.unparse(inner)})")
 
 
+def _is_whole(node: ast.expr) -> bool:
+    number = getattr(node.operand if isinstance(node, ast.UnaryOp) else node, "value", None)
+    return isinstance(number, int | float) and number % 1 == 0
+
+
 def guarded_operand(site: Site | None, operation: str, index: int, guard: Callable[[str], str]) -> str | None:
     found = operands(site, operation)
     if found is None or index >= len(found[1]) or isinstance(found[1][index], ast.Constant | ast.Starred):
+        return None
+    if operation == "pow" and _is_whole(found[1][-1]):
+        # A whole power is defined for a negative base too, which a guard would flatten.
         return None
     return replaced(found[0], found[1][index], guard(_operand(found[1][index])))

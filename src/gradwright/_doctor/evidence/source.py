@@ -39,6 +39,17 @@ class Statement:
     def function(self) -> ast.FunctionDef | ast.AsyncFunctionDef | None:
         return next((node for node in reversed(self.around) if isinstance(node, _SCOPES)), None)
 
+    @property
+    def loop(self) -> ast.stmt | None:
+        """The innermost loop around it, within its function."""
+        inner = next((n for n in reversed(self.around) if isinstance(n, (ast.For, ast.While, *_SCOPES))), None)
+        return None if isinstance(inner, _SCOPES) else inner
+
+    def runs_in(self, stack: Stack) -> bool:
+        """Whether it belongs to one of the functions, or the module, that `stack` passes through."""
+        others = filter(None, map(statement_at, stack))
+        return any(other.file == self.file and other.function is self.function for other in others)
+
     def covers(self, site: Site) -> bool:
         return site.code.co_filename == self.file and self.node.lineno <= site.line <= self.last_line
 
@@ -53,6 +64,17 @@ class Statement:
 
     def mentions(self, name: str) -> bool:
         return any(last_name(node) == name for node in self.expressions())
+
+    def reads(self, name: str) -> bool:
+        """Whether it uses the value of a variable or attribute. A method of that name doesn't count."""
+        nodes = list(self.expressions())
+        # As in `getattr(self, "state")`.
+        if any(isinstance(node, ast.Constant) and node.value == name for node in nodes):
+            return True
+        called = [node.func for node in nodes if isinstance(node, ast.Call)]
+        updated = self.node.target if isinstance(self.node, ast.AugAssign) else None
+        named = (node for node in nodes if last_name(node) == name and node not in called)
+        return any(isinstance(getattr(node, "ctx", None), ast.Load) or node is updated for node in named)
 
     def calls(self, *names: str) -> list[ast.Call]:
         return [node for node in self.expressions() if isinstance(node, ast.Call) and last_name(node.func) in names]
@@ -194,13 +216,13 @@ def stores_in(statement: Statement) -> Iterator[Store]:
             yield Store(statement, target, call.args[0], "write")
 
 
-def _graph_free(value: ast.expr | None) -> bool:
+def is_graph_free(value: ast.expr | None) -> bool:
     if isinstance(value, ast.Tuple | ast.List | ast.Dict):
-        return all(map(_graph_free, value.values if isinstance(value, ast.Dict) else value.elts))
+        return all(map(is_graph_free, value.values if isinstance(value, ast.Dict) else value.elts))
     if isinstance(value, ast.ListComp | ast.GeneratorExp | ast.DictComp):
-        return _graph_free(value.value if isinstance(value, ast.DictComp) else value.elt)
+        return is_graph_free(value.value if isinstance(value, ast.DictComp) else value.elt)
     if isinstance(value, ast.Call) and last_name(value.func) == "tuple" and value.args:
-        return _graph_free(value.args[0])
+        return is_graph_free(value.args[0])
     if isinstance(value, ast.Call):
         # `float(x)` has no graph, and `x.float()` has.
         name = last_name(value.func)
@@ -234,7 +256,7 @@ def store_of(
         same_file = [site.line for site in made_at if site.code.co_filename == statement.file]
         after = min((statement.node.lineno - line for line in same_file if statement.node.lineno >= line), default=1e6)
         return (
-            not (with_graph and _graph_free(store.value)),
+            not (with_graph and is_graph_free(store.value)),
             any(map(statement.covers, made_at)),
             with_graph and (function is None or function.name != "__init__"),
             (with_graph or growing) and bool(holder.keys) == (store.depth > 0),

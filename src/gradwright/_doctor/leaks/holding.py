@@ -13,13 +13,12 @@ from ..._torch_private import autograd as private
 from ..._torch_private.autograd import Node
 from .. import codes
 from ..diagnoses import detaching
-from ..evidence import holders, rewrite, source
+from ..evidence import holders, source
 from ..evidence.graph import Graph, children
 from ..evidence.holders import Holder
 from ..evidence.sites import Stack, place, places
 from ..probes.stamps import made_at, stamp_of, step_of
 from ..run import Backward, Run
-from ..wording import with_code
 
 
 def old_steps(run: Run, nodes: Iterable[Node]) -> set[int]:
@@ -41,16 +40,18 @@ def finding_for(run: Run, holder: Holder, node: Node, what: str, backward: Backw
     advice = "Keep the value without its graph: .detach(), or .item() for a number."
     if _has_saved(node) and not run.retaining:
         advice += " If no backward is to run through it, torch.no_grad() would save the memory too."
-    edit = store and rewrite.detached(store, holder.keys)
-    if store and backward:
-        fresh = (n for n in backward.graph.operations if step_of(n) == run.step)
-        edit = detaching.edit(run, backward.record, store, holder, made, set(map(made_at, fresh)))
+    fresh = {made_at(n) for n in backward.graph.operations if step_of(n) == run.step} if backward else set()
+    record = backward.record if backward else None
+    # State that this backward runs through, under retain_graph.
+    graph = backward.graph if backward else Graph([])
+    is_carried = node in graph.children and bool(old_steps(run, graph.under([node])))
+    reset = detaching.own_reset(run, record, holder) if record is not None and is_carried else None
     computed = place(made, "it is computed here") if store and made and not store.statement.covers(made[0]) else None
     return codes.HELD_GRAPHS(
         f"`{store.name if store else holder.base}` {what}",
         cause,
         related=places(cause, computed),
-        help=with_code(advice, edit),
+        help=reset or detaching.advice(run, advice, record, store, holder, made, fresh, is_carried=is_carried),
     )
 
 
