@@ -133,7 +133,10 @@ def wears_out(scale):
 
 
 def assumes_a_layout(scale):
-    return saving(lambda x: scale * x.relu(), lambda g, x: scale * g * (x.as_strided(x.shape, (x.shape[1], 1)) > 0))
+    def backward(g, x):
+        return scale * 2 * g * x.as_strided(x.shape, (x.shape[1], 1)).relu()
+
+    return saving(lambda x: scale * x.relu().square(), backward)
 
 
 @pytest.mark.parametrize(("make", "code"), [(keeps_state, "GW208"), (wears_out, "GW207"), (assumes_a_layout, "GW213")])

@@ -266,6 +266,18 @@ def test_the_table_leaves_the_model_as_it_was():
     assert {"double backward: yes", "forward mode: yes", "autocast: yes"} <= works
 
 
+def test_the_parameters_of_batch_norm():
+    net = nn.Sequential(nn.BatchNorm1d(3), nn.Tanh())
+    assert gw.check(recompute(), (net, rand(6, 3), *net.parameters())).ok
+
+
+def test_a_lazy_module_is_refused_and_still_works():
+    layer = nn.LazyLinear(3)
+    with pytest.raises(gw.GradwrightError, match="lazy module"):
+        gw.check(recompute(), (layer, rand(2, 4)))
+    assert layer(rand(2, 4)).shape == (2, 3)
+
+
 def test_inside_autocast():
     layer = nn.Linear(3, 3)
     with torch.autocast("cpu"):

@@ -13,6 +13,8 @@ import torch
 
 from .._capture.world import is_library
 from .._contract.observe import ForwardCall, observing
+from .._findings.codes import USAGE
+from .._findings.errors import GradwrightError
 from .._findings.finding import Finding
 from .._state import Slot, Snapshot, TensorBackup, is_own_generator, neutral_context
 from .._trees import leaves
@@ -56,6 +58,10 @@ class State:
         self.surroundings.add(self._snapshot.objects())
         # The tensors among the arguments are copied, so they are in the surroundings only if something else holds them.
         self._snapshot.add(args)
+        if any(map(torch.nn.parameter.is_lazy, self._snapshot.tensors)):
+            # Its first run could not be undone.
+            message = f"{function.__name__} can reach a lazy module that has no weights yet"
+            raise GradwrightError(USAGE(message, help="Run that module once before the check."))
         self._backups = [TensorBackup(tensor) for tensor in self._snapshot.tensors if is_initialised(tensor)]
         generators = [Slot(value) for value in self._snapshot.objects() if is_own_generator(value)]
         self._generators = [(slot, slot.read()) for slot in generators]

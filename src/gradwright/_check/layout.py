@@ -64,10 +64,12 @@ def _inputs(subject: Subject, cotangents: Gradients, expected: Gradients | None)
 
         return _trouble(lambda: _run(subject, cotangents, arrange), expected)
 
-    for word, change in (("transposed", _transposed), ("a strided slice", _with_gaps)):
-        if trouble := attempt(tensors, change):
-            alone = ((i, found) for i in tensors if (found := attempt([i], change)))
-            position, (what, line) = next(alone, (tensors[0], trouble))
+    # A module's parameter is never a slice with gaps, and PyTorch's own batch norm counts on that.
+    sliced = [i for i in tensors if i not in subject.ties.reached_slots()]
+    for word, change, chosen in (("transposed", _transposed, tensors), ("a strided slice", _with_gaps, sliced)):
+        if trouble := attempt(chosen, change):
+            alone = ((i, found) for i in chosen if (found := attempt([i], change)))
+            position, (what, line) = next(alone, ((chosen or tensors)[0], trouble))
             name = subject.argument_names[position]
             yield codes.LAYOUT(
                 f"{subject.name} {what} when {name} is not contiguous, but {word}",
