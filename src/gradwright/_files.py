@@ -125,7 +125,9 @@ def load(path: str | os.PathLike[str], device: torch.device | str | None = None)
         load_calls(archive.python)
     try:
         model = _guarded(data, archive, device)
-    except (RuntimeError, ValueError, AssertionError) as error:
+    except GradwrightError:
+        raise
+    except Exception as error:
         advice = "Check the device, and that any other package whose operators it uses is imported."
         raise GradwrightError(codes.FILE(f"torch can't load {source}: {summary(error)}", help=advice)) from error
     if archive.record is not None:

@@ -1,6 +1,8 @@
 """`gradwright inspect`."""
 
 import argparse
+import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -15,4 +17,8 @@ def _run(options: argparse.Namespace) -> None:
     from .._inspect import describe_file
 
     for line in describe_file(options.file):
-        print(line)
+        try:
+            print(line, flush=True)
+        except BrokenPipeError:
+            # The reader has seen enough, as `head` does. The checks go on, for the exit status.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

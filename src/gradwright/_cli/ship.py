@@ -31,12 +31,14 @@ def add_to(commands: Any) -> None:
 
 
 def _run(options: argparse.Namespace) -> None:
+    from .._conversion.arguments import check_options
     from .._files import target_path
     from .._ship import ship
 
-    target_path(options.out)
-    model, inputs = build(options.target, _RETURNS)
     settings = {"backend": options.backend, "order": options.order, "vjp": options.vjp, "state": options.state}
+    target_path(options.out)
+    check_options(**settings)
+    model, inputs = build(options.target, _RETURNS)
     try:
         with progress():
             shipment = ship(model, inputs, options.out, **settings)

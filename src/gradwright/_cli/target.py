@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import importlib.util
+import os
 import sys
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
@@ -40,7 +41,7 @@ def _import(place: str, returns: str) -> Any:
                 raise _usage(f"there is no module {place}", returns) from None
             raise
     path = Path(place).absolute()
-    if not path.is_file():
+    if not os.path.isfile(path):
         raise _usage(f"there is no file {place}", returns)
     sys.path.insert(0, str(path.parent))
     name = path.stem if path.stem.isidentifier() and path.stem not in sys.modules else STAND_IN

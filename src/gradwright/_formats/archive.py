@@ -2,10 +2,12 @@
 
 import io
 import json
+import pickletools
 import re
 import weakref
 import zipfile
 import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -39,6 +41,25 @@ class Archive:
     hashes: dict[str, str] | None = None
 
 
+def _needed(archive: zipfile.ZipFile, members: dict[str, str]) -> Iterator[str]:
+    """The members that PyTorch will look for. The pickles are only scanned."""
+    if "models/model.json" in members:
+        yield "archive_format"
+        for kind in ("weights", "constants"):
+            if (index := f"data/{kind}/model_{kind}_config.json") in members:
+                entries = json.loads(archive.read(members[index]))["config"].values()
+                yield from (f"data/{kind}/{entry['path_name']}" for entry in entries)
+            elif f"data/{kind}/model.pt" not in members:
+                yield index
+        return
+    for kind in ("data", "constants"):
+        yield f"{kind}.pkl"
+        if f"{kind}.pkl" in members:
+            steps = pickletools.genops(archive.read(members[f"{kind}.pkl"]))
+            storages = sum(step.name == "BINPERSID" for step, _, _ in steps)
+            yield from (f"{kind}/{number}" for number in range(storages))
+
+
 def read_archive(data: bytes, path: Path) -> Archive:
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
@@ -49,8 +70,12 @@ def read_archive(data: bytes, path: Path) -> Archive:
             # PyTorch doesn't compare the checksums, and would load damaged weights.
             if damaged := archive.testzip():
                 raise ValueError(f"the checksum of {damaged!r} is wrong")
-        if not code:
-            raise ValueError("it holds no model" + ", only what torch.save wrote" * ("data.pkl" in members))
+            if not code:
+                raise ValueError(
+                    "it holds only what torch.save wrote" if "data.pkl" in members else "it holds no model"
+                )
+            if missing := [name for name in _needed(archive, members) if name not in members]:
+                raise ValueError(f"it lacks {missing[0]!r}")
         newer = any(extra is not None and extra["format"] > FORMAT for extra in (record, hashed))
         hashes = None if hashed is None or newer else dict(hashed["sha256"])
     except _DAMAGE as error:

@@ -3,19 +3,18 @@
 import contextlib
 import hashlib
 import json
-import re
 import string
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from .._backends.native import loading
+from .._backends.native import build, cache, loading
 from .._backends.native.build import BuildFailed
 from .._backends.native.library import FUNCTION_FLAGS, RUNTIME_FLAGS, Library, Runtime, target
 from .._findings import codes
 from .._findings.errors import GradwrightError
-from .manifest import FORMAT, MANIFEST, entry_for, folder_of, read_manifest
+from .manifest import FORMAT, MANIFEST, damage_to_libraries, entry_for, folder_of, read_manifest, read_sources
 
 
 def _sha256(data: bytes) -> str:
@@ -74,24 +73,38 @@ def contents(operators: Iterable[str]) -> dict[str, bytes]:
     return {**files, MANIFEST: json.dumps(manifest, indent=2).encode()}
 
 
-def _intact(folder: Path, expected: Mapping[str, str], name: str) -> bytes | None:
-    with contextlib.suppress(OSError):
-        data = (folder / name).read_bytes()
-        if _sha256(data) == expected.get(name):
-            return data
-    return None
-
-
 def _unusable(folder: Path, expected: Mapping[str, str], entry: dict[str, Any]) -> str | None:
     """Why the entry's libraries must not be loaded, if so."""
     if entry["built_for"] != target():
         return f"{folder} was built for {entry['built_for']}"
-    for name in (entry["runtime_library"], entry["library"]):
-        if _intact(folder, expected, name) is None:
-            return f"{folder / name} is missing, damaged, or not the library that the model was saved with"
-        if not (folder / name).resolve().is_relative_to(folder.resolve()):
-            return f"{folder / name} is a link that leads out of the folder"
-    return None
+    return damage_to_libraries(folder, expected, entry)
+
+
+def _library(model: Path, expected: Mapping[str, str], entry: dict[str, Any]) -> Library:
+    (_, source), *runtime = read_sources(model, expected, entry)
+    return Library(entry["name"], source, Runtime(tuple(runtime)))
+
+
+@contextlib.contextmanager
+def _rebuilding(reason: str | None) -> Iterator[None]:
+    """A build that fails says why it was needed."""
+    try:
+        yield
+    except BuildFailed as failure:
+        if reason is None:
+            raise
+        (finding,) = failure.findings
+        raise BuildFailed(replace(finding, message=f"{reason}, and can't be built again: {finding.message}")) from None
+
+
+def check_buildable(model: Path, expected: Mapping[str, str], entry: dict[str, Any]) -> str | None:
+    """Why `load_operators` would build the entry's libraries anew, if so. Raises if it couldn't. It builds nothing."""
+    library, reason = _library(model, expected, entry), _unusable(folder_of(model), expected, entry)
+    cached = {path.name for path, _ in cache.entries()}
+    if reason and not {library.file_name, library.runtime.file_name} <= cached:
+        with _rebuilding(reason):
+            build._compiler()
+    return reason
 
 
 def load_operators(model: Path, operators: Iterable[str], saved_with: Mapping[str, str] | None) -> None:
@@ -103,20 +116,7 @@ def load_operators(model: Path, operators: Iterable[str], saved_with: Mapping[st
     manifest = read_manifest(model)
     expected = manifest["sha256"] if saved_with is None else saved_with
     for operator in operators:
-        entry, texts = entry_for(manifest, operator, model), []
-        for name in (entry["source"], *entry["runtime_sources"]):
-            if (data := _intact(folder, expected, name)) is None:
-                message = f"{folder / name} is missing, damaged, or not the file that {model.name} was saved with"
-                raise GradwrightError(codes.FILE(message, help="Copy the model and its folder again."))
-            texts.append((re.sub(".*/", "", name), data.decode(errors="replace")))
-        library = Library(operator, texts[0][1], Runtime(tuple(texts[1:])))
-        reason = _unusable(folder, expected, entry)
-        try:
+        entry = entry_for(manifest, operator, model)
+        library, reason = _library(model, expected, entry), _unusable(folder, expected, entry)
+        with _rebuilding(reason):
             loading.load(library, None if reason else (folder / entry["runtime_library"], folder / entry["library"]))
-        except BuildFailed as failure:
-            if reason is None:
-                raise
-            (finding,) = failure.findings
-            raise BuildFailed(
-                replace(finding, message=f"{reason}, and can't be built again: {finding.message}")
-            ) from None

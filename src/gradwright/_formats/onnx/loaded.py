@@ -6,26 +6,14 @@ from typing import Any
 import torch
 
 from ..._findings import codes
-from ..._findings.errors import GradwrightError, summary
+from ..._findings.errors import GradwrightError
 from ..._state import MISSING
 from ..archive import RECORD, record_from
 from ..loaded.guards import Place
 from ..loaded.layout import LAYOUT, Layout, ModuleLayout, read_layout
 from . import extra
 from .integrity import check_intact
-
-
-def _session(path: Path) -> Any:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    # It would log each error that it raises.
-    options.log_severity_level = 4
-    try:
-        return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
-    except Exception as error:
-        advice = "Check the path, and that any file of weights is beside it."
-        raise GradwrightError(codes.FILE(f"ONNX Runtime can't load {path}: {summary(error)}", help=advice)) from None
+from .session import open_session
 
 
 class LoadedOnnx:
@@ -43,7 +31,7 @@ class LoadedOnnx:
             advice = "Open it with onnxruntime.InferenceSession, and the provider for that device."
             raise GradwrightError(codes.USAGE("gw.load runs an ONNX file on the CPU only", help=advice))
         check_intact(path)
-        session = _session(path)
+        session = open_session(path)
         try:
             entries = session.get_modelmeta().custom_metadata_map
             names = [given.name for given in session.get_inputs()]
