@@ -7,13 +7,18 @@ import torch
 from ._trees import tensors_in
 
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 4e-2}
+_PART = 1 << 18
+
+
+def _parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """All the elements, in pieces whose temporaries cost no memory to speak of."""
+    return tensor.detach().to_dense().reshape(-1).split(_PART)
 
 
 def _magnitude(tensor: torch.Tensor) -> float:
-    if tensor.is_meta or not (tensor.is_floating_point() or tensor.is_complex()):
+    if tensor.is_meta or not tensor.numel() or not (tensor.is_floating_point() or tensor.is_complex()):
         return 0.0
-    finite = tensor.detach().to_dense().abs().nan_to_num(0.0, 0.0)
-    return float(finite.max()) if finite.numel() else 0.0
+    return max(float(part.abs().nan_to_num(0.0, 0.0).max()) for part in _parts(tensor))
 
 
 def _tensors_differ(actual: torch.Tensor, expected: torch.Tensor, largest: float) -> str | None:
@@ -23,17 +28,16 @@ def _tensors_differ(actual: torch.Tensor, expected: torch.Tensor, largest: float
     if expected.is_meta or torch.equal(actual, expected):
         return None
     tolerance = _TOLERANCES.get(expected.real.dtype)
-    if tolerance is None:
-        wrong = actual != expected
-    else:
-        # A sum that cancels keeps the rounding error of its terms. So small elements borrow some slack from the
-        # largest, and a gradient that is nothing but rounding error from the largest beside it.
-        slack = tolerance * (_magnitude(expected) / 10 + largest / 100)
-        wrong = ~torch.isclose(actual, expected, rtol=tolerance, atol=slack, equal_nan=True)
-    if not wrong.any():
-        return None
-    first = f"{actual[wrong][0].item():.6g} instead of {expected[wrong][0].item():.6g}"
-    return f"{int(wrong.sum())} of {wrong.numel()} elements differ, such as {first}"
+    # A sum that cancels keeps the rounding error of its terms. So small elements borrow some slack from the largest,
+    # and a gradient that is nothing but rounding error from the largest beside it.
+    slack = tolerance * (_magnitude(expected) / 10 + largest / 100) if tolerance else 0.0
+    count, first = 0, ""
+    for got, wanted in zip(_parts(actual), _parts(expected), strict=True):
+        wrong = ~torch.isclose(got, wanted, tolerance, slack, equal_nan=True) if tolerance else got != wanted
+        if wrong.any():
+            count += int(wrong.sum())
+            first = first or f"{got[wrong][0].item():.6g} instead of {wanted[wrong][0].item():.6g}"
+    return f"{count} of {expected.numel()} elements differ, such as {first}" if count else None
 
 
 def difference(actual: Any, expected: Any, path: str = "", largest: float = 0.0) -> str | None:

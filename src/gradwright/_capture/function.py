@@ -1,7 +1,6 @@
 """Captures a Function: one program for each way that it treats `requires_grad`, each checked against eager."""
 
 import contextlib
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,17 +12,19 @@ from .._findings import codes
 from .._findings.errors import Unsupported, summary
 from .._findings.finding import Finding, defined_at
 from .._ir import interpret
-from .._ir.graph import Depends, Kind
+from .._ir.graph import Depends
 from .._ir.program import Program
 from .._ir.text import program_text
 from .._late import REFUSAL, has_late
 from .._passes.dead_code import prune_program
-from .._state import MISSING, neutral_context, preserved, random_state_preserved
+from .._state import MISSING, neutral_context, random_state_preserved
 from .attempts import settled
+from .cross_check import can_arrange, observe
 from .function_recording import FunctionRecording, Request
+from .identities import FoundSameTensor, Identities
 from .policy import Policy
 from .recorder import Refused
-from .signature import can_require_grad, example_copy, fill, holes, template_key
+from .signature import can_require_grad, fill, template_key
 from .transparency import is_transparent
 from .world import Read
 
@@ -39,7 +40,7 @@ class Captured:
     template: tuple[Any, ...]
     # The first whose `needs` hold applies.
     programs: tuple[Program, ...] = ()
-    lifted: list[torch.Tensor] = field(default_factory=list)
+    identities: Identities = field(default_factory=Identities)
     output_template: Any = MISSING
     reads: list[Read] = field(default_factory=list)
     late_reads: list[Read] = field(default_factory=list)
@@ -52,6 +53,10 @@ class Captured:
     ran_unseen: bool = False
     # Whether every program saves the tensors that the Function saves, so that one can recompute them for the other.
     saves_alike: bool = True
+
+    @property
+    def lifted(self) -> list[torch.Tensor]:
+        return self.identities.lifted
 
     @property
     def replaceable(self) -> set[int]:
@@ -111,7 +116,10 @@ class _Capture:
     def run(self) -> Captured:
         while True:
             count = len(self.captured.lifted)
-            programs, complete = self._explore()
+            try:
+                programs, complete = self._explore()
+            except FoundSameTensor:
+                continue
             # Every program takes the same inputs, so one that finds a new tensor outdates those before it.
             if len(programs) == 1 or len(self.captured.lifted) == count:
                 break
@@ -154,7 +162,7 @@ class _Capture:
         return text(general) == text(special)
 
     def _record(self, flags: dict[int, bool]) -> Program:
-        self.recording = FunctionRecording(self.request, self.policy, flags, self.captured.lifted, self._prove)
+        self.recording = FunctionRecording(self.request, self.policy, flags, self.captured.identities, self._prove)
         return self.recording.record()
 
     def _prove(self, function: Any, template: tuple[Any, ...], examples: list[Any]) -> list[Read] | None:
@@ -166,7 +174,7 @@ class _Capture:
             self.proofs[key] = None
             with contextlib.suppress(FunctionRefused, _Diverged), _neutral(), private.intercept_apply(None):
                 inner = _Capture(Request(function, template, examples), Policy(), self.assumed | {key}).run()
-                if not inner.lifted and all(map(is_transparent, inner.programs)):
+                if not inner.identities.outside and all(map(is_transparent, inner.programs)):
                     self.proofs[key] = inner.reads
         return self.proofs.get(key)
 
@@ -205,12 +213,14 @@ class _Capture:
     def _with_calls(self, program: Program, flags: dict[int, bool]) -> Program | None:
         def programs_of(function: Any, template: tuple[Any, ...], examples: list[Any]) -> tuple[Any, Any]:
             inner = capture_function(Request(function, template, examples))
-            if inner.lifted:
+            if inner.identities.outside:
                 raise Refused
             return inner.programs, inner.output_template
 
         def record() -> Program:
-            recording = FunctionRecording(self.request, policy, flags, list(self.captured.lifted), self._prove)
+            identities = self.captured.identities
+            own = replace(identities, lifted=[*identities.lifted], shared={**identities.shared})
+            recording = FunctionRecording(self.request, policy, flags, own, self._prove)
             recording.programs_of = programs_of
             twin = recording.record()
             if recording.recorder.findings or recording.backward_error:
@@ -221,7 +231,7 @@ class _Capture:
         try:
             with random_state_preserved():
                 twin = settled(policy, record)
-        except (Exception, Refused):
+        except (Exception, Refused, FoundSameTensor):
             return None
         fits = len(twin.inputs) == len(program.inputs) and set(twin.needs) <= set(program.needs)
         return twin if fits and not twin.nested_call else None
@@ -230,8 +240,12 @@ class _Capture:
         request, captured = self.request, self.captured
         name, where = request.function.__name__, defined_at(request.function.forward)
         apply = private.stock_apply(request.function)
+        if not can_arrange(flags, captured.identities) and program is not None and failure is None:
+            return program
         try:
-            expected = self._observe(lambda values: apply(*fill(request.template, values)), flags)
+            expected = observe(
+                lambda values: apply(*fill(request.template, values)), request, flags, captured.identities
+            )
         except Exception as error:
             at = getattr(failure, "raised_at", where)
             raise FunctionRefused(codes.EAGER_FAILS(f"{name} fails in eager: {summary(error)}", at)) from error
@@ -244,44 +258,9 @@ class _Capture:
             return fill(captured.output_template, interpret.apply(program, [*values, *captured.lifted]))
 
         try:
-            problem = difference(self._observe(recorded, flags), expected)
+            problem = difference(observe(recorded, request, flags, captured.identities), expected)
         except Exception as error:
             problem = summary(error)
         if problem:
             raise _Diverged(codes.MISMATCH(f"the recording of {name} differs from eager in {problem}", where))
         return program
-
-    def _observe(self, run: Callable[[list[Any]], Any], flags: dict[int, bool]) -> dict[str, Any]:
-        request, values, sources = self.request, list(self.request.examples), []
-        for hole in holes(request.template):
-            if hole.kind is Kind.TENSOR:
-                leaf = example_copy(values[hole.index], flags.get(hole.index, False))
-                values[hole.index] = leaf.clone() if leaf.requires_grad else leaf
-                sources += [leaf] * leaf.requires_grad
-            elif hole.kind is Kind.INTS:
-                values[hole.index] = torch.Size(values[hole.index])
-        with preserved(self.captured.lifted):
-            output = run(values)
-            outputs = output if isinstance(output, tuple) else (output,)
-            seen = {"outputs": _copies(outputs), "arguments": _copies([*values, *self.captured.lifted])}
-            return {
-                **seen,
-                "gradients": _gradients([o for o in outputs if getattr(o, "requires_grad", False)], sources),
-            }
-
-
-def _copies(values: Sequence[Any]) -> list[Any]:
-    return [value.detach().clone() if isinstance(value, torch.Tensor) else value for value in values]
-
-
-def _gradients(outputs: list[torch.Tensor], sources: list[torch.Tensor]) -> Any:
-    if not outputs:
-        return None
-    generator = torch.Generator().manual_seed(0)
-    # Passing the weights to autograd as `grad_outputs` would import SymPy, which takes longer than all of capture.
-    wide = [output.float() if output.itemsize == 1 else output for output in outputs]
-    terms = [(output * torch.randn(output.shape, generator=generator).to(output)).sum().real for output in wide]
-    try:
-        return torch.autograd.grad(terms, sources, allow_unused=True)
-    except Exception:
-        return "raises"

@@ -19,6 +19,7 @@ from .._passes.dead_code import prune, prune_program
 from .._state import MISSING, Snapshot
 from .._trees import is_sequence, leaves
 from .context import Context, Needs
+from .identities import Identities
 from .members import identity
 from .nested import NestedCalls, Prover, several
 from .nested import backward_of as backward_of
@@ -53,6 +54,13 @@ class Request:
     attributes: frozenset[str] = frozenset()
     # Whether the programs may be lowered for second derivatives.
     twice: bool = False
+    # The caller's own tensors, where `examples` has copies of them.
+    originals: Sequence[Any] | None = None
+
+    @property
+    def arguments(self) -> Sequence[Any]:
+        """What the caller has passed for each hole."""
+        return self.examples if self.originals is None else self.originals
 
     @property
     def tracked(self) -> list[int]:
@@ -73,9 +81,12 @@ def _changeable(arg: Any) -> list[Any]:
 class _FunctionRecorder(Recorder):
     tape: Tape
 
-    def __init__(self, policy: Policy, world: World, flags: dict[int, bool], lifted: list[torch.Tensor]) -> None:
+    def __init__(
+        self, policy: Policy, world: World, flags: dict[int, bool], identities: Identities, arguments: Sequence[Any]
+    ) -> None:
         super().__init__(policy)
-        self.world, self.flags, self.lifted = world, flags, lifted
+        self.world, self.flags, self.identities, self.arguments = world, flags, identities, arguments
+        self.lifted = identities.lifted
         self.forward = self.scopes[0]
         # The attributes that the user's tensors have and our copies don't, and those that were asked for in vain.
         self.attributes: frozenset[str] = frozenset()
@@ -108,8 +119,22 @@ class _FunctionRecorder(Recorder):
     def lift(self, tensor: torch.Tensor) -> Value | None:
         if tensor not in self.world or not is_ordinary(tensor):
             return None
+        self.identities.note_reached(tensor, self.arguments, self.world)
         self.lifted.append(tensor)
         return self.add_lifted(tensor)
+
+    def differentiate_by(self, tensors: Sequence[torch.Tensor]) -> None:
+        if any(self.origin(self.arg(tensor)) in self.forward.block.params for tensor in tensors):
+            self.identities.note_differentiated(self.arguments)
+
+    def held_as(self, index: int, copy: torch.Tensor, earlier: Sequence[Any]) -> Any:
+        """What the Function gets for a tensor argument, which is `copy` in the recording."""
+        if index in self.identities.repeats:
+            return earlier[self.identities.repeats[index]]
+        tensor = self.identities.shared.get(index, copy)
+        if self.known_value(tensor) is None:
+            self.bind(tensor, self.arg(copy))
+        return tensor
 
     def residual(self, value: Value, *, saved: bool) -> Any:
         param = Value(value.kind, value.depends, value.name)
@@ -128,12 +153,12 @@ class _FunctionRecorder(Recorder):
     def check_local(self, value: Value) -> None:
         """`backward()` has reached `value`. Beyond the Function's own leaves, it would add to others' `.grad`."""
         inputs = self.forward.block.params
-        if value.kind is not Kind.TENSOR or not can_require_grad(self.examples[value]):
+        if value.dtype is None or not (value.dtype.is_floating_point or value.dtype.is_complex):
             return
         if value in inputs and inputs.index(value) in self.flags:
             outside = self.read_flag(inputs.index(value))
         elif value in inputs:
-            source = next((tensor for tensor in self.lifted if self.known_value(tensor) is value), None)
+            source = next((tensor for tensor in self.identities.outside if self.known_value(tensor) is value), None)
             may_train = source is None or isinstance(source, torch.nn.Parameter) or source.requires_grad
             outside = may_train and bool(self.fact("requires_grad", self.examples[value]))
         else:
@@ -173,15 +198,15 @@ class _FunctionRecorder(Recorder):
 
 
 class FunctionRecording(NestedCalls):
-    """Records `request` with these `requires_grad` flags. Tensors read from outside are appended to `lifted`."""
+    """Records `request` with these `requires_grad` flags. It adds what it finds out to `identities`."""
 
     recorder: _FunctionRecorder
 
     def __init__(
-        self, request: Request, policy: Policy, flags: dict[int, bool], lifted: list[torch.Tensor], prove: Prover
+        self, request: Request, policy: Policy, flags: dict[int, bool], identities: Identities, prove: Prover
     ) -> None:
         world = World()
-        super().__init__(_FunctionRecorder(policy, world, flags, lifted), world)
+        super().__init__(_FunctionRecorder(policy, world, flags, identities, request.arguments), world)
         self.request, self.recorder.attributes = request, request.attributes
         self.suspect = defined_at(request.function.forward)
         self.prove = prove
@@ -213,7 +238,7 @@ class FunctionRecording(NestedCalls):
         skip = 0 if private.defines_setup_context(request.function) else 1
         parameters = list(inspect.signature(request.function.forward).parameters.values())[skip:]
         names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-        holders = []
+        holders: list[Any] = []
         for position, arg in enumerate(request.template):
             for hole in holes(arg):
                 example, name = request.examples[hole.index], names[position] if position < len(names) else "argument"
@@ -226,7 +251,8 @@ class FunctionRecording(NestedCalls):
                     example = float(example)
                 elif hole.kind is Kind.DEVICE:
                     example = torch.device(str(example))
-                holders.append(recorder.parameter(Value(hole.kind, depends, name), example))
+                holder = recorder.parameter(Value(hole.kind, depends, name), example)
+                holders.append(recorder.held_as(hole.index, holder, holders) if hole.kind is Kind.TENSOR else holder)
         for tensor in recorder.lifted:
             recorder.add_lifted(tensor)
         args: tuple[Any, ...] = fill(request.template, concrete(holders) if recorder.policy.concrete else holders)
@@ -304,6 +330,8 @@ class FunctionRecording(NestedCalls):
             nested_call=self.nested_call,
             notes=tuple(dict.fromkeys(recorder.notes)),
         )
+        # The examples are as large as the user's tensors, and the cycles that hold this object would keep them.
+        recorder.examples.clear()
         return prune_program(program)
 
     def _note_late_reads(self, args: tuple[Any, ...], kept: Snapshot, start: int) -> None:

@@ -236,7 +236,7 @@ class ModelRecording(Interpreter):
         template = argument_template(_settled(given), self._kind_of, holders)
         examples = [recorder.example(holder) for holder in holders]
         try:
-            use = self._capture(function, template, examples, own_attributes(holders))
+            use = self._capture(function, template, examples, holders)
         except FunctionRefused as refusal:
             self.trace.function_findings += refusal.findings
             recorder.findings += refusal.findings
@@ -263,9 +263,8 @@ class ModelRecording(Interpreter):
             return leaf.value.kind
         return Kind.DEVICE if type(leaf) is torch.device and self.recorder.known_value(leaf) is not None else None
 
-    def _capture(
-        self, function: Any, template: tuple[Any, ...], examples: list[Any], attributes: frozenset[str]
-    ) -> Use:
+    def _capture(self, function: Any, template: tuple[Any, ...], examples: list[Any], holders: list[Any]) -> Use:
+        attributes = own_attributes(holders)
         paths = [*self.knowledge.states, *self.knowledge.tuples]
         state = frozenset((identity(self.modules[path[:-1]]), path[-1]) for path in paths)
         known = self.knowledge.functions.setdefault((function, template_key(template), len(state), attributes), [])
@@ -274,12 +273,16 @@ class ModelRecording(Interpreter):
             if level < Depends.DATA and specifics(use.examples, level) == specifics(examples, level):
                 return use
         use = Use(
-            self.knowledge.capture(Request(function, template, examples, state, attributes, twice=True)),
+            self.knowledge.capture(
+                Request(function, template, examples, state, attributes, twice=True, originals=holders)
+            ),
             list(map(outline, examples)),
         )
         # An object that the model has just made may be changed before the next call, and so may what it holds.
         lasting = all(is_plain(leaf) or leaf in self.world.snapshot for leaf in leaves(template))
-        if lasting and not use.captured.lifted:
+        identities = use.captured.identities
+        follows_mode = any(read.name == "training" for read in use.captured.reads)
+        if lasting and not (identities.outside or identities.matter or follows_mode):
             known.append(use)
         return use
 

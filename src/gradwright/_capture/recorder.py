@@ -1,7 +1,7 @@
 """Appends nodes to the IR, and runs each on the example as it goes."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +17,7 @@ from .._passes.aliases import overwritten_inputs
 from .._state import TensorBackup
 from .._torch_private import Overload, schema
 from .._trees import is_sequence
+from .examples import Examples
 from .policy import Policy, Site
 from .sequences import SymList, SymSeq
 from .symbols import Maybe, Sym, Symbolic, plain_number
@@ -74,9 +75,8 @@ class Recorder:
         self.constants: set[Value] = set()
         # Numbers that are recorded as floats, though in some calls Python has an int.
         self.int_or_float: set[Value] = set()
-        self.examples: dict[Value, Any] = {}
+        self.examples = Examples()
         self.locate: Callable[[], Location] = lambda: NOWHERE
-        self._values: dict[int, tuple[Any, Value]] = {}
         self._homes: dict[Value, Scope] = {}
         self._negated: dict[Value, Sym] = {}
         self._count = 0
@@ -111,6 +111,9 @@ class Recorder:
     def use_autograd(self, create_graph: bool) -> None:
         """Called before the engine is run."""
 
+    def differentiate_by(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Called before the gradients of `tensors` are asked for."""
+
     @contextlib.contextmanager
     def watch(self, on: bool) -> Iterator[None]:
         before, self.watching = self.watching, on
@@ -139,7 +142,7 @@ class Recorder:
         if value.kind is Kind.TENSOR:
             if example is None:
                 example = torch.empty(0)
-            if id(example) in self._values:
+            if self.known_value(example) is not None:
                 # Such as `x.contiguous()`: the same tensor now, but perhaps not in another call.
                 with torch.set_grad_enabled(bool(self.grad_mode) or torch.is_grad_enabled()):
                     example = torch.ops.aten.alias(example)
@@ -153,7 +156,7 @@ class Recorder:
         return Sym(self, value, example, text or value.name or "a number")
 
     def bind(self, holder: Any, value: Value) -> None:
-        self._values[id(holder)] = holder, value
+        self.examples.bind(holder, value)
 
     def parameter(self, value: Value, example: Any, scope: Scope | None = None) -> Any:
         scope = scope or self.scopes[0]
@@ -161,7 +164,7 @@ class Recorder:
         return self.define(value, example, scope=scope)
 
     def known_value(self, holder: Any) -> Value | None:
-        return self._values.get(id(holder), (None, None))[1]
+        return self.examples.value_of(holder)
 
     def arg(self, holder: Any) -> Any:
         """What the user's code holds, as an argument of a node."""
@@ -191,6 +194,9 @@ class Recorder:
 
     def in_scope(self, value: Value) -> Value:
         home = self._homes[value]
+        if len(self.scopes) > 1:
+            # A loop runs on the examples again after its body has been recorded.
+            self.examples.keep(value)
         if home in self.scopes:
             return value
         if home.site is not None:
@@ -314,7 +320,11 @@ class Recorder:
         if is_constant and not (in_loop or is_random(node) or "empty" in op.name()):
             self.constants.update(node.results)
         text = f"{signature.name}(...)"
-        return [self.define(value, result, text) for value, result in zip(node.results, results, strict=False)]
+        made = [self.define(value, result, text) for value, result in zip(node.results, results, strict=False)]
+        for value in node.results if len(self.scopes) == 1 else ():
+            if value.kind is Kind.TENSOR:
+                self.examples.release(value)
+        return made
 
     def _check_promotion(self, node: Aten) -> None:
         values = list(values_in(node.args))

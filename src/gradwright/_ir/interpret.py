@@ -8,7 +8,7 @@ import torch
 from .._torch_private import Overload, schema
 from .constants import dtype_numbered
 from .effects import written
-from .graph import Aten, Block, Call, Guard, If, Kind, Loop, Node, Prim, Value
+from .graph import Aten, Block, Call, Guard, If, Kind, Loop, Node, Prim, Value, uses, values_in
 from .primitives import PRIMITIVES
 from .program import Program
 
@@ -46,6 +46,18 @@ class Evaluator:
         self.values.update(zip(block.params, args, strict=True))
         for node in block.nodes:
             self.values.update(zip(node.results, self.node(node), strict=False))
+        return [self.read(result) for result in block.results]
+
+    def outermost(self, block: Block, args: Sequence[Any]) -> list[Any]:
+        """As `block`, but each value is dropped after its last use, as Python's variables are."""
+        last = {value: node for node in block.nodes for value in (*node.results, *uses(node))}
+        results = set(values_in(block.results))
+        self.values.update(zip(block.params, args, strict=True))
+        for node in block.nodes:
+            self.values.update(zip(node.results, self.node(node), strict=False))
+            for value in (*node.results, *uses(node)):
+                if last[value] is node and value not in results:
+                    self.values.pop(value, None)
         return [self.read(result) for result in block.results]
 
     def node(self, node: Node) -> Sequence[Any]:
@@ -108,7 +120,7 @@ def apply(program: Program, args: Sequence[Any], parent: Evaluator | None = None
     class Interpreted(torch.autograd.Function):
         @staticmethod
         def forward(ctx: Any, *_: Any) -> tuple[torch.Tensor, ...]:
-            results = Evaluator(None, outer.before_write, outer.max_iterations).block(program.forward, args)
+            results = Evaluator(None, outer.before_write, outer.max_iterations).outermost(program.forward, args)
             outputs, residuals = results[:count], list(zip(results[count:], program.saved, strict=True))
             ctx.save_for_backward(*[value if saved else None for value, saved in residuals])
             ctx.kept = [None if saved else value for value, saved in residuals]
@@ -121,7 +133,7 @@ def apply(program: Program, args: Sequence[Any], parent: Evaluator | None = None
         def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
             saved = ctx.saved_tensors if any(program.saved) else ctx.kept
             residuals = [a if flag else b for a, b, flag in zip(saved, ctx.kept, program.saved, strict=True)]
-            return tuple(Evaluator().block(program.backward, [*residuals, *grads]))
+            return tuple(Evaluator().outermost(program.backward, [*residuals, *grads]))
 
     function: Any = Interpreted
     outputs: tuple[torch.Tensor, ...] = function.apply(

@@ -1,9 +1,10 @@
 """The private APIs that let us stand beside a custom Function's forward and backward."""
 
+import contextlib
 import sys
 import threading
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -190,3 +191,15 @@ def running_nodes() -> list[Any]:
             found.append(frame.f_locals["self"])
         frame = frame.f_back
     return found
+
+
+@contextlib.contextmanager
+def hooks_suspended(tensor: torch.Tensor) -> Iterator[None]:
+    """The gradient hooks of `tensor` don't run. Autograd holds on to their table, so that is emptied and filled."""
+    table: dict[int, Any] = tensor._backward_hooks or {}
+    hooks = dict(table)
+    table.clear()
+    try:
+        yield
+    finally:
+        table.update(hooks)

@@ -40,6 +40,7 @@ def grad(
     if is_grads_batched:
         raise recorder.stop(codes.CONSTRUCT, "is_grads_batched can't be recorded", "Loop over the batch.")
     outputs, inputs = _several(outputs), _several(inputs)
+    recorder.differentiate_by(inputs)
     retain = (
         create
         if retain_graph is None
