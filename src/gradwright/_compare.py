@@ -12,7 +12,7 @@ _PART = 1 << 18
 
 def _parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """All the elements, in pieces whose temporaries cost no memory to speak of."""
-    return tensor.detach().to_dense().reshape(-1).split(_PART)
+    return torch.split(tensor.detach().to_dense().reshape(-1), _PART)
 
 
 def _magnitude(tensor: torch.Tensor) -> float:

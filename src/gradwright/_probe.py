@@ -2,7 +2,7 @@
 
 As a program, it does that to a shipped file in a process that has torch and nothing else of ours or the user's:
 
-    python _probe.py MODEL TRIALS RESULTS
+    python _probe.py MODEL TRIALS CALL
 
 So it imports nothing from gradwright, and trials and results are plain data. Only for a file that runs Functions as
 Python does it import their code, and gradwright to load them.
@@ -11,20 +11,19 @@ Python does it import their code, and gradwright to load them.
 import contextlib
 import dataclasses
 import functools
-import gc
 import importlib
 import json
 import os
 import random
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-# Of a larger gradient or buffer, a sample and a sum are kept. Each trial would otherwise cost a copy of the weights.
-SAMPLE = 65_536
+# What the program prints when it has written a call to its file, and when a trial has no more calls.
+CALL_DONE, TRIAL_DONE = b"gradwright: call done\n", b"gradwright: trial done\n"
 
 
 def _map(function: Callable[[torch.Tensor], Any], tree: Any, *, plain: bool = False) -> Any:
@@ -65,25 +64,32 @@ def plain(tree: Any) -> Any:
     return _map(lambda tensor: tensor, tree, plain=True)
 
 
-def _digest(tensor: torch.Tensor) -> Any:
-    flat = tensor.detach().to_dense().flatten()
-    if flat.numel() <= SAMPLE:
-        return _copy(tensor.to_dense())
-    # In parts: the next sample would land in the hole that a whole temporary leaves, and keep it from being used again.
-    total = torch.stack([part.abs().sum() for part in flat.split(SAMPLE)]).sum()
-    return {"sample": flat[:: flat.numel() // SAMPLE | 1].clone(), "mean size": total / flat.numel()}
+def _accumulated(terms: list[torch.Tensor], sources: list[torch.Tensor], create_graph: bool) -> list[Any]:
+    """The gradients by way of `.grad`, which is left as it was."""
+    before = [source.grad for source in sources]
+    try:
+        for source in sources:
+            source.grad = None
+        torch.autograd.backward(terms, retain_graph=True, create_graph=create_graph)
+        return [source.grad for source in sources]
+    finally:
+        for source, grad in zip(sources, before, strict=True):
+            source.grad = grad
 
 
-def _pull_back(outputs: list[torch.Tensor], sources: list[torch.Tensor], create_graph: bool) -> list[torch.Tensor]:
-    generator = torch.Generator().manual_seed(1)
-    # One draw per output whether or not it is used, so that the others get the same weights on both sides.
-    weights = [torch.randn(output.shape, generator=generator, dtype=torch.float32) for output in outputs]
-    terms = [(o * w.to(o)).sum().real for o, w in zip(outputs, weights, strict=True) if o.requires_grad]
-    grads: Any = [None] * len(sources)
-    if terms and sources:
-        # State that the model keeps may still need this graph in the next call.
-        grads = torch.autograd.grad(terms, sources, retain_graph=True, create_graph=create_graph, allow_unused=True)
-    return [torch.zeros_like(source) if grad is None else grad for source, grad in zip(sources, grads, strict=True)]
+def _pull_back(outputs: list[Any], sources: list[torch.Tensor], create_graph: bool, accumulate: bool) -> list[Any]:
+    """A gradient or None for each of `sources`. An output may be None too."""
+    terms = []
+    for number, output in enumerate(outputs, 1):
+        if output is not None and output.requires_grad:
+            weights = torch.randn(output.shape, generator=torch.Generator().manual_seed(number), dtype=torch.float32)
+            terms.append((output.to_dense() * weights.to(output.device, output.dtype)).sum().real)
+    if not terms or not sources:
+        return [None] * len(sources)
+    if accumulate:
+        return _accumulated(terms, sources, create_graph)
+    # State that the model keeps may still need this graph in the next call.
+    return list(torch.autograd.grad(terms, sources, retain_graph=True, create_graph=create_graph, allow_unused=True))
 
 
 def _member(model: Any, path: list[str]) -> Any:
@@ -110,51 +116,71 @@ def _call(model: Any, trial: dict[str, Any], seen: dict[str, Any]) -> None:
         output = (model if trial["method"] == "forward" else getattr(model, trial["method"]))(*args, **kwargs)
     seen["outputs"], seen["arguments afterwards"] = _map(_copy, (output, (args, kwargs)), plain=True)
     members = {".".join(path): _member(model, path) for path in trial["members"]}
-    seen["state"] = {name: _digest(tensor) for name, tensor in members.items()}
+    seen["state"] = {name: _copy(tensor) for name, tensor in members.items()}
     sources.update({name: tensor for name, tensor in members.items() if tensor.requires_grad and tensor.is_leaf})
     current = _tensors(output)
     for order in range(1, trial["order"] + 1 if trial["grad"] == "on" else 0):
         with torch.enable_grad():
-            current = _pull_back(current, list(sources.values()), create_graph=order < trial["order"])
-        seen["gradients" if order == 1 else f"order-{order} gradients"] = dict(
-            zip(sources, map(_digest, current), strict=True)
-        )
+            current = _pull_back(current, list(sources.values()), order < trial["order"], trial["accumulate"])
+        grads = dict(zip(sources, _map(torch.Tensor.detach, current), strict=True))
+        seen["gradients" if order == 1 else f"order-{order} gradients"] = grads
 
 
-def observe(model: Any, trial: dict[str, Any]) -> list[dict[str, Any]]:
-    """What each call gave. An exception ends the list, as the "error" of its last entry."""
-    calls: list[dict[str, Any]] = []
+def _observed_call(model: Any, trial: dict[str, Any], number: int) -> dict[str, Any]:
+    torch.default_generator.manual_seed(number)
+    random.seed(number)
+    if "numpy" in sys.modules:
+        sys.modules["numpy"].random.seed(number)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(number)
+    seen: dict[str, Any] = {}
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            _call(model, trial, seen)
+    except Exception as error:
+        # TorchScript appends a traceback to an error that Python code raised.
+        lines = [line for line in str(error).partition("\nAt:\n")[0].splitlines() if line.strip()] or [""]
+        in_script = "TorchScript interpreter" in lines[0]
+        seen["error"] = lines[-1].removeprefix("builtins.") if in_script else f"{type(error).__name__}: {lines[0]}"
+    return seen
+
+
+def observe(model: Any, trial: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """What each call gave, one at a time, since that is twice the size of the weights. An "error" ends the trial."""
     for number in range(trial["calls"]):
-        torch.default_generator.manual_seed(number)
-        random.seed(number)
-        if "numpy" in sys.modules:
-            sys.modules["numpy"].random.seed(number)
-        if torch.cuda.is_initialized():
-            torch.cuda.manual_seed_all(number)
-        calls.append({})
+        seen = _observed_call(model, trial, number)
+        yield seen
+        if "error" in seen:
+            return
+
+
+def observe_file(load: Callable[[], Any], trial: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Each trial gets the model as it was saved, and the default dtype of a fresh process."""
+
+    @contextlib.contextmanager
+    def settings() -> Iterator[None]:
+        default = torch.get_default_dtype()
+        torch.set_default_dtype(torch.float32)
+        unoptimised = torch.jit.optimized_execution(False)  # type: ignore[attr-defined]
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                _call(model, trial, calls[-1])
-        except Exception as error:
-            # TorchScript appends a traceback to an error that Python code raised.
-            lines = [line for line in str(error).partition("\nAt:\n")[0].splitlines() if line.strip()] or [""]
-            in_script = "TorchScript interpreter" in lines[0]
-            calls[-1]["error"] = (
-                lines[-1].removeprefix("builtins.") if in_script else f"{type(error).__name__}: {lines[0]}"
-            )
-            break
-    return calls
+            with contextlib.nullcontext() if trial["optimised"] else unoptimised:
+                yield
+        finally:
+            torch.set_default_dtype(default)
 
-
-def observe_file(load: Callable[[], Any], trial: dict[str, Any]) -> list[dict[str, Any]]:
-    """Each trial gets the model as it was saved."""
-    model = load()
-    if trial["training"] is not None:
-        model.train(trial["training"])
-    unoptimised = torch.jit.optimized_execution(False)  # type: ignore[attr-defined]
-    with contextlib.nullcontext() if trial["optimised"] else unoptimised:
-        return observe(model, trial)
+    with settings():
+        model = load()
+        if trial["training"] is not None:
+            model.train(trial["training"])
+    calls = observe(model, trial)
+    while True:
+        # Eager may run between two calls, with the user's own settings.
+        with settings():
+            seen = next(calls, None)
+        if seen is None:
+            return
+        yield seen
 
 
 def retied(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
@@ -202,7 +228,7 @@ def onnx_loader(source: str | bytes) -> Callable[[], Any]:
     return lambda: run
 
 
-def main(path: str, trials_path: str, results_path: str) -> None:
+def main(path: str, trials_path: str, call_path: str) -> None:
     warnings.simplefilter("ignore")
     with contextlib.suppress(FileNotFoundError), open(f"{path}.ops/manifest.json", encoding="utf-8") as file:
         for name in json.load(file)["libraries"]:
@@ -220,10 +246,15 @@ def main(path: str, trials_path: str, results_path: str) -> None:
         sys.modules["gradwright"] = None  # type: ignore[assignment]
     loaders: dict[str, Any] = {".pt2": exported_loader, ".onnx": onnx_loader}
     load = loaders.get(os.path.splitext(path)[1], lambda _: lambda: torch.jit.load(path))(path)
-    torch.save([observe_file(load, trial) for trial in job["trials"]], results_path)
+    for trial in job["trials"]:
+        for seen in observe_file(load, trial):
+            torch.save(seen, call_path)
+            os.write(1, CALL_DONE)
+            # The next call must not overwrite this one before it has been read.
+            if not os.read(0, 1):
+                return
+        os.write(1, TRIAL_DONE)
 
 
 if __name__ == "__main__":
     main(*sys.argv[1:])
-    # Collecting torch's cycles at exit can take as long as all the rest.
-    gc.freeze()

@@ -7,8 +7,8 @@ import torch
 from support import function, line_of, rand, run_python
 
 import gradwright as gw
-from gradwright import _probe as probe
 from gradwright._capture import recorder
+from gradwright._compare import difference
 from gradwright._tracing import tracer
 
 
@@ -39,13 +39,14 @@ def test_a_loop_that_an_exported_graph_would_unroll_too_far_is_refused(monkeypat
         gw.export(model, torch.ones(100, 2))
 
 
-def test_a_large_gradient_is_summarised_with_no_temporary_of_its_size():
+def test_large_gradients_are_compared_with_no_temporary_of_their_size():
     # Those fragment the heap, until `ship` needs over 20 times the memory of the weights.
-    gradient = torch.full((2000, 1000), -2.0)
+    expected = torch.full((4000, 2000), -2.0)
+    actual = expected.clone()
+    actual[3999, 1234] = 2
     with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
-        digest = probe._digest(gradient)
-    assert digest["mean size"] == 2
-    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) < gradient.nbytes / 10
+        assert "1 of 8000000 elements differ" in difference(actual, expected)
+    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) < expected.nbytes / 10
 
 
 @pytest.mark.slow

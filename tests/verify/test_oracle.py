@@ -71,5 +71,5 @@ def test_a_trial_on_which_eager_never_ends_is_dropped(monkeypatch):
             x = -x
         return x * 2
 
-    labels = [trial.label for trial, _, _ in Oracle(model, [Example((torch.ones(3),), {})], 1, []).trials]
+    labels = [answer.trial.label for answer in Oracle(model, [Example((torch.ones(3),), {})], 1, []).answers]
     assert "perturbed values" in labels and "values 16 times as large" not in labels

@@ -30,6 +30,7 @@ class Trial:
         plain = {id(tensor): tensor.detach().requires_grad_(tensor.requires_grad) for tensor in tensors_in(inputs)}
         args, kwargs = tree_map(lambda leaf: plain.get(id(leaf), leaf), inputs)
         settings = {"method": self.example.method, "grad": self.grad, "training": self.training, "calls": self.calls}
+        settings |= {"accumulate": False, "optimised": True}
         leaves = [tensor.is_leaf for tensor in tensors_in(inputs)]
         return {"args": args, "kwargs": kwargs, "leaves": leaves, "order": order, "members": members, **settings}
 
