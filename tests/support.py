@@ -38,7 +38,7 @@ def recorded(fn, engine, *example, order=1):
     """`fn.apply` from one recording. Unlike an Op, it neither records again nor falls back on `fn`."""
     captured = capture(fn, *example)
     if engine == "portable":
-        script, _ = convert.function(lower(captured.programs, engine, order, draws_alone=True))
+        script, _ = convert.function(lower(captured.programs, engine, order))
     elif engine == "native":
         operators = {p: loading.load(library) for p, library in lower(captured.programs, engine, order).parts}
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from .._findings import codes
 from .._findings.errors import GradwrightError, Unsupported
 from .._findings.finding import Location
-from .._ir.effects import draws
 from .._ir.graph import walk
 from .._ir.program import Opaque, Program
 from . import portable
@@ -29,8 +28,19 @@ class Lowered:
     @property
     def assumptions(self) -> list[str]:
         found = [text for program in self.sources or dict(self.parts) for text in program.assumptions]
-        found += [note for _, part in self.parts if isinstance(part, portable.Plan) for note in part.notes]
+        for _, part in self.parts:
+            if isinstance(part, portable.Plan):
+                found += portable.HIGHER_ASSUMPTIONS[part.higher]
         return list(dict.fromkeys(found))
+
+
+@dataclass(frozen=True)
+class Overwrites:
+    """Where the model may overwrite an argument or result of a Function before its backward has run, if it may."""
+
+    anyhow: Location | None = None
+    # In a way that leaves the tensor's version as it is, as through `.data`.
+    unversioned: Location | None = None
 
 
 def check_backend(backend: str) -> None:
@@ -38,7 +48,7 @@ def check_backend(backend: str) -> None:
         raise GradwrightError(codes.USAGE(f"there is no back end {backend!r}", help=f"Use one of {BACKENDS}."))
 
 
-def _portable(programs: Sequence[Program], order: int, draws_alone: bool, overwritten_at: Location | None) -> Lowered:
+def _portable(programs: Sequence[Program], order: int, overwrites: Overwrites) -> Lowered:
     first = programs[0]
     if all(map(portable.always_raises, programs)):
         raise Unsupported(
@@ -47,30 +57,20 @@ def _portable(programs: Sequence[Program], order: int, draws_alone: bool, overwr
     for node in (node for program in programs for node in walk(program.forward)):
         if node.grad_mode or getattr(node, "name", "") in ("gradients", "requires_grad_"):
             raise Unsupported(codes.NOT_PORTABLE(f"the forward of {first.name} uses autograd", node.location))
-    if not draws_alone and any(draws(program.backward) for program in programs):
-        reason = f"the backward of {first.name} draws random numbers, and would do so in another order than in eager"
-        raise Unsupported(codes.NOT_PORTABLE(reason, first.location))
     plans = [portable.plan(program, order) for program in programs]
-    if overwritten_at is not None and any(plan.misses_writes for plan in plans):
+    if overwrites.anyhow and any(plan.misses_writes for plan in plans):
         reason = (
             f"this overwrites a tensor that {first.name} returns or keeps on ctx, and stock operators would miss it"
         )
-        raise Unsupported(codes.NOT_PORTABLE(reason, overwritten_at))
+        raise Unsupported(codes.NOT_PORTABLE(reason, overwrites.anyhow))
+    if overwrites.unversioned and any(plan.copied for plan in plans):
+        reason = f"this changes a tensor that the backward of {first.name} reads, and stock operators would miss it"
+        raise Unsupported(codes.NOT_PORTABLE(reason, overwrites.unversioned))
     return Lowered("portable", tuple(zip(programs, plans, strict=True)))
 
 
-def lower(
-    programs: Sequence[Program],
-    backend: str,
-    order: int,
-    *,
-    draws_alone: bool = False,
-    overwritten_at: Location | None = None,
-) -> Lowered:
-    """`draws_alone` says that nothing else in the model draws random numbers, so it is no matter when these do.
-
-    `overwritten_at` is where the model overwrites an argument or result after the call, if it does.
-    """
+def lower(programs: Sequence[Program], backend: str, order: int, overwrites: Overwrites | None = None) -> Lowered:
+    """Raises `Unsupported` if `backend` can't give the Function's derivatives up to `order`."""
     if programs[0].opaque is not None:
         return Lowered("python", ((programs[0], programs[0].opaque),))
     if order > 1 and any(program.nested_call for program in programs):
@@ -81,7 +81,7 @@ def lower(
         return Lowered("native", tuple(zip(programs, map(generate, made), strict=True)), tuple(made))
     if backend != "native":
         try:
-            return _portable(programs, order, draws_alone, overwritten_at)
+            return _portable(programs, order, overwrites or Overwrites())
         except Unsupported:
             if backend == "portable":
                 raise

@@ -25,3 +25,24 @@ def last_put(target: Tensor, indices: list[Tensor | None], values: Tensor) -> Te
 def none_of(tensor: Tensor) -> Tensor:
     """No elements. Whatever is made of them sends a gradient of exact zeros back to `tensor`."""
     return tensor.unsqueeze(0).narrow(0, 0, 0)
+
+
+def watching(anchor: Tensor, tensor: Tensor) -> Tensor:
+    """A zero that keeps `tensor` for backward, as eager does, and gives it no gradient: that of a 0-norm is None.
+
+    A backward that gets to `anchor` raises if `tensor` has been overwritten. And whatever is computed from this zero
+    depends on `tensor` in autograd's eyes, so a second derivative by `tensor` alone doesn't pass it by.
+    """
+    return torch.linalg.vector_norm(anchor * none_of(tensor), 0).to(anchor.dtype)
+
+
+def tripwire(like: Tensor) -> Tensor:
+    """Zeros in the shape of `like`, whose backward raises unless their gradient is zero.
+
+    No other stock operator raises for some gradients only. An eigenvector is defined up to its phase, so `eigh` rejects
+    a gradient that would turn it. Each element has its own weight, so that their gradients don't cancel.
+    """
+    zero = none_of(like).sum().float().reshape(1, 1)
+    vector = torch.linalg.eigh(torch.complex(zero, torch.zeros_like(zero)))[1]
+    weights = torch.arange(like.numel(), dtype=torch.float32, device=like.device).reshape(like.size()).sin() + 2
+    return (vector.imag.reshape(()) * 1e30 * weights).to(like.dtype)

@@ -47,14 +47,25 @@ class Higher(enum.Enum):
     SECOND = "second"
 
 
+# What a file assumes in each case. A format fills in the operator that raises in its own files.
+HIGHER_ASSUMPTIONS = {
+    Higher.EXACT: [],
+    Higher.RAISES: ["second derivatives raise an error about hardsigmoid_backward; ship with order=2 to get them"],
+    Higher.SECOND: ["third derivatives, and an incoming gradient that isn't finite, raise an error about linalg_eigh"],
+}
+
+
 @dataclass(frozen=True)
 class Plan:
     program: Program
     # Residuals that share memory with an input or output, and must be copied in case that is overwritten later.
     copied: frozenset[int]
+    # Each saved residual with an input or output that it may be. Overwriting that must make backward raise.
+    watched: tuple[tuple[Value, Value], ...]
+    # The inputs that backward reads, so that a second derivative by one of them must raise too.
+    read_inputs: tuple[int, ...]
     higher: Higher
-    notes: tuple[str, ...]
-    # Whether it has a copy where eager has the tensor itself, and would see that being overwritten.
+    # Whether it has a copy where eager has the tensor itself, and would compute with any new values in that.
     misses_writes: bool
 
 
@@ -123,6 +134,8 @@ def _check(program: Program) -> None:
     for inner in walk(program.backward):
         if inner.grad_mode or getattr(inner, "name", "") in ("gradients", "requires_grad_"):
             raise _refusal(program, "backward uses autograd", inner.location)
+    if drawing := next(filter(is_random, walk(program.backward)), None):
+        raise _refusal(program, "backward draws random numbers, which would be drawn in forward", drawing.location)
     for block, what in (
         (program.forward, "forward overwrites an input"),
         (program.backward, "backward overwrites its gradient or a saved tensor"),
@@ -152,9 +165,12 @@ def always_raises(program: Program) -> bool:
 
 def plan(program: Program, order: int) -> Plan:
     """Raises `Unsupported` if the result would not be exact up to `order`."""
-    program = prune_program(program, keep_saved=False)
+    versions, shared = Aliases(program.forward, versions=True), program.inputs + program.outputs
+    # Of what was saved, only a tensor that others have too can be overwritten. That matters even if it isn't read.
+    pairs = zip(program.residuals, program.saved, strict=True)
+    program = prune_program(replace(program, saved=tuple(on and versions.overlap(v, shared) for v, on in pairs)))
     _check(program)
-    aliases, shared = Aliases(program.forward), program.inputs + program.outputs
+    aliases = Aliases(program.forward)
     read = {
         value for node in walk(program.backward) if getattr(node, "name", "") not in METADATA for value in uses(node)
     }
@@ -166,27 +182,14 @@ def plan(program: Program, order: int) -> Plan:
     if any(program.residuals[index].kind is Kind.TENSORS for index in copied):
         raise _refusal(program, "it keeps a list of views for backward", None)
     sources = [index for index in copied if getattr(program.residuals[index].dtype, "is_floating_point", False)]
-    higher = _higher(program, sources, order)
-    notes = {
-        Higher.EXACT: [],
-        Higher.RAISES: ["second derivatives raise an error about hardsigmoid_backward; ship with order=2 to get them"],
-        Higher.SECOND: [
-            "third derivatives are not exact, and stock operators can't make them raise",
-            "an infinite incoming gradient gives NaN",
-        ],
-    }[higher]
-    keeps = any(not program.saved[index] for index in copied)
-    views = any(aliases.overlap(output, program.inputs) for output in program.outputs)
-    if keeps:
-        notes.append("an input or output that is kept on ctx is not overwritten before backward")
-    if views:
-        notes.append("an input that is returned, or viewed by an output, is not overwritten while that is in use")
-    if any(map(is_random, walk(program.backward))):
-        notes.append("backward's random numbers are drawn during forward")
+    saved = [value for value, on in zip(program.residuals, program.saved, strict=True) if on]
+    is_kept = any(not program.saved[index] for index in copied)
+    is_view = any(aliases.overlap(output, program.inputs) for output in program.outputs)
     return Plan(
         replace(program, backward=_without_cuts(program.backward)),
         frozenset(copied),
-        higher,
-        tuple(notes),
-        keeps or views,
+        tuple((value, other) for value in saved for other in dict.fromkeys(shared) if versions.overlap(value, [other])),
+        tuple(i for i, v in enumerate(program.inputs) if aliases.overlap(v, [program.residuals[s] for s in sources])),
+        _higher(program, sources, order),
+        is_kept or is_view,
     )

@@ -12,13 +12,10 @@ from .._capture.function import Captured
 from .._capture.model import CapturedModel, capture_model
 from .._capture.model_recording import Example
 from .._findings.errors import Unsupported
-from .._findings.finding import Location
-from .._ir.effects import draws, is_random, written
-from .._ir.graph import Call, walk
-from .._passes.aliases import Aliases
 from .._progress import report
 from .._shipment import Shipment, ShippedFunction, Verification
 from .._verify.oracle import Oracle, check_runs
+from .overwrites import overwrites_in
 
 
 @dataclass
@@ -53,41 +50,11 @@ def capture(model: Any, examples: list[Example], backend: str = "auto") -> tuple
     return captured, outside
 
 
-def _draws_once(captured: CapturedModel) -> bool:
-    """Whether, in each trace, at most one node draws random numbers, and that one outside any loop or branch."""
-    for trace in captured.traces:
-        drawing = [
-            node
-            for node in walk(trace.block)
-            if is_random(node) or (isinstance(node, Call) and any(draws(p.backward) for p in node.programs))
-        ]
-        if len(drawing) > 1 or (drawing and drawing[0] not in trace.block.nodes):
-            return False
-    return True
-
-
-def _overwrites(captured: CapturedModel) -> dict[Captured, Location]:
-    """For each Function whose arguments or results the model may overwrite after calling it: where."""
-    found = {}
-    for trace in captured.traces:
-        aliases, calls = Aliases(trace.block), []
-        for node in walk(trace.block):
-            if isinstance(node, Call):
-                calls.append(node)
-            for target in written(node):
-                touched = [call for call in calls if aliases.overlap(target, call.results)]
-                found.update({trace.uses[call].captured: node.location for call in touched})
-    return found
-
-
 def lower_all(captured: CapturedModel, backend: str, order: int) -> dict[Captured, Lowered]:
-    lowered, findings, alone = {}, [], _draws_once(captured)
-    overwrites = _overwrites(captured)
+    lowered, findings, overwrites = {}, [], overwrites_in(captured)
     for function in dict.fromkeys(use.captured for use in captured.uses):
         try:
-            lowered[function] = lower(
-                function.programs, backend, order, draws_alone=alone, overwritten_at=overwrites.get(function)
-            )
+            lowered[function] = lower(function.programs, backend, order, overwrites.get(function))
         except Unsupported as refusal:
             findings += refusal.findings
     if findings or captured.fatal:

@@ -43,11 +43,16 @@ def _links(node: Node) -> list[tuple[Value, list[Value]]]:
 
 
 class Aliases:
-    """Parameters of the block count as apart from each other."""
+    """Parameters of the block count as apart from each other.
 
-    def __init__(self, block: Block) -> None:
+    With `versions`, the question is which tensors share a version counter, so that autograd would notice a write to
+    one of them in the other. A result of `.data` has a counter of its own.
+    """
+
+    def __init__(self, block: Block, *, versions: bool = False) -> None:
         self._owners: dict[Value, frozenset[Value]] = {}
-        links = [link for node in walk(block) for link in _links(node) if link[1]]
+        nodes = [node for node in walk(block) if not (versions and getattr(node, "name", "") in ("data", "set_data"))]
+        links = [link for node in nodes for link in _links(node) if link[1]]
         changed = True
         while changed:
             changed = False

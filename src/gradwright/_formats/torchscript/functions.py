@@ -45,6 +45,34 @@ def _backward(plan: Plan, flowing: list[int], space: Namespace) -> str:
     return name
 
 
+def _sharing(plan: Plan, value: Value, tensor: str, names: Names) -> list[str]:
+    """Lists that have `tensor`, which is what the caller has for `value`, if forward has saved that."""
+    return [
+        f"[{tensor}]" if saved is value else f"helpers.if_shared({names[saved]}, {names[value]}, {tensor})"
+        for saved, other in plan.watched
+        if other is value
+    ]
+
+
+def _joined(lists: list[str]) -> str:
+    return " + ".join(lists) or "annotate(List[Tensor], [])"
+
+
+def _watched(plan: Plan, given: Names, names: Names) -> str:
+    """The tensors that the backward of every output must keep an eye on."""
+    program, lists = plan.program, []
+    for index, value in enumerate(program.inputs):
+        sharing = _sharing(plan, value, given[value], names)
+        if not sharing and index in plan.read_inputs and plan.higher is not Higher.EXACT:
+            # It is kept on ctx, where it may be overwritten. A second derivative must still find it.
+            sharing = [f"[helpers.none_of({given[value]}).clone()]"]
+        lists += sharing
+    for index, (value, flows) in enumerate(zip(program.outputs, program.differentiable, strict=True)):
+        if not flows:
+            lists += _sharing(plan, value, f"output{index}", names)
+    return _joined(lists)
+
+
 def _attach_gradient(plan: Plan, given: Names, names: Names, out: Lines, space: Namespace) -> None:
     """Replace each differentiable `output<i>` by a tensor with its values and the Function's gradient."""
     program = plan.program
@@ -64,15 +92,16 @@ def _attach_gradient(plan: Plan, given: Names, names: Names, out: Lines, space: 
     once = str(plan.higher is Higher.RAISES)
     if plan.higher is Higher.SECOND:
         leaves = {program.inputs[flowing[0]]: "leaf", program.outputs[carriers[0]]: "output_leaf"}
-        out.add(*(f"{leaf} = {names[value]}.data.requires_grad_()" for value, leaf in leaves.items()))
+        out.add(*(f"{leaf} = {names[value]}.detach().requires_grad_()" for value, leaf in leaves.items()))
         slope = call([leaves.get(value, names[value]) for value in program.residuals], "torch.ones_like(output_leaf)")
         out.add(f"curve = helpers.curvature({slope}[0], leaf, output_leaf)")
         once = "curve.dtype == torch.bool"
     sources = f"annotate(List[Tensor], [{', '.join(inputs)}])"
-    out.add(f"terms = helpers.transpose({sources}, {call(residuals, 'probes[{}]')}, probes, {once})")
+    out.add(f"terms = helpers.transpose({sources}, {call(residuals, 'probes[{}]')}, probes)")
     if plan.higher is Higher.SECOND:
         out.add(f"terms[0] = helpers.bend(terms[0], {inputs[0]}, curve)")
-    out.add(*(f"output{index} = helpers.with_values(terms[{n}], output{index})" for n, index in enumerate(carriers)))
+    for number, index in enumerate(carriers):
+        out.add(f"output{index} = helpers.carrying(terms[{number}], output{index}, {once}, watched)")
 
 
 def _portable(plan: Plan, space: Namespace) -> str:
@@ -81,13 +110,15 @@ def _portable(plan: Plan, space: Namespace) -> str:
     for index, value in enumerate(program.inputs):
         given.assign(value, f"input{index}")
     with out.nested(_header(name, program.inputs, given, _returns(program))):
-        # Freezing would remove `detach`.
-        out.add(*(f"{names[v]} = {given[v]}" + ".data" * (v.kind is Kind.TENSOR) for v in program.inputs))
+        tracked = ", ".join(f"input{index}" for index in sorted(program.tracked))
+        out.add(f"helpers.refuse_transforms(annotate(List[Tensor], [{tracked}]))")
+        out.add(*(f"{names[v]} = {given[v]}" + ".detach()" * (v.kind is Kind.TENSOR) for v in program.inputs))
         BlockWriter(out, names).nodes(program.forward)
         out.add(*(f"output{index} = {names[value]}" for index, value in enumerate(program.outputs)))
         if program.tracked and any(program.differentiable):
             needed = " or ".join(f"input{index}.requires_grad" for index in sorted(program.tracked))
             with out.nested(f"if torch.is_grad_enabled() and ({needed}):"):
+                out.add(f"watched = {_watched(plan, given, names)}")
                 short = short_form(plan, given, names, space)
                 if short is None:
                     _attach_gradient(plan, given, names, out, space)
@@ -97,7 +128,11 @@ def _portable(plan: Plan, space: Namespace) -> str:
                     with out.nested("if short is None:"):
                         _attach_gradient(plan, given, names, out, space)
                     with out.nested("else:"):
-                        out.add(f"output{position} = short")
+                        once = plan.higher is Higher.RAISES
+                        out.add(f"output{position} = helpers.carrying(short, output{position}, {once}, watched)")
+                for index, value in enumerate(program.outputs):
+                    if program.differentiable[index] and (own := _sharing(plan, value, f"output{index}", names)):
+                        out.add(f"helpers.watch_own({_joined(own)})")
         out.add(f"return {tuple_of(f'output{index}' for index in range(len(program.outputs)))}")
     space.define(name, str(out))
     return name

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from ..._backends.linear_terms import last_put as last_put
 from ..._backends.linear_terms import last_scattered as last_scattered
-from ..._backends.linear_terms import none_of
+from ..._backends.linear_terms import none_of as none_of
+from ..._backends.linear_terms import tripwire, watching
 
 
 def guard(holds: bool, message: str) -> None:
@@ -25,6 +26,21 @@ def refuse_autocast(tensors: list[Tensor]) -> None:
         if not tensor.is_cpu:
             enabled = enabled or _is_autocast(tensor.new_zeros([0, 0], dtype=torch.float32))
     guard(not enabled, "gradwright: this was converted assuming that autocast is off")
+
+
+def refuse_transforms(tensors: list[Tensor]) -> None:
+    """Raises under the kinds of differentiation that would pass the Function by, and find no derivative."""
+    for tensor in tensors:
+        if tensor.is_floating_point():
+            nothing = none_of(tensor)
+            # This operator has no forward-mode derivative.
+            count = torch.heaviside(nothing, nothing).numel()
+            if torch.is_grad_enabled() and not tensor.requires_grad:
+                # An outer `torch.func.grad` may follow it all the same. This weight must not need a gradient.
+                zero = nothing.sum().float().reshape(1)
+                count += torch.nn.functional.nll_loss(torch.zeros_like(zero), zero.long().reshape(()), zero).dim()
+            # Without a use, they would be optimised away.
+            guard(count == 0, "an empty tensor has elements")
 
 
 def absent() -> Tensor:
@@ -66,11 +82,8 @@ def probe(output: Tensor) -> Tensor:
     return torch.zeros_like(output, memory_format=torch.contiguous_format).requires_grad_()
 
 
-def transpose(inputs: list[Tensor], grads: list[Tensor], probes: list[Tensor], once: bool) -> list[Tensor]:
-    """For each probe, a tensor that passes its gradient to `inputs` as backward passed the probe to `grads`.
-
-    With `once`, differentiating that gradient raises.
-    """
+def transpose(inputs: list[Tensor], grads: list[Tensor], probes: list[Tensor]) -> list[Tensor]:
+    """For each probe, a tensor that passes its gradient to `inputs` as backward passed the probe to `grads`."""
     outputs: list[Tensor] = []
     seeds: list[Tensor | None] = []
     zeros: list[Tensor] = []
@@ -80,10 +93,7 @@ def transpose(inputs: list[Tensor], grads: list[Tensor], probes: list[Tensor], o
             if grad.requires_grad:
                 outputs.append(grad)
                 seeds.append(tensor.to(grad.dtype).expand_as(grad))
-            if once:
-                # Of the stock operators without a second derivative, this is the cheapest.
-                zeros.append(torch.nn.functional.hardsigmoid(none_of(tensor).clone()).sum())
-            elif not grad.requires_grad:
+            else:
                 zeros.append(none_of(tensor).sum())
     terms = list(probes)
     if len(outputs) > 0:
@@ -112,27 +122,27 @@ def curvature(slope: Tensor, tensor: Tensor, output: Tensor) -> Tensor:
         if direct is not None:
             total = total + direct
         if through_output is not None:
-            total = total + through_output * slope.data
+            total = total + through_output * slope.detach()
     # Anything but a finite number would spoil the first derivative too.
     return total if bool(torch.isfinite(total).all()) else absent()
 
 
 def bend(term: Tensor, tensor: Tensor, curve: Tensor) -> Tensor:
-    """`term`, with `curve` as its second derivative and the first unchanged."""
+    """`term`, with `curve` as its second derivative and the first unchanged. A third derivative raises."""
     if curve.dtype == torch.bool:
         return term
     step = tensor.clone()
-    step.data.zero_()
-    return term + step * step * (curve / 2)
+    step.detach().zero_()
+    return term + step * step * (curve / 2 + tripwire(step))
 
 
 def with_values(term: Tensor, output: Tensor) -> Tensor:
     """The values and layout of `output`, and the gradient of `term`.
 
-    Adding a term that is worth zero would not do: `inf - inf` is NaN. Nor would `detach`, which freezing removes.
+    Adding a term that is worth zero would not do: `inf - inf` is NaN.
     """
     result = torch.empty_like(output).copy_(term)
-    result.data.copy_(output)
+    result.detach().copy_(output)
     return result
 
 
@@ -182,14 +192,34 @@ def spread(term: Tensor, size: list[int], dims: list[int], is_mean: bool) -> Ten
     return (term if list(term.size()) == kept else term.reshape(kept)).expand(size)
 
 
-def carrying(term: Tensor, output: Tensor, once: bool) -> Tensor:
-    """As `with_values`. With `once`, differentiating the gradient raises."""
+def if_shared(saved: Tensor, source: Tensor, tensor: Tensor) -> list[Tensor]:
+    """`tensor` if forward has saved the memory of `source`, which stood for it there. A cast may have made a copy."""
+    same = saved.as_strided([0], [1], 0).is_set_to(source.as_strided([0], [1], 0))
+    return [tensor] if same else []
+
+
+def carrying(term: Tensor, output: Tensor, once: bool, watched: list[Tensor]) -> Tensor:
+    """As `with_values`. Backward raises if one of `watched` has been overwritten, and with `once`, its derivative does."""
+    if not once and len(watched) == 0:
+        return with_values(term, output)
+    rows = term if term.dim() > 0 else term.unsqueeze(0)
+    parts = rows.split_with_sizes([rows.size(0), 0])
+    nothing = parts[1]
+    for tensor in watched:
+        nothing = nothing + watching(parts[1].sum(), tensor)
     if once:
-        parts = term.split_with_sizes([term.size(0), 0])
-        term = torch.cat([parts[0], torch.nn.functional.hardsigmoid(parts[1])])
-    if once and term.stride() == output.stride():
+        # Of the stock operators without a second derivative, this is the cheapest.
+        nothing = torch.nn.functional.hardsigmoid(nothing)
+    result = torch.cat([parts[0], nothing])
+    if result.size() == output.size() and result.stride() == output.stride() and result.dtype == output.dtype:
         # Nothing else has this tensor, so it can take the values itself.
-        term.data.copy_(output)
+        result.detach().copy_(output)
     else:
-        term = with_values(term, output)
-    return term
+        result = with_values(result if term.dim() > 0 else result.squeeze(0), output)
+    return result
+
+
+def watch_own(outputs: list[Tensor]) -> None:
+    """Backward will raise if one of `outputs` is overwritten: this changes nothing, and keeps its result."""
+    for output in outputs:
+        torch.nn.functional.leaky_relu(output, 1.0, inplace=True)

@@ -64,7 +64,7 @@ class _Transposer:
 
 
 def short_form(plan: Plan, given: Names, names: Names, space: Namespace) -> tuple[int, str] | None:
-    """The index of the differentiable output, and a call that gives that output with its gradient.
+    """The index of the differentiable output, and a call that gives a term with that output's gradient.
 
     The call gives None where it doesn't apply, as for mixed dtypes. `given` has the names of the caller's inputs, and
     `names` those of forward's values.
@@ -84,8 +84,8 @@ def short_form(plan: Plan, given: Names, names: Names, space: Namespace) -> tupl
         out.add("result = annotate(Optional[Tensor], None)")
         with out.nested(f"if {' and '.join(tests)}:"):
             transposer.terms(inputs)
-            with out.nested(f"if term0.requires_grad and term0.dtype == {output}.dtype and term0.dim() > 0:"):
-                out.add(f"result = helpers.carrying(term0, {output}, {plan.higher is Higher.RAISES})")
+            with out.nested(f"if term0.requires_grad and term0.dtype == {output}.dtype:"):
+                out.add("result = term0")
         out.add("return result")
     space.define(name, str(out))
     args = [given[program.inputs[index]] for index in inputs]
