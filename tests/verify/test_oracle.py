@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import torch.utils.checkpoint
 from support import Net, function, rand
 
 import gradwright as gw
@@ -73,3 +74,57 @@ def test_a_trial_on_which_eager_never_ends_is_dropped(monkeypatch):
 
     labels = [answer.trial.label for answer in Oracle(model, [Example((torch.ones(3),), {})], 1, []).answers]
     assert "perturbed values" in labels and "values 16 times as large" not in labels
+
+
+class Wide(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.unused = torch.nn.Parameter(torch.ones(300_000)), torch.nn.Parameter(torch.ones(2))
+        self.factor, self.gives_zeros = torch.ones(300_000), False
+
+    def forward(self, x):
+        weight = function(lambda ctx, w: w.clone(), lambda ctx, grad: grad * self.factor).apply(self.weight)
+        return weight * x.sum() + (0 * self.unused.sum() if self.gives_zeros else 0)
+
+
+@pytest.mark.parametrize("room", [0, 1 << 30], ids=["asked again", "kept"])
+def test_every_element_is_compared_and_none_is_not_zero(room, monkeypatch):
+    monkeypatch.setattr("gradwright._verify.oracle.ROOM", room)
+    model, one_wrong, zeros = Wide(), Wide(), Wide()
+    one_wrong.factor[123_457], zeros.gives_zeros = -1, True
+    oracle = Oracle(model, [Example((torch.ones(2),), {})], 1, [])
+    assert oracle.verify_here(Wide).order == 1
+    with pytest.raises(gw.Mismatch, match="1 of 300000 elements differ"):
+        oracle.verify_here(lambda: one_wrong)
+    with pytest.raises(gw.Mismatch, match=r"unused.*a tensor instead of None"):
+        oracle.verify_here(lambda: zeros)
+
+
+def test_a_file_is_compared_in_a_fresh_process_with_answers_that_are_not_kept(monkeypatch, tmp_path):
+    monkeypatch.setattr("gradwright._verify.oracle.ROOM", 0)
+    model = Net()
+    assert "after eval()" in gw.ship(model, rand(2, 4), tmp_path / "model.pt").verified.matched
+    with pytest.raises(gw.Mismatch, match="outputs"):
+        Oracle(Net(), [Example((rand(2, 4),), {})], 1, []).verify_fresh(tmp_path / "model.pt")
+
+
+def test_a_backward_that_rejects_autograd_grad_is_compared_through_backward():
+    def model(x, slope=2):
+        return torch.utils.checkpoint.checkpoint(lambda x: x.sin() + (slope - 2) * (x - x.data), x, use_reentrant=True)
+
+    oracle = Oracle(model, [Example((rand(3),), {})], 1, [])
+    assert oracle.verify_here(lambda: model).order == 1
+    with pytest.raises(gw.Mismatch, match="gradients"):
+        oracle.verify_here(lambda: lambda x: model(x, slope=3))
+
+
+def test_gradients_that_eager_cannot_give_are_not_reported_as_equal():
+    def model(x):
+        return x.sigmoid().add_(1)
+
+    oracle = Oracle(model, [Example((rand(3),), {})], 1, [])
+    verified = oracle.verify_here(lambda: model)
+    assert verified.order == 0
+    assert "the example (no gradients, since eager raises there)" in verified.matched
+    with pytest.raises(gw.Mismatch, match="gives gradients, where eager's backward raises"):
+        oracle.verify_here(lambda: lambda x: x.sigmoid() + 1)

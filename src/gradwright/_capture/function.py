@@ -14,9 +14,8 @@ from .._findings.finding import Finding, defined_at
 from .._ir import interpret
 from .._ir.graph import Depends
 from .._ir.program import Program
-from .._ir.text import program_text
 from .._late import REFUSAL, has_late
-from .._passes.dead_code import prune_program
+from .._passes.variants import covers
 from .._state import MISSING, neutral_context, random_state_preserved
 from .attempts import settled
 from .cross_check import can_arrange, observe
@@ -125,7 +124,7 @@ class _Capture:
                 break
         general = programs[0]
         if complete and len(programs) > 1:
-            programs = [p for p in programs[1:] if not self._covers(general, p)] + [replace(general, needs=())]
+            programs = [p for p in programs[1:] if not covers(general, p)] + [replace(general, needs=())]
         self.captured.programs = tuple(programs)
         return self.captured
 
@@ -146,20 +145,6 @@ class _Capture:
             programs[0] = replace(programs[0], notes=("only some requires_grad flags are served", *programs[0].notes))
         fixed_by_dtype = any(index not in self.free for program in programs for index, _ in program.needs)
         return programs, not pending and not fixed_by_dtype
-
-    def _covers(self, general: Program, special: Program) -> bool:
-        """Whether `special` is `general` without the gradients that it isn't asked for."""
-        unneeded = {index for index, flag in special.needs if not flag}
-
-        def text(program: Program) -> str:
-            results = [None if index in unneeded else grad for index, grad in enumerate(program.backward.results)]
-            backward = replace(program.backward, results=results)
-            if unneeded >= program.tracked:
-                backward.nodes = []
-            trimmed = replace(program, backward=backward, needs=())
-            return program_text(prune_program(trimmed, keep_saved=not unneeded >= program.tracked))
-
-        return text(general) == text(special)
 
     def _record(self, flags: dict[int, bool]) -> Program:
         self.recording = FunctionRecording(self.request, self.policy, flags, self.captured.identities, self._prove)

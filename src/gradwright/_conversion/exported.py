@@ -138,6 +138,7 @@ def _attempt(source: Source, example: Example, backend: str) -> Conversion:
             if isinstance(error, SyntaxError) and (finding := keyword_name(source.model)):
                 raise Unsupported(finding) from error
             raise untraceable(f"torch.export can't store it ({summary(error)})", source.oracle.where) from error
+        source.oracle.refusals = exported.notes.refusals
         verified = source.oracle.verify_here(load)
     return source.conversion(exported.program, exported, verified, lowered)
 

@@ -201,3 +201,11 @@ def used_in(block: Block) -> Iterator[Value]:
 def guards(block: Block) -> list[Guard]:
     """The guards that stand for an assumption."""
     return [node for node in walk(block) if isinstance(node, Guard) and not node.mirrors_raise]
+
+
+def free_values(node: Node) -> list[Value]:
+    """What the blocks of `node` read from outside."""
+    inner = [each for block in node.blocks for each in walk(block)]
+    own = {value for each in (node, *inner) for block in each.blocks for value in block.params}
+    own.update(value for each in inner for value in each.results)
+    return list(dict.fromkeys(value for block in node.blocks for value in used_in(block) if value not in own))

@@ -10,7 +10,10 @@ import sympy
 import torch
 from torch.fx.experimental import _config, proxy_tensor, symbolic_shapes
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils import _pytree
 from torch.utils._sympy import interp, reference
+
+from . import flags
 
 aten = torch.ops.aten
 # Raises `message` unless a tensor of one element is true.
@@ -29,6 +32,11 @@ _VIEWS = (aten.view.default, aten._unsafe_view.default)
 def assert_viewable(tensor: torch.Tensor, shape: Sequence[Any]) -> None:
     """Raises if `reshape` would copy. The assertion keeps the view from being dropped as unused."""
     assert_metadata(aten.view.default(tensor, shape), dtype=tensor.dtype)
+
+
+def with_own_version(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory, as `.data` gives it: a write to the result leaves the version of `tensor` as it is."""
+    return aten._unsafe_view.default(tensor, tensor.shape)  # type: ignore[no-any-return]
 
 
 @contextlib.contextmanager
@@ -63,6 +71,16 @@ def formula_of(size: int | torch.SymInt) -> Any:
 def size_conditions(program: torch.export.ExportedProgram) -> list[str]:
     """What the program checks about the sizes of its inputs, as Python. `L` is the table of its arguments."""
     return list(program._guards_code)
+
+
+def add_input_conditions(program: torch.export.ExportedProgram, conditions: Sequence[str]) -> None:
+    """Has the program check these too. They are written as those of `size_conditions` are."""
+    program._guards_code = [*program._guards_code, *conditions]
+
+
+def named_leaves(arguments: dict[str, Any]) -> list[tuple[str, Any]]:
+    """Each leaf of a program's arguments, with what a condition calls it."""
+    return [(f"L{_pytree.keystr(path)}", leaf) for path, leaf in _pytree.tree_leaves_with_path(arguments)]
 
 
 def _shape_environment() -> Any:
@@ -206,6 +224,7 @@ def tidy(program: torch.export.ExportedProgram) -> None:
                 total.meta = {**node.meta, "val": values[0] + values[1]}
             node.replace_all_uses_with(total)
         graph.eliminate_dead_code()
+        flags.spell_out(graph)
         for node in graph.nodes:
             node.meta.pop("stack_trace", None)
         graph.owning_module.recompile()

@@ -4,12 +4,12 @@ from dataclasses import dataclass, field
 
 from .._findings import codes
 from .._findings.errors import Unsupported
-from .._findings.finding import Location
-from .._ir.graph import Call
+from .._findings.finding import Finding, Location
+from .._ir.graph import Call, Value
 
 
 class Retry(BaseException):
-    """`Notes.fixed` has grown. Half a graph can't be taken back, so the trace starts over."""
+    """The `Notes` have changed. Half a graph can't be taken back, so the trace starts over."""
 
 
 class Untraceable(Unsupported):
@@ -29,6 +29,13 @@ class Notes:
     fixed: set[tuple[type, Location]] = field(default_factory=set)
     # Each with the call of the Function that it lies in, if any.
     assumptions: dict[tuple[Call | None, str], None] = field(default_factory=dict)
+    # By the message of a guard: what to tell the user if the example itself breaks it.
+    refusals: dict[str, Finding] = field(default_factory=dict)
+    # The members that are overwritten in place, because a backward saves them.
+    in_place: set[Value] = field(default_factory=set)
+    # Whether the model's course depends on strides, and on which of its inputs are one tensor.
+    asks_layout: bool = False
+    asks_identity: bool = False
 
     def assume(self, call: Call | None, text: str, where: Location) -> str:
         message = f"{text} ({where.quoted})"

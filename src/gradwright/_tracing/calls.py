@@ -19,9 +19,11 @@ from .._passes.dead_code import prune
 from .._torch_private import tracing as private
 from .._trees import leaves, tensors_in, tree_map
 from .attempts import Notes, Retry, Untraceable, untraceable
+from .flow import NEVER, OWN_LEAF, Flow, joined
 from .gradients import attach
-from .memory import Flow, Ref, parts_of
+from .memory import Keeper, Ref, parts_of
 from .tracer import Tracer
+from .variants import choose, follow_flags
 
 
 @dataclass
@@ -102,14 +104,6 @@ class Applied:
 Style = Callable[[Site], Applied]
 
 
-def _choose(node: Call, flows: Sequence[Flow], general: bool) -> Program:
-    needed = [flow >= (Flow.POSSIBLY if general else Flow.IN_EXAMPLE) for flow in flows]
-    for program in node.programs:
-        if all(needed[index] == flag for index, flag in program.needs):
-            return program
-    raise untraceable(f"{node.programs[0].name} was not recorded for these requires_grad flags", node.location)
-
-
 def _with_backward(site: Site, applied: Applied) -> Sequence[torch.Tensor]:
     """The outputs, with backward behind them for autograd that runs during the trace."""
     program, tracer = site.program, site.tracer
@@ -127,12 +121,12 @@ def _with_backward(site: Site, applied: Applied) -> Sequence[torch.Tensor]:
         given = []
         for value, residual in zip(program.residuals, computed, strict=True):
             if value in program.outputs:
-                given.append(inner.refs(outputs[program.outputs.index(value)], Flow.IN_EXAMPLE))
+                given.append(inner.refs(outputs[program.outputs.index(value)], OWN_LEAF))
             elif value in program.inputs and (index := program.inputs.index(value)) not in site.overwritten:
                 given.append(inner.refs(site.args[index], site.flows[index]))
             else:
                 given.append(inner.refs(residual))
-        given += inner.refs(list(grads), Flow.IN_EXAMPLE if again else Flow.NEVER)
+        given += inner.refs(list(grads), OWN_LEAF if again else NEVER)
         with torch.enable_grad():
             found = inner.tensors(inner.run(program.backward, given), cut=not records)
         return [grad if index in program.tracked else None for index, grad in enumerate(found)]
@@ -154,10 +148,19 @@ def _freeze_shared(program: Program, args: Sequence[Any], results: Sequence[Ref]
             ref.place.cell.frozen = f"a tensor that {program.name} returns as a view, or keeps on ctx"
 
 
+def _note_saved(site: Site, args: Sequence[Any], results: Sequence[Ref]) -> None:
+    program, aliases = site.program, Aliases(site.program.forward)
+    flowing = tensors_in([arg for arg, flow in zip(site.args, site.flows, strict=True) if flow])
+    for value, ref in zip(program.inputs + program.outputs, [*args, *results], strict=True):
+        if isinstance(ref, Ref) and aliases.overlap(value, program.residuals):
+            is_operand = value in program.inputs and value in program.residuals
+            ref.place.cell.keepers.append(Keeper(lambda: True, flowing, ref if is_operand else None))
+
+
 def _call(style: Style, tracer: Tracer, node: Call, args: list[Any]) -> list[Ref]:
     records = tracer.records(node)
-    program = _choose(node, [tracer.flow(arg) for arg in args], tracer.differentiable)
-    flows = [tracer.flow(a) if records and i in program.tracked else Flow.NEVER for i, a in enumerate(args)]
+    program = choose(node, [tracer.flow(arg) for arg in args], tracer.differentiable)
+    flows = [tracer.flow(a) if records and i in program.tracked else NEVER for i, a in enumerate(args)]
     # A tensor that is passed twice stays one tensor.
     read = {id(arg): tracer.tensors(arg, cut=True) for arg in args}
     inputs = [read[id(arg)] for arg in args]
@@ -166,22 +169,26 @@ def _call(style: Style, tracer: Tracer, node: Call, args: list[Any]) -> list[Ref
     cells = [part for part in parts_of(args) if not isinstance(part, torch.Tensor | torch.SymInt | torch.SymBool)]
     if any(cells.count(ref.place.cell) > 1 for index in site.overwritten for ref in leaves(args[index])):
         raise untraceable(f"{program.name} overwrites a tensor that it gets twice", node.location)
+    tracer.refuse_tangents([args[index] for index in sorted(program.tracked)])
     applied = style(site)
+    if tracer.differentiable:
+        applied.outputs = follow_flags(site, args, applied.outputs)
     outputs = applied.outputs
     if tracer.autograd_runs and any(tensor.requires_grad for tensor in tensors_in(live)):
         outputs = _with_backward(site, applied)
-    flow = max(flows, default=Flow.NEVER)
-    results = [
-        tracer.refs(o, flow if on else Flow.NEVER) for o, on in zip(outputs, program.differentiable, strict=True)
-    ]
+    pairs = zip(flows, program.backward.results, strict=True)
+    flow = joined(each.ended() if grad is None else each for each, grad in pairs)
+    results = [tracer.refs(o, flow if on else NEVER) for o, on in zip(outputs, program.differentiable, strict=True)]
     for index, tensor in zip(site.overwritten, applied.changed, strict=True):
         if index in program.dirty and program.inputs[index] in program.outputs:
             position = program.outputs.index(program.inputs[index])
             tracer.write(node, args[index], outputs[position], flow, seen=records)
             results[position] = args[index]
         else:
-            tracer.write(node, args[index], tensor, Flow.NEVER, seen=False)
+            tracer.write(node, args[index], tensor, NEVER, seen=False, quiet=True)
     _freeze_shared(program, args, results)
+    if tracer.matters(flow):
+        _note_saved(site, args, results)
     return results
 
 

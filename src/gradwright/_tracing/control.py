@@ -12,21 +12,25 @@ The derivatives of `cond` and `while_loop` are traced anew at each call, and dif
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from .._findings.errors import GradwrightError
+from .._findings.finding import Location
 from .._ir.effects import is_random, written
-from .._ir.graph import Aten, Block, Call, Depends, If, Kind, Loop, Node, Prim, Value, uses, values_in, walk
+from .._ir.graph import Aten, Block, Call, Depends, If, Kind, Loop, Node, Prim, Value, free_values, values_in, walk
 from .._passes.aliases import Aliases
 from .._torch_private import tracing as private
 from .._trees import leaves
 from .attempts import untraceable
+from .flow import NEVER, Flow
 from .gradients import without_gradient
-from .memory import Cell, Content, Flow, Ref, parts_of
+from .memory import Cell, Content, Ref, parts_of
 from .numbers import Held, compute, hold, is_symbolic
 
 if TYPE_CHECKING:
@@ -37,16 +41,17 @@ _PARTIAL: tuple[str, ...] = ("index", "gather", "scatter", "take", "put", "embed
 _PARTIAL += ("nll_loss", "cross_entropy", "binary_cross_entropy", "linalg_", "cholesky", "inverse", "bincount")
 
 
+@dataclass(frozen=True)
+class SideWithoutGradient:
+    """Where `taken` holds, eager gives no gradient to the sources in `missed`, and the graph gives them zeros."""
+
+    taken: Held
+    missed: int
+    location: Location
+
+
 def _inner_nodes(node: Node) -> list[Node]:
     return [inner for block in node.blocks for inner in walk(block)]
-
-
-def _free(node: Node) -> list[Value]:
-    """What the blocks of `node` read from outside."""
-    inner = _inner_nodes(node)
-    own = {value for each in (node, *inner) for block in each.blocks for value in block.params}
-    own.update(value for each in inner for value in each.results)
-    return [value for value in dict.fromkeys(uses(replace(node, args=()))) if value not in own]
 
 
 def _check_unshared(tracer: Tracer, node: Node) -> None:
@@ -96,7 +101,9 @@ class _Enclosure:
 
     def __init__(self, tracer: Tracer, node: Node) -> None:
         self.tracer, self.node = tracer, node
-        parts = list({id(part): part for part in parts_of([tracer.values[value] for value in _free(node)])}.values())
+        parts = list(
+            {id(part): part for part in parts_of([tracer.values[value] for value in free_values(node)])}.values()
+        )
         self.cells = [part for part in parts if isinstance(part, Cell)]
         # A condition on sizes that is computed outside is decided as in the example.
         self.others: list[Any] = [part for part in parts if isinstance(part, torch.Tensor | torch.SymInt)]
@@ -121,9 +128,11 @@ class _Enclosure:
         """A graph from `carried`, `contents` and `others` to the results and contents, the cells that it overwrites,
         and the examples of what it returns."""
         tracer = self.tracer
-        inner = replace(tracer, memory=tracer.memory.fork(), values=dict(tracer.values), taken=None)
+        inner = replace(tracer, memory=tracer.memory.fork(), values=dict(tracer.values), taken=None, nested=True)
         inner.differentiable = inner.autograd_runs = False
-        inner.values.update({v: bool(flag) for v in _free(self.node) if type(flag := inner.values[v]) is torch.SymBool})
+        inner.values.update(
+            {v: bool(flag) for v in free_values(self.node) if type(flag := inner.values[v]) is torch.SymBool}
+        )
         with private.unrecorded():
             given = [torch.empty_like(tensor) for tensor in (*carried, *self.contents)]
         for cell, tensor in zip(self.cells, given[len(carried) :], strict=True):
@@ -131,7 +140,7 @@ class _Enclosure:
         before, returned = inner.memory.fork(), []
 
         def run() -> list[torch.Tensor]:
-            params = [_from_tensor(inner, v, t, Flow.NEVER) for v, t in zip(block.params, given, strict=False)]
+            params = [_from_tensor(inner, v, t, NEVER) for v, t in zip(block.params, given, strict=False)]
             results = [_as_tensor(inner, self.node, result) for result in inner.block(block, params)]
             returned.extend([*results, *(inner.memory.values(cell) for cell in self.cells)])
             return returned
@@ -146,7 +155,7 @@ class _Enclosure:
 
 
 def _passes_gradient(tracer: Tracer, node: Node, args: Sequence[Any]) -> bool:
-    return tracer.matters(tracer.flow([*args, *(tracer.values[value] for value in _free(node))]))
+    return tracer.matters(tracer.flow([*args, *(tracer.values[value] for value in free_values(node))]))
 
 
 def _cond(tracer: Tracer, node: If, condition: Held) -> list[Any]:
@@ -167,7 +176,7 @@ def _cond(tracer: Tracer, node: If, condition: Held) -> list[Any]:
     inputs = [*map(_dense, enclosure.contents), *enclosure.packed()]
     results = private.branch(condition.tensor, side(sides[0][0]), side(sides[1][0]), inputs)
     enclosure.store(changed, results[count:])
-    return [_from_tensor(tracer, v, tensor, Flow.NEVER) for v, tensor in zip(node.results, results, strict=False)]
+    return [_from_tensor(tracer, v, tensor, NEVER) for v, tensor in zip(node.results, results, strict=False)]
 
 
 def _is_partial(node: Aten) -> bool:
@@ -189,11 +198,11 @@ def _may_run_anyway(block: Block) -> bool:
 def _both_sides(tracer: Tracer, node: If, condition: Held) -> list[Any]:
     if not all(map(_may_run_anyway, node.blocks)):
         raise untraceable("a gradient passes through it, and one side could fail or draw random numbers", node.location)
-    cells = [part for part in parts_of([tracer.values[value] for value in _free(node)]) if isinstance(part, Cell)]
+    cells = [part for part in parts_of([tracer.values[value] for value in free_values(node)]) if isinstance(part, Cell)]
     sides, changed = [], {}
     for block, taken in zip(node.blocks, (condition, compute("not", [condition])), strict=True):
         both = taken if tracer.taken is None else compute("and", [tracer.taken, taken])
-        inner = replace(tracer, memory=tracer.memory.fork(), values=dict(tracer.values), taken=both)
+        inner = replace(tracer, memory=tracer.memory.fork(), values=dict(tracer.values), taken=both, nested=True)
         for cell in dict.fromkeys(cells):
             tensor, flow = tracer.memory.contents[cell]
             # The side not taken gets zeros as its gradient, and may make NaN of them.
@@ -203,8 +212,10 @@ def _both_sides(tracer: Tracer, node: If, condition: Held) -> list[Any]:
         sides.append((inner, inner.block(block)))
         changed.update(dict.fromkeys(inner.memory.changed(before)))
     for index, pair in enumerate(zip(sides[0][1], sides[1][1], strict=True)):
-        # A flag beside it says whether a tensor is there. A gradient that is None on one side becomes zeros.
+        # A flag beside it says whether a tensor is there. In a `vjp`, a gradient of None becomes zeros.
         if pair.count(None) == 1:
+            if tracer.transposes:
+                raise untraceable("whether a gradient is None depends on values", node.location)
             (inner, results), (other, theirs) = sides if pair[0] is None else sides[::-1]
             results[index] = inner.memory.new(torch.zeros_like(other.tensors(theirs[index])))
     tensors = [
@@ -213,10 +224,16 @@ def _both_sides(tracer: Tracer, node: If, condition: Held) -> list[Any]:
     ]
     _check_alike(node, *tensors)
     picked = iter([torch.where(condition.tensor, a, b) for a, b in zip(*tensors, strict=True)])
-    flows = [max(inner.flow(results[index]) for inner, results in sides) for index in range(len(node.results))]
-    merged = [_from_tensor(tracer, value, next(picked), flow) for value, flow in zip(node.results, flows, strict=True)]
-    for cell in changed:
-        tracer.memory.contents[cell] = Content(next(picked), max(i.memory.contents[cell].flow for i, _ in sides))
+    each = [[*map(inner.flow, results), *(inner.memory.contents[c].flow for c in changed)] for inner, results in sides]
+    flows = [first.either(second) for first, second in zip(*each, strict=True)]
+    for (inner, _), own in zip(sides, each, strict=True):
+        missed = functools.reduce(
+            operator.or_, (both.reach & ~one.reach for both, one in zip(flows, own, strict=True)), 0
+        )
+        tracer.sides_without_gradient.append(SideWithoutGradient(inner.taken, missed, node.location))
+    merged = [_from_tensor(tracer, value, next(picked), flow) for value, flow in zip(node.results, flows, strict=False)]
+    for cell, flow in zip(changed, flows[len(merged) :], strict=True):
+        tracer.memory.contents[cell] = Content(next(picked), flow)
     return merged
 
 
@@ -233,7 +250,8 @@ def branch(tracer: Tracer, node: If, condition: Any) -> list[Any]:
         # `cond` must return something, and a branch that only checks is cheap.
         only_checks = not node.results and all(map(_may_run_anyway, node.blocks))
         optional = any(isinstance(inner, Prim) and inner.name == "absent" for inner in _inner_nodes(node))
-        both = only_checks or optional or tracer.taken is not None or _passes_gradient(tracer, node, ())
+        is_flag = node.args[0] in tracer.flags
+        both = is_flag or only_checks or optional or tracer.taken is not None or _passes_gradient(tracer, node, ())
         return (_both_sides if both else _cond)(tracer, node, held)
     except GradwrightError:
         if held.example is not None:
@@ -260,7 +278,7 @@ def _while(tracer: Tracer, node: Loop, first: Sequence[Any]) -> list[Any]:
     others = [*(_dense(enclosure.contents[index]) for index in steady), *enclosure.packed()]
     results = private.loop(lambda running, *_: running.clone(), body, carried, others)
     enclosure.store(changed, results[count:])
-    return [_from_tensor(tracer, v, tensor, Flow.NEVER) for v, tensor in zip(node.results, results, strict=False)]
+    return [_from_tensor(tracer, v, tensor, NEVER) for v, tensor in zip(node.results, results, strict=False)]
 
 
 def _is_decided(condition: Any) -> bool:

@@ -5,13 +5,27 @@ from typing import Any
 
 import torch
 
+from .._backends.linear_terms import none_of
 from .._ir.graph import GUARD_PREFIX
-from .._torch_private.tracing import assert_true
+from .._torch_private.tracing import assert_true, reduce_segments
 
 
 def without_gradient(tensor: torch.Tensor) -> torch.Tensor:
     """`run_decompositions` silently removes `detach`, and leaves this."""
     return torch.ops.aten.view.dtype(tensor, tensor.dtype)  # type: ignore[no-any-return]
+
+
+def once_differentiable_zero(tensor: torch.Tensor) -> torch.Tensor:
+    """A zero that depends on `tensor`, and has neither a second derivative nor one in forward mode."""
+    nothing = none_of(tensor).float().reshape(0)
+    return reduce_segments(nothing, "sum", offsets=nothing.new_zeros(2, dtype=torch.int64), unsafe=True).sum()
+
+
+def refuse_tangent(tensor: torch.Tensor) -> None:
+    """Raises in forward mode, if `tensor` has a tangent. The assertion keeps that from being dropped as unused."""
+    assert_true(
+        once_differentiable_zero(tensor.real if tensor.is_complex() else tensor) == 0, "a sum of nothing isn't 0"
+    )
 
 
 def negated_zero(term: torch.Tensor) -> torch.Tensor:

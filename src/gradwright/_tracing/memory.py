@@ -3,7 +3,6 @@
 PyTorch's own rewriting of writes loses gradients, and can't reach into loops and branches.
 """
 
-import enum
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .._findings.finding import Location
+from .flow import NEVER, Flow
 from .numbers import Held, is_symbolic
 
 aten = torch.ops.aten
@@ -19,18 +19,19 @@ _RESHAPES = frozenset(("view", "view_as", "reshape", "reshape_as", "flatten", "u
 _RESHAPES |= {"unsqueeze", "alias", "contiguous", "to", "type_as"}
 
 
-class Flow(enum.IntEnum):
-    """Whether a tensor requires a gradient."""
-
-    NEVER = 0
-    # Not in the example, but perhaps in another call.
-    POSSIBLY = 1
-    IN_EXAMPLE = 2
-
-
 class Content(NamedTuple):
     tensor: torch.Tensor
     flow: Flow
+
+
+class Keeper(NamedTuple):
+    """An operator or Function whose backward may have saved a piece of memory."""
+
+    is_saved: Callable[[], bool]
+    # It has a backward only if one of these requires a gradient.
+    flowing: Sequence[torch.Tensor]
+    # The tensor that it was given, or None for a result.
+    operand: "Ref | None"
 
 
 @dataclass(eq=False)
@@ -44,6 +45,14 @@ class Cell:
     written_at: Location | None = None
     # Whether autograd saw any of the writes.
     recorded: bool = False
+    keepers: list[Keeper] = field(default_factory=list)
+    # Whether it has been overwritten after a backward had saved it.
+    was_kept: bool = False
+    # For an input or member of the model: its bit in a `Flow`, and the tensor itself if writes go straight into that.
+    own: int = 0
+    home: torch.Tensor | None = None
+    # Whether they can't: one of them has a gradient, or lies in a branch or loop.
+    needs_copy: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,6 +82,8 @@ class Place:
     cell: Cell
     views: tuple[View, ...] = ()
     cut: bool = False
+    # False for a result of `.data`, through which a write leaves the version as it is.
+    versioned: bool = True
 
 
 @dataclass(eq=False)
@@ -90,14 +101,14 @@ class Memory:
     # By cell and view: the cell's tensor when the view was made, and the view.
     _made: dict[tuple[Cell, View], tuple[torch.Tensor, torch.Tensor]] = field(default_factory=dict)
 
-    def new(self, tensor: torch.Tensor, flow: Flow = Flow.NEVER) -> Ref:
+    def new(self, tensor: torch.Tensor, flow: Flow = NEVER) -> Ref:
         cell = Cell()
-        self.contents[cell] = Content(tensor, flow if tensor.is_floating_point() or tensor.is_complex() else Flow.NEVER)
+        self.contents[cell] = Content(tensor, flow if tensor.is_floating_point() or tensor.is_complex() else NEVER)
         return Ref(Place(cell))
 
     def view(self, base: Place, view: View, made: torch.Tensor, *, cut: bool) -> Ref:
         self._made[base.cell, view] = self.contents[base.cell].tensor, made
-        return Ref(Place(base.cell, (*base.views, view), base.cut or cut))
+        return Ref(Place(base.cell, (*base.views, view), base.cut or cut, base.versioned))
 
     def values(self, cell: Cell, views: Sequence[View] = ()) -> torch.Tensor:
         """With the gradient of the cell."""
@@ -118,6 +129,10 @@ class Memory:
         for count in reversed(range(len(place.views))):
             values = place.views[count].undo(self.values(place.cell, place.views[:count]), values)
         return values
+
+    def forget_views(self, cell: Cell) -> None:
+        """For when the cell's tensor has been given other memory."""
+        self._made = {key: made for key, made in self._made.items() if key[0] is not cell}
 
     def fork(self) -> "Memory":
         """For one side of a branch, or the body of a loop."""

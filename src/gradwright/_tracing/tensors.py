@@ -9,14 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from .._backends.linear_terms import none_of
 from .._ir.effects import written
 from .._ir.graph import Aten, Node
 from .._torch_private import Overload, overloads, schema
 from .._torch_private.tracing import example_of, is_certain, shares_memory
 from .._trees import leaves, tree_map
-from . import operators, rewrites
+from . import operators, rewrites, saving
 from .attempts import untraceable
-from .memory import Content, Flow, Ref, View
+from .flow import NEVER, OWN_LEAF, Flow
+from .memory import Content, Ref, View
 from .numbers import Held
 
 if TYPE_CHECKING:
@@ -38,13 +40,27 @@ def run_operator(tracer: Tracer, node: Aten, args: list[Any]) -> Sequence[Any]:
     cut = not tracer.records(node)
     formals = schema(node.op).formals
     operands = [Ref(a.place) if f.written and type(a) is Ref else a for f, a in zip(formals, args, strict=True)]
-    given, flow = tracer.tensors(operands, cut=cut), Flow.NEVER if cut else tracer.flow(args)
+    if cut:
+        # Eager's forward mode goes on under `no_grad`.
+        tracer.refuse_tangents(args)
+    # Such as `type_as`, which takes no values from its second argument.
+    given, flow = (
+        tracer.tensors(operands, cut=cut),
+        NEVER if cut else tracer.flow(args[0] if node.name.endswith("_as") else args),
+    )
     tracer.adjust(node, given)
     if any(formal.written for formal in formals):
-        return _overwrite(tracer, node, args, given, flow)
-    if written(node):
-        return _normalise(tracer, node, args, given, flow)
-    return _results(tracer, node.op, args, given, rewrites.call(node.op, given), flow, cut=cut)
+        results = _overwrite(tracer, node, args, [*given], flow)
+    elif written(node):
+        results = _normalise(tracer, node, args, [*given], flow)
+        # Backward is handed the statistics that are updated, and doesn't read them.
+        unread = _updated_statistics(node, given)
+        args, given = ([None if i in unread else item for i, item in enumerate(items)] for items in (args, given))
+    else:
+        results = _results(tracer, node.op, args, given, rewrites.call(node.op, given), flow, cut=cut)
+    if tracer.matters(flow):
+        saving.note_operator(tracer, node, args, given, results)
+    return results
 
 
 def _fix_ones(tracer: Tracer, node: Aten, args: list[Any]) -> None:
@@ -80,7 +96,14 @@ def _results(
 def _overwrite(tracer: Tracer, node: Aten, args: list[Any], given: list[Any], flow: Flow) -> Sequence[Any]:
     formals = schema(node.op).formals
     targets = leaves([arg for formal, arg in zip(formals, args, strict=True) if formal.written])
+    is_recorded = tracer.differentiable and tracer.matters(flow)
+    if is_recorded and formals[0].written and type(args[0]) is Ref and saving.keepers_of(args[0].place.cell):
+        # The old tensor is about to get a new version, so this operator must not save it.
+        given[0] = given[0].clone()
     tensors, result = operators.overwritten(node.op, given)
+    if is_recorded and node.name in ("zero_", "copy_", "fill_") and tracer.flow(args[0]):
+        # Eager gives zeros, and not None, to what has been overwritten.
+        tensors = [tensors[0] + none_of(given[0]).sum()]
     for ref, tensor in zip(targets, tensors, strict=True):
         if formals[-1].is_out and is_certain(tracer.tensors(ref).numel() == 0):
             ref.place = tracer.memory.new(tensor, flow).place
@@ -91,18 +114,22 @@ def _overwrite(tracer: Tracer, node: Aten, args: list[Any], given: list[Any], fl
     return refs if len(schema(node.op).returns) > 1 and node.results else [refs]
 
 
-def _normalise(tracer: Tracer, node: Aten, args: list[Any], given: list[Any], flow: Flow) -> Sequence[Any]:
-    """Batch and instance norm update their statistics without a word in their schemas."""
+def _updated_statistics(node: Aten, given: list[Any]) -> list[int]:
+    """Batch and instance norm update these arguments without a word in their schemas."""
     names = [formal.name for formal in schema(node.op).formals]
     updates = given[names.index("training" if "training" in names else "use_input_stats")]
-    places = [names.index("running_mean"), names.index("running_var")] if updates else []
+    return [names.index("running_mean"), names.index("running_var")] if updates else []
+
+
+def _normalise(tracer: Tracer, node: Aten, args: list[Any], given: list[Any], flow: Flow) -> Sequence[Any]:
+    places = _updated_statistics(node, given)
     for index in places:
         given[index] = tracer.tensors(args[index], cut=True).clone() if tracer.keeps_state else None
     result = tracer.refs(operators.call(node.op, given), flow)
     for index in places if tracer.keeps_state else ():
         cell = args[index].place.cell
-        tracer.memory.contents[cell] = tracer.memory.contents[cell]._replace(flow=Flow.NEVER)
-        tracer.write(node, args[index], given[index], Flow.NEVER, seen=False)
+        tracer.memory.contents[cell] = tracer.memory.contents[cell]._replace(flow=NEVER)
+        tracer.write(node, args[index], given[index], NEVER, seen=False, quiet=True)
     return result if len(node.results) > 1 else [result]
 
 
@@ -119,12 +146,12 @@ def _move(tracer: Tracer, node: Aten, args: list[Any]) -> Sequence[Any]:
             tensor = tensor.detach().requires_grad_()
         if ref.place.views or ref.place.cut:
             ref.place.cell.frozen = "a tensor that has been made a leaf under another name"
-            ref.place = tracer.memory.new(tensor, Flow.IN_EXAMPLE).place
+            ref.place = tracer.memory.new(tensor, OWN_LEAF).place
         else:
-            tracer.memory.contents[ref.place.cell] = Content(tensor, Flow.IN_EXAMPLE)
+            tracer.memory.contents[ref.place.cell] = Content(tensor, OWN_LEAF | tracer.flow(ref))
     elif name == "set_data":
         tensor = tracer.tensors(args[1], cut=True).reshape(tracer.tensors(ref).shape)
-        tracer.write(node, ref, tensor, Flow.NEVER, seen=False)
+        tracer.write(node, ref, tensor, NEVER, seen=False, quiet=True)
     elif name in ("resize_", "resize_as_"):
         _resize(tracer, node, ref, args[1] if name == "resize_" else tracer.tensors(args[1]).shape)
     else:

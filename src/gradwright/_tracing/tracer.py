@@ -10,13 +10,15 @@ from typing import Any
 import torch
 
 from .._findings.errors import GradwrightError, summary
+from .._findings.finding import Location
 from .._ir.graph import GUARD_PREFIX, Aten, Block, Call, Guard, If, Loop, Node, Prim, Value
 from .._torch_private.tracing import assert_true, assert_viewable, example_of, is_certain, is_inequality
 from .._trees import leaves, tree_map
-from . import control
+from . import control, saving
 from .attempts import Notes, Retry, untraceable
-from .gradients import attach, with_gradient_of, without_gradient
-from .memory import Content, Flow, Memory, Ref
+from .flow import NEVER, Flow, joined
+from .gradients import attach, refuse_tangent, with_gradient_of, without_gradient
+from .memory import Content, Memory, Ref
 from .numbers import Held, compute, hold
 from .primitives import run_primitive
 from .tensors import run_operator
@@ -45,6 +47,8 @@ class Tracer:
     call: Call | None = None
     # In a side of a branch that runs in any case: whether eager would have taken it.
     taken: Held | None = None
+    # Whether this is a backward that is being transposed, which can't give None in some calls only.
+    transposes: bool = False
     # A chance to change the arguments of an operator.
     adjust: Callable[[Aten, list[Any]], None] = lambda node, args: None
     memory: Memory = field(default_factory=Memory)
@@ -52,17 +56,26 @@ class Tracer:
     # The outermost block.
     root: Block = field(default_factory=Block)
     steps: int = 0
+    # Whether this is a side of a branch, or the body of a loop, that has a tracer of its own.
+    nested: bool = False
+    # The numbers that come from autograd's flags.
+    flags: set[Value] = field(default_factory=set)
+    sides_without_gradient: list[control.SideWithoutGradient] = field(default_factory=list)
+    # By `id`: the tensors that have been checked for a tangent.
+    without_tangent: dict[int, torch.Tensor] = field(default_factory=dict)
 
     def fresh(self, **changes: Any) -> "Tracer":
         """A tracer for another outermost block."""
-        return replace(self, memory=Memory(), values={}, steps=0, **changes)
+        return replace(
+            self, memory=Memory(), values={}, steps=0, sides_without_gradient=[], without_tangent={}, **changes
+        )
 
     # Values.
 
     def flow(self, value: Any) -> Flow:
-        """Of the tensors in `value`, the most that any has."""
+        """That of a tensor that is computed from all the tensors in `value`."""
         places = [ref.place for ref in leaves(value) if isinstance(ref, Ref) and not ref.place.cut]
-        return max((self.memory.contents[place.cell].flow for place in places), default=Flow.NEVER)
+        return joined(self.memory.contents[place.cell].flow for place in places)
 
     def matters(self, flow: Flow) -> bool:
         """Whether anything will ask for such a gradient."""
@@ -84,7 +97,7 @@ class Tracer:
 
         return tree_map(read, value)
 
-    def refs(self, value: Any, flow: Flow = Flow.NEVER) -> Any:
+    def refs(self, value: Any, flow: Flow = NEVER) -> Any:
         """`value`, with new memory for each of its tensors."""
         return tree_map(lambda leaf: self.memory.new(leaf, flow) if isinstance(leaf, torch.Tensor) else leaf, value)
 
@@ -93,24 +106,36 @@ class Tracer:
             return self.values[arg]
         return [self.read(item) for item in arg] if isinstance(arg, tuple | list) else arg
 
+    def refuse_tangents(self, value: Any) -> None:
+        """Forward mode must raise if it gets to a tensor in `value`, where the graph would not follow eager."""
+        for ref in leaves(value) if self.differentiable else ():
+            if (
+                isinstance(ref, Ref)
+                and self.flow(ref)
+                and id(tensor := self.memory.values(ref.place.cell)) not in self.without_tangent
+            ):
+                self.without_tangent[id(tensor)] = tensor
+                refuse_tangent(tensor)
+
     def keeping_gradient(self, old: Content, tensor: torch.Tensor) -> torch.Tensor:
         """What a write that autograd doesn't see leaves: the values of `tensor`, and the gradient of `old`."""
         if not self.matters(old.flow):
             return tensor
         tensor = without_gradient(tensor)
         if self.differentiable:
+            refuse_tangent(old.tensor)
             tensor = with_gradient_of(old.tensor, tensor)
         return attach([tensor], [old.tensor], lambda _, grads: grads, [True])[0] if self.autograd_runs else tensor
 
-    def write(self, node: Node, ref: Ref, tensor: torch.Tensor, flow: Flow, *, seen: bool) -> None:
-        """`seen` says whether autograd records it."""
+    def write(self, node: Node, ref: Ref, tensor: torch.Tensor, flow: Flow, *, seen: bool, quiet: bool = False) -> None:
+        """`seen` says whether autograd records it. A `quiet` one leaves the version of the tensor as it is."""
         place, cell = ref.place, ref.place.cell
         old = self.memory.contents[cell]
         if cell.frozen:
             raise untraceable(f"it overwrites {cell.frozen}", node.location, "Use an operator that isn't in-place.")
         if tensor.dtype is not old.tensor.dtype:
             raise untraceable("it writes through a view of another dtype", node.location)
-        if place.cut and seen and self.matters(flow) and flow is Flow.IN_EXAMPLE:
+        if place.cut and seen and self.matters(flow) and flow.in_example:
             ref.regained = node.location
         for count, view in enumerate(place.views):
             if view.name in _SOMETIMES_VIEWS:
@@ -119,13 +144,18 @@ class Tracer:
                 assert_viewable(base, [-1] if view.name == "contiguous" else made.shape)
         seen = seen and not place.cut
         cell.written_at, cell.recorded = node.location, cell.recorded or seen
-        tensor = self.memory.after_write(place, tensor)
+        tensor, versioned = self.memory.after_write(place, tensor), place.versioned and not quiet
+        has_gradient = seen and (old.flow.in_example or flow.reach not in (0, cell.own))
+        cell.needs_copy |= self.nested or has_gradient
+        if cell.home is not None:
+            saving.write_through(node, cell.home, tensor, versioned=versioned)
+            self.memory.forget_views(cell)
+            return
+        saving.before_write(self, node, ref, tensor, versioned=versioned)
         if not seen:
             self.memory.contents[cell] = Content(self.keeping_gradient(old, tensor), old.flow)
         else:
-            self.memory.contents[cell] = Content(
-                tensor, max(flow, old.flow) if tensor.is_floating_point() else old.flow
-            )
+            self.memory.contents[cell] = Content(tensor, flow | old.flow if tensor.is_floating_point() else old.flow)
 
     # Guards.
 
@@ -137,6 +167,12 @@ class Tracer:
             condition = compute("or", [compute("not", [self.taken]), condition])
         if condition is not True:
             assert_true(hold(condition).tensor, message)
+
+    def demand(self, condition: Any, text: str, where: Location, help: str) -> None:
+        """A guard that the example itself may break. Then the model is refused, with `help`."""
+        message = self.notes.assume(self.call, text, where)
+        self.notes.refusals[message] = untraceable(f"it would have to assume that {text}", where, help).findings[0]
+        self.require(condition, GUARD_PREFIX + message)
 
     def fix(self, number: Any, node: Node, text: str = "") -> Any:
         """The example's value of `number`, under a guard. `text` says what is assumed, with `{}` for that value."""

@@ -15,8 +15,8 @@ from .._capture.model_recording import Example
 from .._compare import difference
 from .._deadline import MIN_PATIENCE, SLOWDOWN, TooSlow, deadline
 from .._findings import codes
-from .._findings.errors import GradwrightError, Mismatch, summary
-from .._findings.finding import blame, method_at
+from .._findings.errors import GradwrightError, Mismatch, Unsupported, summary
+from .._findings.finding import Finding, blame, method_at
 from .._ir.graph import GUARD_PREFIX
 from .._shipment import Verification
 from .._state import neutral_context, preserved
@@ -35,6 +35,9 @@ _STOCK_GUARDS = re.compile(
     r"|Expected input at|Trying to flatten user inputs|Got invalid dimensions for input|Invalid rank for input"
     r"|view size is not compatible"
 )
+
+# How the portable form of a second derivative raises.
+_TRIPWIRE = "linalg_eigh_backward: The eigenvectors in the complex case"
 
 
 def check_runs(model: Any, example: Example, outside: list[torch.Tensor]) -> None:
@@ -71,6 +74,8 @@ class Oracle:
         self.devices = tuple(sorted({tensor.device.type for tensor in tensors})) or ("cpu",)
         self.answers: list[Answer] = []
         self.differed_at_one = False
+        # By the message of a guard: what to tell the user if an example itself breaks it.
+        self.refusals: dict[str, Finding] = {}
         start, patience, room = time.monotonic(), MIN_PATIENCE, ROOM
         paths = [] if interface and interface.foreign else list(members)
         # Another engine's tanh reaches 1 at other values than ATen's, and large ones would tie differently.
@@ -114,6 +119,8 @@ class Oracle:
                 raise self._mismatch(trial, f"it gives gradients, where eager's backward raises {wanted['error']}")
             if "error" in got and "error" not in wanted:
                 guard = self._guard_in(got["error"])
+                if guard in self.refusals and trial.required:
+                    raise Unsupported(self.refusals[guard])
                 if guard is None or (trial.required and number == 1):
                     raise self._mismatch(trial, f"it raises {got['error']}")
                 return guard
@@ -124,6 +131,8 @@ class Oracle:
         if GUARD_PREFIX in error:
             # ONNX Runtime goes on after the name of the node.
             return re.sub(r"( \[\d+\])?(_token_\d+)?' Status Message: .*", "", error.rpartition(GUARD_PREFIX)[2])
+        if _TRIPWIRE in error:
+            return "the incoming gradient is finite"
         stock = self.exported and _STOCK_GUARDS.search(error)
         return (stock["condition"] or "the inputs have the listed shapes") if stock else None
 

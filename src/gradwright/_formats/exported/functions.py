@@ -34,9 +34,6 @@ def _native_call(site: Site, library: Library) -> Applied:
 
 def style_for(lowered: Mapping[Call, Lowered]) -> Style:
     def style(site: Site) -> Applied:
-        if len(site.node.programs) > 1:
-            text = "its results are the same whichever inputs need a gradient, which is verified but can't be guarded"
-            site.tracer.notes.assume(site.node, text, site.program.location)
         part = dict(lowered[site.node].parts)[site.program]
         if isinstance(part, Opaque):
             return python_call(site, part)

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from ..._backends.linear_terms import last_put, last_scattered, none_of
+from ..._backends.linear_terms import last_put, last_scattered, none_of, tripwire, watching
 from ..._backends.portable import Higher, Plan
-from ..._ir.graph import GUARD_PREFIX, Aten
-from ..._torch_private.tracing import reduce_segments
+from ..._ir.graph import GUARD_PREFIX, Aten, Value
+from ..._torch_private.tracing import shares_memory
 from ..._tracing.calls import Applied, Site, through_autograd
-from ..._tracing.gradients import negated_zero, with_gradient_of
-from ..._tracing.memory import Flow
+from ..._tracing.flow import NEVER, OWN_LEAF
+from ..._tracing.gradients import negated_zero, once_differentiable_zero, with_gradient_of
 from ..._tracing.numbers import Held
 
 
@@ -28,22 +28,36 @@ def _keep_last(node: Aten, args: list[Any]) -> None:
 
 def _backward(site: Site, plan: Plan, given: list[Any]) -> list[Any]:
     """Runs backward so that autograd sees what is done to those of `given` that require a gradient."""
-    inner = site.tracer.fresh(call=site.node, grad_mode=True, differentiable=False, autograd_runs=True)
+    inner = site.tracer.fresh(call=site.node, grad_mode=True, differentiable=False, autograd_runs=True, transposes=True)
     inner.adjust = _keep_last
-    refs = [
-        inner.refs(item, Flow.IN_EXAMPLE if getattr(item, "requires_grad", False) else Flow.NEVER) for item in given
-    ]
+    refs = [inner.refs(item, OWN_LEAF if getattr(item, "requires_grad", False) else NEVER) for item in given]
     return inner.tensors(inner.run(plan.program.backward, refs))  # type: ignore[no-any-return]
 
 
-def _once_differentiable_zero(tensor: torch.Tensor) -> torch.Tensor:
-    nothing = none_of(tensor).float().reshape(0)
-    return reduce_segments(nothing, "sum", offsets=nothing.new_zeros(2, dtype=torch.int64), unsafe=True).sum()
+def _watching(site: Site, plan: Plan, applied: Applied, known: dict[Value, Any], anchor: torch.Tensor) -> list[Any]:
+    """Zeros that keep what eager saves, or that lead to the inputs that a second derivative would need."""
+    program, zeros = plan.program, []
+    given = [*zip(program.inputs, site.inputs, site.args, strict=True)]
+    given += [
+        (v, t, t) for v, t, on in zip(program.outputs, applied.outputs, program.differentiable, strict=True) if not on
+    ]
+    for index, (value, source, tensor) in enumerate(given):
+        if _is_saved(plan, known, value, source):
+            zeros.append(watching(anchor, tensor))
+        elif index in plan.read_inputs and plan.higher is not Higher.EXACT:
+            zeros.append(watching(anchor, none_of(tensor).clone()))
+    return zeros
 
 
-def _terms(site: Site, plan: Plan, applied: Applied, residuals: list[Any], sources: list[int]) -> list[torch.Tensor]:
+def _is_saved(plan: Plan, known: dict[Value, Any], value: Value, tensor: torch.Tensor) -> bool:
+    """Whether forward has saved the memory of `tensor`, which it had for `value`. A cast may have made a copy."""
+    return any(other is value and shares_memory(known[saved], tensor) for saved, other in plan.watched)
+
+
+def _terms(site: Site, plan: Plan, applied: Applied, known: dict[Value, Any], sources: list[int]) -> list[torch.Tensor]:
     """For each differentiable output, a tensor that passes its gradient to the inputs as backward does."""
     unreached: list[int] = []
+    residuals = [known[value] for value in plan.program.residuals]
 
     def transposed(residuals: list[Any], outputs: list[Any], inputs: list[Any], _: Any) -> list[torch.Tensor]:
         # Backward is linear, so the values don't matter.
@@ -64,8 +78,9 @@ def _terms(site: Site, plan: Plan, applied: Applied, residuals: list[Any], sourc
     terms = through_autograd(transposed, [residuals, list(applied.outputs), inputs, site.tracer.taken])
     # Eager gives zeros and not None for those inputs, and runs backward with zeros for an output that isn't used.
     zeros = [none_of(tensor).sum() for tensor in [*(site.args[i] for i in unreached), *terms * (len(terms) > 1)]]
-    if plan.higher is Higher.RAISES:
-        zeros += map(_once_differentiable_zero, inputs)
+    anchor = sum(none_of(term).sum() for term in terms)
+    kept = _watching(site, plan, applied, known, anchor)
+    zeros += [once_differentiable_zero(sum(kept, anchor))] if plan.higher is Higher.RAISES else kept
     return [sum((zero.to(term.dtype) for zero in zeros), term) for term in terms]
 
 
@@ -91,7 +106,7 @@ def _quadratic_term(site: Site, plan: Plan, applied: Applied, residuals: list[An
     assumed = site.tracer.notes.assume(site.node, "its second derivative is finite", program.location)
     site.tracer.require(Held(curve.isfinite().all()), GUARD_PREFIX + assumed)
     step = negated_zero(site.args[source])
-    return torch.mul(step * step, curve / 2)
+    return torch.mul(step * step, curve / 2 + tripwire(step))
 
 
 def portable_call(site: Site, plan: Plan) -> Applied:
@@ -101,9 +116,14 @@ def portable_call(site: Site, plan: Plan) -> Applied:
         return applied
     known = dict(zip(site.program.residuals, applied.residuals or (), strict=True))
     residuals = [known[value] for value in program.residuals]
-    terms = _terms(site, plan, applied, residuals, sources)
+    terms = _terms(site, plan, applied, known, sources)
     if plan.higher is Higher.SECOND:
         terms[0] = terms[0] + _quadratic_term(site, plan, applied, residuals, sources[0])
-    pairs = zip(applied.outputs, program.differentiable, strict=True)
-    applied.outputs = [with_gradient_of(terms.pop(0), output) if flows else output for output, flows in pairs]
+    outputs = []
+    for value, output, flows in zip(program.outputs, applied.outputs, program.differentiable, strict=True):
+        outputs.append(with_gradient_of(terms.pop(0), output) if flows else output)
+        if flows and _is_saved(plan, known, value, output):
+            # This changes nothing, and keeps its result, so backward raises if that is overwritten.
+            torch.nn.functional.leaky_relu_(outputs[-1], 1.0)
+    applied.outputs = outputs
     return applied

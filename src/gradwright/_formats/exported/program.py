@@ -17,14 +17,15 @@ from ..._explicit_state import state_names, unwrapped
 from ..._findings import codes
 from ..._findings.errors import GradwrightError, Unsupported, summary
 from ..._findings.finding import Location, method_at
-from ..._ir.graph import GUARD_PREFIX, Kind, Prim, Value, walk
-from ..._passes.aliases import Aliases
+from ..._ir.graph import GUARD_PREFIX, Call, Kind, Prim, Value, values_in, walk
+from ..._passes.aliases import Aliases, overwritten_inputs
 from ..._torch_private import tracing as private
 from ..._tracing.attempts import Notes, Retry, untraceable
 from ..._tracing.calls import Style, calling, through_autograd
 from ..._tracing.gradients import without_gradient
-from ..._tracing.memory import Flow, Ref
+from ..._tracing.memory import Ref
 from ..._tracing.numbers import Held, hold, is_symbolic
+from ..._tracing.sources import Sources
 from ..._tracing.tracer import Tracer
 from ..._trees import as_outputs, leaves, plain_containers, tensors_in, tree_map
 from ..loaded.layout import LAYOUT, Layout
@@ -102,6 +103,7 @@ class _Forward:
         self.tracer = target.tracer(
             notes, calling(style), target.differentiable, self.runs_autograd, not target.foreign
         )
+        self.sources = Sources(self.tracer)
         # What the results are made of. Filled in while they are traced.
         self.structure: Any = None
         # The inputs and members to overwrite, each with whether autograd sees that.
@@ -112,19 +114,25 @@ class _Forward:
     def _start(self, given: dict[Value, Any]) -> list[Any]:
         block, tracer, values = self.trace.block, self.tracer, []
         starts = dict(zip(block.params, self.examples, strict=False)) | self.members.starts
-        aliases = Aliases(block)
+        aliases, made = Aliases(block), dict[int, Ref]()
+        calls = [node for node in walk(block) if isinstance(node, Call)]
+        given_up = [v for c in calls for p in c.programs for i in overwritten_inputs(p) for v in values_in(c.args[i])]
         for param in block.params:
             value = given[param]
             if param.kind is not Kind.TENSOR or value is None:
                 values.append(Held(value) if isinstance(value, torch.Tensor) else value)
                 continue
-            flow = Flow.POSSIBLY if tracer.differentiable else Flow.NEVER
-            if starts[param].requires_grad:
-                flow = Flow.IN_EXAMPLE
-                value = value.requires_grad_() if self.runs_autograd else value
-            # Backward may need the values that are overwritten at the end.
-            changes = param in self.members.assigned or aliases.is_written(param)
-            values.append(tracer.memory.new(value.clone() if changes else value, flow))
+            start = starts[param]
+            if tracer.notes.asks_identity and id(start) in made and param not in self.members.paths:
+                values.append(made[id(start)])
+                continue
+            if start.requires_grad and self.runs_autograd:
+                value.requires_grad_()
+            is_assigned = param in self.members.assigned
+            changes = is_assigned or aliases.is_written(param) or aliases.overlap(param, given_up)
+            is_member = param in self.members.paths and not is_assigned
+            made[id(start)] = self.sources.add(param, value, start.requires_grad, changes=changes, is_member=is_member)
+            values.append(made[id(start)])
         return values
 
     def _output(self, template: Any, results: list[Any]) -> Any:
@@ -142,7 +150,7 @@ class _Forward:
         assigned = {param: self._output(template, results) for param, template in members.assigned.items()}
         for param, start in zip(self.trace.block.params, starts, strict=True):
             cell = start.place.cell if isinstance(start, Ref) else None
-            if cell and cell.written_at is not None:
+            if cell and cell.written_at is not None and cell.home is None:
                 self.stores.append((param, cell.recorded))
                 self.written_at[param] = cell.written_at
                 tensors.append(self.tracer.memory.values(cell))
@@ -177,6 +185,7 @@ class _Forward:
         starts = self._start(given)
         homes = [Ref(start.place) if isinstance(start, Ref) else start for start in starts]
         results = self.tracer.run(block, starts)
+        self.sources.finish(results)
         output = self._output(self.trace.outputs, results)
         if self.target.vjp:
             wanted = [v for v, e in zip(values, self.examples, strict=False) if getattr(e, "requires_grad", False)]
@@ -314,6 +323,8 @@ def export_trace(model: Any, trace: Trace, example: Example, style: Style, targe
     target.layouts.append(layout)
     program.graph_module.meta["custom"] = {LAYOUT: layout.as_text()}
     private.tidy(program)
+    if not target.foreign:
+        private.add_input_conditions(program, forward.sources.conditions(given))
     assumptions = assumed_inputs(program) + notes.of(None)
     inputs = list(private.input_examples(program))
     pairs = zip(inputs, leaves(given), strict=True)

@@ -199,7 +199,7 @@ def if_shared(saved: Tensor, source: Tensor, tensor: Tensor) -> list[Tensor]:
 
 
 def carrying(term: Tensor, output: Tensor, once: bool, watched: list[Tensor]) -> Tensor:
-    """As `with_values`. Backward raises if one of `watched` has been overwritten, and with `once`, its derivative does."""
+    """As `with_values`. Backward raises if one of `watched` is overwritten. With `once`, its derivative does."""
     if not once and len(watched) == 0:
         return with_values(term, output)
     rows = term if term.dim() > 0 else term.unsqueeze(0)
