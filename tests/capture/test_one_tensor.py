@@ -130,3 +130,14 @@ def test_recording_leaves_the_parameters_and_their_hooks_alone():
     observe(gw.compile(model, backend="native"), [rand(3, 4)])
     assert len(calls) == expected
     assert all(parameter.requires_grad and parameter.grad is None for parameter in model.parameters())
+
+
+class OnlyTrainable(Blocks):
+    def forward(self, x):
+        return Recompute.apply(self.first, x, *[p for p in self.first.parameters() if p.requires_grad])
+
+
+@pytest.mark.parametrize("convert", [gw.script, lambda *args: gw.export(*args).module()], ids=["pt", "pt2"])
+def test_a_parameter_is_still_itself_after_a_branch_has_handed_it_on(convert):
+    model = OnlyTrainable()
+    assert_equal(gradients(convert(copy.deepcopy(model), rand(3, 4)), x := rand(5, 4)), gradients(model, x))

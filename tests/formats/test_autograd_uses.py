@@ -1,4 +1,4 @@
-"""What a user does with autograd gives eager's result in a converted model, or raises. It never gives another number."""
+"""What a user does with autograd gives eager's result in a converted model, or raises. Never another number."""
 
 import copy
 import io

@@ -126,6 +126,7 @@ class _ModelRecorder(Recorder):
         super().__init__(policy)
         self.world, self.trace = world, trace
         self.paths = {id(tensor): path for path, tensor in tensors_of(model).items()}
+        self._lifted: dict[Value, torch.Tensor] = {}
 
     def member(self, source: Path | torch.Tensor, kind: Kind, example: Any) -> Any:
         if kind is Kind.TENSOR and not is_ordinary(example):
@@ -141,7 +142,16 @@ class _ModelRecorder(Recorder):
         value = self.known_value(self.member(self.paths.get(id(tensor), tensor), Kind.TENSOR, tensor))
         assert value is not None
         self.bind(tensor, value)
+        self._lifted[value] = tensor
         return value
+
+    def original(self, holder: Any) -> Any:
+        """The object that eager would have in place of `holder`, in the example."""
+        value = self.known_value(holder)
+        if value not in self.same_in_example:
+            return holder
+        first = self.same_in_example[value]
+        return self._lifted[first] if first in self._lifted else self.examples.get(first, holder)
 
     def use_autograd(self, create_graph: bool) -> None:
         self.trace.differentiates |= create_graph
@@ -245,6 +255,12 @@ class ModelRecording(Interpreter):
             return refusal.output
         captured = use.captured
         self.world.ran_unseen |= captured.ran_unseen or any(read.name == "training" for read in captured.reads)
+        identities = captured.identities
+        same = [(holders[index], tensor) for index, tensor in identities.shared.items()]
+        for first, second in same + [(holders[index], holders[other]) for index, other in identities.repeats.items()]:
+            if first is not second:
+                text = f"{function.__name__} is given {recorder.name_of(second)} itself"
+                recorder.guard(recorder.prim("is_same", first, second), text)
         kept = [given[position] for position in captured.kept_arguments]
         kept += [read.owner for read in captured.late_reads if not read.is_global]
         self._kept.append((Snapshot(exclude=self.world.snapshot).add(*kept), self.location()))
@@ -274,7 +290,15 @@ class ModelRecording(Interpreter):
                 return use
         use = Use(
             self.knowledge.capture(
-                Request(function, template, examples, state, attributes, twice=True, originals=holders)
+                Request(
+                    function,
+                    template,
+                    examples,
+                    state,
+                    attributes,
+                    twice=True,
+                    originals=[*map(self.recorder.original, holders)],
+                )
             ),
             list(map(outline, examples)),
         )

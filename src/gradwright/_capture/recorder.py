@@ -76,6 +76,8 @@ class Recorder:
         # Numbers that are recorded as floats, though in some calls Python has an int.
         self.int_or_float: set[Value] = set()
         self.examples = Examples()
+        # For a tensor that an operator, a branch or a list has only handed on in the example: which it was before.
+        self.same_in_example: dict[Value, Value] = {}
         self.locate: Callable[[], Location] = lambda: NOWHERE
         self._homes: dict[Value, Scope] = {}
         self._negated: dict[Value, Sym] = {}
@@ -142,7 +144,8 @@ class Recorder:
         if value.kind is Kind.TENSOR:
             if example is None:
                 example = torch.empty(0)
-            if self.known_value(example) is not None:
+            if (same := self.known_value(example)) is not None:
+                self.same_in_example[value] = self.same_in_example.get(same, same)
                 # Such as `x.contiguous()`: the same tensor now, but perhaps not in another call.
                 with torch.set_grad_enabled(bool(self.grad_mode) or torch.is_grad_enabled()):
                     example = torch.ops.aten.alias(example)
