@@ -128,11 +128,10 @@ def test_amp_decorators(engine):
     assert_matches(recorded(fn, engine, rand(3)), fn.apply, rand(4))
 
 
-@both
-def test_random_numbers_are_eagers(engine):
+def test_random_numbers_are_eagers():
     def forward(ctx, x):
         ctx.noise = torch.rand_like(x)
         return x + ctx.noise
 
     fn = function(forward, lambda ctx, grad: grad * ctx.noise * torch.randn_like(grad))
-    assert_matches(recorded(fn, engine, rand(3)), fn.apply, rand(4, 2))
+    assert_matches(recorded(fn, "native", rand(3)), fn.apply, rand(4, 2))

@@ -58,7 +58,7 @@ class _Writes:
         """What outlives the call: each input by its position, and each member by its path or `id`."""
         count = len(self.trace.input_examples)
         names = [id(member) if isinstance(member, torch.Tensor) else member for member in self.trace.members]
-        yield from zip([*range(count), *names], self.trace.block.params, strict=True)
+        yield from zip([*range(count), *names], self.trace.block.params, strict=False)
         for path, template in self.trace.writes.items():
             if type(template) is Hole:
                 yield path, self.trace.block.results[template.index]

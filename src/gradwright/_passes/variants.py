@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .._ir.graph import Aten, Block, If, Value, free_values
+from .._ir.graph import Aten, Block, If, Node, Value, free_values
 from .._ir.program import Program
 from .._ir.text import block_text, program_text
 from .dead_code import prune, prune_program
@@ -54,7 +54,7 @@ def same_sides(node: If) -> bool:
                 return tuple(map(read, arg))
             return same.get(arg, arg) if isinstance(arg, Value) else arg
 
-        nodes = []
+        nodes: list[Node] = []
         for inner in block.nodes:
             if isinstance(inner, Aten) and inner.name in _LAYOUT_ONLY and inner.grad_mode is None:
                 same[inner.results[0]] = read(inner.args[0])

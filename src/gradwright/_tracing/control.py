@@ -230,6 +230,7 @@ def _both_sides(tracer: Tracer, node: If, condition: Held) -> list[Any]:
         missed = functools.reduce(
             operator.or_, (both.reach & ~one.reach for both, one in zip(flows, own, strict=True)), 0
         )
+        assert inner.taken is not None
         tracer.sides_without_gradient.append(SideWithoutGradient(inner.taken, missed, node.location))
     merged = [_from_tensor(tracer, value, next(picked), flow) for value, flow in zip(node.results, flows, strict=False)]
     for cell, flow in zip(changed, flows[len(merged) :], strict=True):

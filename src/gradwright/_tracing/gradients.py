@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from .._backends.linear_terms import none_of
 from .._ir.graph import GUARD_PREFIX
+from .._passes.linear_terms import none_of
 from .._torch_private.tracing import assert_true, reduce_segments
 
 

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .._backends.linear_terms import none_of
 from .._ir.graph import Aten, Node
+from .._passes.linear_terms import none_of
 from .._torch_private import tracing as private
 from .._trees import leaves, tensors_in, tree_map
 from . import operators, questions

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .._backends.linear_terms import none_of
 from .._ir.effects import written
 from .._ir.graph import Aten, Node
+from .._passes.linear_terms import none_of
 from .._torch_private import Overload, overloads, schema
 from .._torch_private.tracing import example_of, is_certain, shares_memory
 from .._trees import leaves, tree_map

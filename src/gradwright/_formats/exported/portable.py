@@ -4,13 +4,14 @@ Backward is transposed while the model is traced. That gives terms whose gradien
 it from them.
 """
 
+import functools
 from typing import Any
 
 import torch
 
-from ..._backends.linear_terms import last_put, last_scattered, none_of, tripwire, watching
 from ..._backends.portable import Higher, Plan
 from ..._ir.graph import GUARD_PREFIX, Aten, Value
+from ..._passes.linear_terms import last_put, last_scattered, none_of, tripwire, watching
 from ..._torch_private.tracing import shares_memory
 from ..._tracing.calls import Applied, Site, through_autograd
 from ..._tracing.flow import NEVER, OWN_LEAF
@@ -78,7 +79,7 @@ def _terms(site: Site, plan: Plan, applied: Applied, known: dict[Value, Any], so
     terms = through_autograd(transposed, [residuals, list(applied.outputs), inputs, site.tracer.taken])
     # Eager gives zeros and not None for those inputs, and runs backward with zeros for an output that isn't used.
     zeros = [none_of(tensor).sum() for tensor in [*(site.args[i] for i in unreached), *terms * (len(terms) > 1)]]
-    anchor = sum(none_of(term).sum() for term in terms)
+    anchor = functools.reduce(torch.add, [none_of(term).sum() for term in terms])
     kept = _watching(site, plan, applied, known, anchor)
     zeros += [once_differentiable_zero(sum(kept, anchor))] if plan.higher is Higher.RAISES else kept
     return [sum((zero.to(term.dtype) for zero in zeros), term) for term in terms]

@@ -33,7 +33,8 @@ def watching(anchor: Tensor, tensor: Tensor) -> Tensor:
     A backward that gets to `anchor` raises if `tensor` has been overwritten. And whatever is computed from this zero
     depends on `tensor` in autograd's eyes, so a second derivative by `tensor` alone doesn't pass it by.
     """
-    return torch.linalg.vector_norm(anchor * none_of(tensor), 0).to(anchor.dtype)
+    zero: Tensor = torch.linalg.vector_norm(anchor * none_of(tensor), 0)
+    return zero.to(anchor.dtype)
 
 
 def tripwire(like: Tensor) -> Tensor:
@@ -43,6 +44,6 @@ def tripwire(like: Tensor) -> Tensor:
     a gradient that would turn it. Each element has its own weight, so that their gradients don't cancel.
     """
     zero = none_of(like).sum().float().reshape(1, 1)
-    vector = torch.linalg.eigh(torch.complex(zero, torch.zeros_like(zero)))[1]
+    vector: Tensor = torch.linalg.eigh(torch.complex(zero, torch.zeros_like(zero)))[1]
     weights = torch.arange(like.numel(), dtype=torch.float32, device=like.device).reshape(like.size()).sin() + 2
     return (vector.imag.reshape(()) * 1e30 * weights).to(like.dtype)
