@@ -19,6 +19,8 @@ class TensorBackup:
 
     def restore(self) -> None:
         tensor = self.tensor
+        # A view that was made under `no_grad` and has a new version raises when it is asked about its history.
+        private.set_version(tensor, self.version)
         if self.was_leaf and not tensor.is_leaf:
             # A write in place has joined it to a graph. A view can't leave that.
             with contextlib.suppress(RuntimeError):
