@@ -41,7 +41,7 @@ class Model(nn.Module):
 
 class Unscriptable(Model):
     def forward(self, x, *unused):
-        return super().forward(x)
+        return super().forward(x) + getattr(self, "shift", 0)
 
 
 def build(kind):
@@ -279,6 +279,8 @@ def test_the_result_of_script_is_guarded_too():
     assert isinstance(scripted, torch.jit.ScriptModule)
     with pytest.raises(gw.Unsupported, match=r"`scale` is 2\.0"):
         scripted.scale = 3.0
+    with pytest.raises(gw.Unsupported, match="`shift` stays as it was"):
+        scripted.shift = 1
 
 
 class Settings:

@@ -126,6 +126,30 @@ def starts_anew(self, x):
     return self.last
 
 
+def starts_anew_at_a_computed_shape(self, x):
+    self.last, shape = torch.zeros_like(self.last), (x.size(0), 2)
+    if not self.last.shape == shape:  # noqa: SIM201
+        self.last = torch.zeros(shape)
+    self.last = self.last + x[:, None] + len(list(self.parameters()))
+    return self.last
+
+
+def starts_anew_at_its_own_width(self, x):
+    self.last = torch.zeros_like(self.last)
+    if self.last.shape != x.shape:
+        self.last = torch.zeros(x.size(0), 2)
+    self.last = self.last + x[:, None]
+    return self.last
+
+
+def starts_anew_at_a_width_that_it_does_not_keep(self, x):
+    self.last = torch.zeros_like(self.last)
+    if self.last.shape != x.shape:
+        self.last = torch.zeros(1)
+    start, self.last = self.last, x[1:].detach()
+    return (start + 1).sum() * x
+
+
 def caches_the_first(self, x):
     if self.last.shape != x.shape:
         self.last = x.detach() * 2
@@ -143,15 +167,21 @@ def keeps_the_last_batch_size(self, x):
     return y
 
 
-def test_state_that_cannot_matter_is_left_out(tmp_path):
-    model = Remembers(starts_anew)
+@pytest.mark.parametrize("step", [starts_anew, starts_anew_at_a_computed_shape, starts_anew_at_its_own_width])
+def test_state_that_cannot_matter_is_left_out(step, tmp_path):
+    model = Remembers(step)
+    # A model that goes over its members must take the file's own for granted.
+    model.__class__ = type("Lists", (Remembers,), {"count": lambda self: len(list(self.buffers()))})
     loaded = loaded_from(model, torch.randn(3), tmp_path / "model.pt2")
     for x in (torch.randn(3), torch.randn(3), torch.randn(5)):
         assert_equal(loaded(x), model(x))
     assert "first one" not in assumptions(loaded) and not hasattr(loaded, "last")
 
 
-@pytest.mark.parametrize("step", [caches_the_first, counts_in_its_shape, keeps_the_last_batch_size])
+@pytest.mark.parametrize(
+    "step",
+    [caches_the_first, counts_in_its_shape, keeps_the_last_batch_size, starts_anew_at_a_width_that_it_does_not_keep],
+)
 def test_state_whose_shape_can_matter_is_refused(step):
     with pytest.raises(gw.Unsupported, match=r"keeps `last` from call to call"):
         gw.export(Remembers(step), torch.randn(3))
@@ -266,6 +296,32 @@ def test_a_classs_own_state_dict_is_followed_or_raises(suffix, tmp_path):
     loaded = loaded_from(Recomputes(), x, path)
     with pytest.raises(gw.Unsupported, match=r"load_state_dict\(\) runs code of Recomputes"):
         loaded.load_state_dict(loaded.state_dict())
+
+
+class Calibrates(Saving):
+    def __init__(self):
+        super().__init__()
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        self.cache = self.cache + self.calls
+        return super().forward(x)
+
+    def _save_to_state_dict(self, *args):
+        if self.calls:
+            super()._save_to_state_dict(*args)
+
+
+def test_keys_that_depend_on_a_counter_never_lose_a_tensor(tmp_path):
+    model, x = Calibrates(), torch.randn(2, 3)
+    loaded = loaded_from(model, x, tmp_path / "model.pt")
+    for _ in range(2):
+        assert_equal(
+            (list(loaded.state_dict()), dict(loaded.state_dict())), (list(model.state_dict()), dict(model.state_dict()))
+        )
+        loaded.load_state_dict(loaded.state_dict())
+        assert_equal(loaded(x), model(x))
 
 
 def test_a_pt2_file_without_a_layout_guards_what_it_can(tmp_path):

@@ -74,6 +74,11 @@ class Source:
         self.hooks = private.call_hooks(stock)
         self.internals = vars(stock).keys() - private.BARE_ATTRIBUTES
         self.helpers = {name for name, child in stock.named_children() if type(child) is not torch.nn.Module}
+        # The names in each module. The graph has tensors of its own among them.
+        self.members = {
+            tuple(path.split(".") if path else ()): {name for table in private.tables(module) for name in table}
+            for path, module in stock.named_modules()
+        }
         # The shape and dtype of each tensor that the graph reads, by its module and name.
         self.needs: dict[tuple[str, ...], dict[str, tuple[torch.Size, torch.dtype]]] = {}
         for node in stock.graph.find_nodes(op="get_attr"):
@@ -157,7 +162,7 @@ def _check_module(module: Any, place: Place, source: Source) -> None:
             raise broken(f"{named((*path, name))} is {str(dtype).removeprefix('torch.')}{list(shape)}")
     for table in (parameters, buffers, children):
         for name, member in table.items():
-            is_known = name in layout.tensors or name in layout.children or name in source.helpers
+            is_known = name in layout.tensors or name in layout.children or name in source.members.get(path, ())
             if not is_known and member is not None and (layout.listed or name in place.fixed):
                 raise broken(f"{named(path)} has no member `{name}`")
     if layout.listed and [name for name in children if name in place.children] != list(place.children):

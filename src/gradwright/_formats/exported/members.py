@@ -1,6 +1,7 @@
 """The model's own tensors and state in an exported graph, which can keep state only by overwriting a buffer."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,9 +15,10 @@ from ..._findings.errors import Unsupported
 from ..._findings.finding import method_at
 from ..._ir.graph import Block, Kind, Value, used_in
 from ..._passes.dead_code import prune
+from ..._torch_private.tracing import is_certain
 from ..._tracing.numbers import DTYPES
 from ..._trees import leaves
-from .shape_only import cannot_matter
+from .shape_only import shapes_that_cannot_matter
 
 _NUMBER_TYPES = {Kind.INT: int, Kind.FLOAT: float, Kind.BOOL: bool}
 
@@ -71,6 +73,8 @@ class Members:
                     unfit.append(path)
         if unfit:
             raise state_refusal(model, unfit, "an exported graph can't have a tensor in some calls and not in others")
+        # What is assigned but can't matter: its path, its new value, and the shapes which that must have.
+        self.dropped: list[tuple[Path, Any, list[tuple[int | None, ...]]]] = []
         self._drop_what_cannot_matter()
 
     def _drop_what_cannot_matter(self) -> None:
@@ -79,10 +83,20 @@ class Members:
         for param in [param for param in self.assigned if self.paths[param] not in self.persistent]:
             templates = [template for other, template in self.assigned.items() if other is not param]
             results = [block.results[hole.index] for hole in _output_holes([trace.outputs, templates])]
-            if param.kind is Kind.TENSOR and cannot_matter(prune(Block(block.params, block.nodes, results)), param):
+            shapes = shapes_that_cannot_matter(prune(Block(block.params, block.nodes, results)), param)
+            if param.kind is Kind.TENSOR and shapes is not None:
+                self.dropped.append((self.paths[param], self.assigned.pop(param), shapes))
                 *owner, name = self.paths[param]
                 self.paths[param] = (*owner, f"_first_{name}")
-                del self.assigned[param]
+
+    def wrongly_dropped(self, value_of: Callable[[Any], torch.Tensor]) -> list[Path]:
+        """While the trace is exported: the dropped attributes whose new shape may matter after all."""
+
+        def fits(tensor: torch.Tensor, shape: tuple[int | None, ...]) -> bool:
+            pairs = zip(tensor.shape, shape, strict=False)
+            return tensor.dim() == len(shape) and all(size is None or is_certain(own == size) for own, size in pairs)
+
+        return [path for path, new, shapes in self.dropped if not all(fits(value_of(new), shape) for shape in shapes)]
 
     def assigned_paths(self) -> set[Path]:
         return {self.paths[param] for param in self.assigned}

@@ -163,6 +163,7 @@ class _Forward:
                 if not self.target.foreign or cell is None or cell.read:
                     self.stores.append((param, True))
                     tensors.append(new)
+        unfit += members.wrongly_dropped(lambda template: self._output(template, results))
         if unfit:
             raise state_refusal(members.model, unfit, "an exported graph can't change the shape of a buffer")
         return tensors

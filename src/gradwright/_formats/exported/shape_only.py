@@ -21,30 +21,49 @@ class _Flow:
         self.shaped, self.numbers = {state}, set[Value]()
         # The tensors that may have the state's values.
         self.valued = {state}
+        # The shapes that the state must be left in, with None for any size.
+        self.required: list[tuple[int | None, ...]] = []
 
     def _prim(self, value: Any, name: str) -> Prim | None:
         node = self.makers.get(value) if isinstance(value, Value) else None
         return node if isinstance(node, Prim) and node.name == name else None
 
+    def _shape(self, sizes: Any) -> Any:
+        """What stands for a list of sizes: the tensor that it was read from, or else its items."""
+        if made := self._prim(sizes, "sizes") or self._prim(sizes, "ints"):
+            sizes = made.args[0]
+        return tuple(sizes) if isinstance(sizes, list) else sizes
+
     def _filled(self, value: Any) -> tuple[Any, Any] | None:
-        """The number in a tensor that is filled with one, and the tensor whose shape it has."""
+        """The number in a tensor that is filled with one, and its shape."""
         node = self.makers.get(value)
         if not isinstance(node, Aten) or node.name not in _FILLS:
             return None
-        if node.name.endswith("_like"):
-            return _FILLS[node.name], node.args[0]
-        sizes = self._prim(node.named["size"], "sizes")
-        return (_FILLS[node.name], sizes.args[0]) if sizes else None
+        return _FILLS[node.name], node.args[0] if node.name.endswith("_like") else self._shape(node.named["size"])
 
-    def _comparison(self, condition: Any) -> tuple[Value, bool] | None:
-        """The tensor whose shape the state's is compared with, and whether the condition says that they are equal."""
+    def _comparison(self, condition: Any) -> tuple[Any, bool] | None:
+        """The shape that the state's is compared with, and whether the condition says that they are equal."""
         if negated := self._prim(condition, "not"):
             inner = self._comparison(negated.args[0])
             return inner and (inner[0], not inner[1])
         compared = self._prim(condition, "same_ints")
-        tensors = [sizes.args[0] for arg in (compared.args if compared else ()) if (sizes := self._prim(arg, "sizes"))]
-        others = [tensor for tensor in tensors if tensor not in self.shaped]
-        return (others[0], True) if len(tensors) == 2 and len(others) == 1 else None
+        others = [shape for shape in map(self._shape, compared.args if compared else ()) if shape not in self.shaped]
+        return (others[0], True) if len(others) == 1 else None
+
+    def _agrees(self, made: Any, other: Any) -> bool:
+        """Whether the shape `made` equals `other` wherever the state's does.
+
+        A layer may compare with its input's shape, and make `(batch, width)`. That agrees if the state has that width.
+        """
+        if made == other or not isinstance(made, tuple):
+            return bool(made == other)
+        for dim, size in enumerate(made):
+            item, read = self._prim(size, "get"), self._prim(size, "size")
+            source = (self._shape(item.args[0]), item.args[1]) if item else read and read.args
+            if type(size) is not int and source != (other, dim):
+                return False
+        self.required.append(tuple(size if type(size) is int else None for size in made))
+        return True
 
     def _branch(self, node: If) -> bool:
         """Both sides must give tensors of the other shape, and equal ones unless only their shape is used."""
@@ -57,7 +76,7 @@ class _Flow:
             return False
         for result, kept, made in zip(node.results, equal.results, unequal.results, strict=True):
             old, new = self._filled(kept), self._filled(made)
-            if kept not in self.shaped or (new[1] if new else made) is not other:
+            if kept not in self.shaped or not self._agrees(new[1] if new else made, other):
                 return False
             if not (old and new and old[0] == new[0]):
                 self.valued.add(result)
@@ -85,7 +104,11 @@ class _Flow:
         return value in self.shaped or value in self.numbers or value in self.valued
 
 
-def cannot_matter(block: Block, state: Value) -> bool:
-    """Whether the results of `block` are the same for any tensor as its parameter `state`."""
+def shapes_that_cannot_matter(block: Block, state: Value) -> list[tuple[int | None, ...]] | None:
+    """The results of `block` are the same for any tensor as its parameter `state` that has all these shapes.
+
+    None in a shape is any size. The result is None if the tensor may matter, whatever its shape.
+    """
     flow = _Flow(block, state)
-    return all(map(flow.follow, block.nodes)) and not any(map(flow.depends, values_in(block.results)))
+    is_proven = all(map(flow.follow, block.nodes)) and not any(map(flow.depends, values_in(block.results)))
+    return flow.required if is_proven else None

@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -125,7 +125,11 @@ class Guarded(torch.nn.Module):
 
     def _state_dict_rules(self) -> Any:
         whole = vars(self)[PLACE].whole
-        return whole and whole.state_dict
+        rules = whole and whole.state_dict
+        for name, shipped in rules.counters.items() if rules and rules.omitted else ():
+            if (counter := at(self, name.split("."))) is not None and counter != shipped:
+                return replace(rules, keys=None)
+        return rules
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         if not (rules := self._state_dict_rules()):

@@ -58,6 +58,8 @@ class StateDictLayout:
     omitted: list[str]
     # Whether loading does no more than copy each value into its tensor.
     loads_plainly: bool
+    # The counters in those classes, with their values. Once one has moved on, `keys` may be others.
+    counters: dict[str, Any]
 
 
 @dataclass(frozen=True)

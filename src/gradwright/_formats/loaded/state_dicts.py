@@ -1,14 +1,16 @@
 """A class's own `state_dict` and `load_state_dict`. A file can't hold their code, only what that was seen to do."""
 
+import inspect
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 
 from ... import _torch_private as private
-from ..._capture.members import Path, modules_of, places_of
+from ..._capture.members import Path, modules_of, places_of, tensors_of
 from ..._findings import codes
 from ..._findings.errors import Unsupported
+from ..._ir.graph import NUMBERS
 from ..._state import Snapshot, identical, preserved
 from ..._torch_private.modules import customises_state_dict
 from .layout import StateDictLayout
@@ -43,19 +45,42 @@ def _sources(saved: Mapping[str, Any], tensors: dict[str, torch.Tensor]) -> dict
     return found
 
 
+def _contents(model: torch.nn.Module) -> dict[Path, Any]:
+    """Its tensors and numbers."""
+    found: dict[Path, Any] = {**tensors_of(model)}
+    for path, module in modules_of(model):
+        found.update({(*path, name): value for name, value in vars(module).items() if type(value) in NUMBERS})
+    return found
+
+
+def _is_equal(value: Any, expected: Any) -> bool:
+    if isinstance(value, torch.Tensor) and isinstance(expected, torch.Tensor):
+        return value.shape == expected.shape and identical(value, expected)
+    return type(value) is type(expected) and value == expected
+
+
 def _loads_plainly(model: torch.nn.Module, keys: dict[str, str], tensors: dict[str, torch.Tensor]) -> bool:
-    """Whether loading other values puts each into its tensor, and changes nothing else."""
-    snapshot = Snapshot().add(model)
-    expected = {id(tensor): tensor.detach().clone() for tensor in snapshot.tensors}
-    for tensor in {id(tensors[name]): tensors[name] for name in keys.values()}.values():
-        if tensor.is_floating_point():
-            expected[id(tensor)].mul_(1.5).add_(0.25)
-    model.load_state_dict({key: expected[id(tensors[name])].clone() for key, name in keys.items()})
-    return not snapshot.changes() and all(identical(tensor, expected[id(tensor)]) for tensor in snapshot.tensors)
+    """Whether loading other values puts each into its tensor, and changes nothing else.
+
+    It may build a submodule anew, as quantisation libraries do, if that has the same contents.
+    """
+    snapshot, before = Snapshot().add(model), _contents(model)
+    copies = {id(tensor): tensor.detach().clone() for tensor in (*snapshot.tensors, *tensors.values())}
+    for number in {id(tensors[name]) for name in keys.values() if tensors[name].is_floating_point()}:
+        copies[number].mul_(1.5).add_(0.25)
+    takes_strict = "strict" in inspect.signature(model.load_state_dict).parameters
+    options: dict[str, Any] = {"strict": False} if takes_strict else {}
+    model.load_state_dict({key: copies[id(tensors[name])].clone() for key, name in keys.items()}, **options)
+    after = _contents(model)
+    if not all(isinstance(old, torch.nn.Module | type | int | float) for _, old in snapshot.changes()):
+        return False
+    return before.keys() == after.keys() and all(
+        _is_equal(after[path], copies.get(id(value), value)) for path, value in before.items()
+    )
 
 
-def survey_state_dict(model: torch.nn.Module, stateful: Collection[Path]) -> StateDictLayout | None:
-    """`stateful` are the modules that change from call to call, and with them perhaps their keys."""
+def survey_state_dict(model: torch.nn.Module, assigned: Collection[Path]) -> StateDictLayout | None:
+    """`assigned` are the attributes that the model assigns to."""
     owners = {path: module for path, module in modules_of(model) if customises_state_dict(module)}
     if not owners:
         return None
@@ -73,10 +98,13 @@ def survey_state_dict(model: torch.nn.Module, stateful: Collection[Path]) -> Sta
     omitted = [name for name in tensors if name not in saved]
     if keys is not None and loads_plainly and not omitted and keys.keys() == tensors.keys():
         return None
-    if omitted and any(path[: len(owner)] == owner for path in stateful for owner in owners):
+    numbers = {".".join(path): getattr(owners[path[:-1]], path[-1], None) for path in assigned if path[:-1] in owners}
+    counters = {name: value for name, value in sorted(numbers.items()) if type(value) in NUMBERS}
+    if omitted and not loads_plainly:
+        # Only a dict of every tensor could be loaded again.
         keys = None
     classes = list(dict.fromkeys(type(module).__name__ for module in owners.values()))
-    return StateDictLayout(classes, keys, omitted, loads_plainly)
+    return StateDictLayout(classes, keys, omitted, loads_plainly, counters)
 
 
 def _refusal(rules: StateDictLayout, method: str, advice: str) -> Unsupported:

@@ -77,7 +77,11 @@ class _Survey:
         """The attributes of `module` that the model may have asked for."""
         methods = [function for name, function in _own_functions(module).items() if name != "__init__"]
         mentioned = {name for function in methods for name in names_in(function.__code__)}
-        return {*_attribute_names(module), *(mentioned & _LISTINGS)}
+        # `getattr(self, "gain", 1)` reads an attribute that isn't there.
+        codes = [function.__code__ for function in methods]
+        asked = [text for code in codes if {"getattr", "hasattr"} & {*code.co_names} for text in code.co_consts]
+        names = [text for text in asked if type(text) is str and text.isidentifier()]
+        return {*_attribute_names(module), *names, *(mentioned & _LISTINGS)}
 
     def module(self, module: torch.nn.Module, above: tuple[int, ...] = (), listed: bool = False) -> ModuleLayout:
         path, parts, above = self.paths[identity(module)], private.module_parts(module), (*above, identity(module))
@@ -145,4 +149,4 @@ def layout_of(model: Any, traces: Sequence[Trace], depth: int = 0) -> Layout:
         return Layout(ModuleLayout(getattr(model, "__name__", "model")))
     survey = _Survey(model, traces, depth)
     twins = [[list(path) for path in paths] for paths in places_of(model).values() if len(paths) > 1]
-    return Layout(survey.module(model), survey.ties(), twins, survey_state_dict(model, survey.stateful))
+    return Layout(survey.module(model), survey.ties(), twins, survey_state_dict(model, survey.assigned))
