@@ -59,10 +59,13 @@ def _is_equal(value: Any, expected: Any) -> bool:
     return type(value) is type(expected) and value == expected
 
 
-def _loads_plainly(model: torch.nn.Module, keys: dict[str, str], tensors: dict[str, torch.Tensor]) -> bool:
+def _loads_plainly(
+    model: torch.nn.Module, keys: dict[str, str], tensors: dict[str, torch.Tensor], read: Collection[Path]
+) -> bool:
     """Whether loading other values puts each into its tensor, and changes nothing else.
 
-    It may build a submodule anew, as quantisation libraries do, if that has the same contents.
+    It may build a submodule anew, as quantisation libraries do, if that has the same numbers and the same tensors among
+    those that the model may `read`.
     """
     snapshot, before = Snapshot().add(model), _contents(model)
     copies = {id(tensor): tensor.detach().clone() for tensor in (*snapshot.tensors, *tensors.values())}
@@ -74,13 +77,17 @@ def _loads_plainly(model: torch.nn.Module, keys: dict[str, str], tensors: dict[s
     after = _contents(model)
     if not all(isinstance(old, torch.nn.Module | type | int | float) for _, old in snapshot.changes()):
         return False
-    return before.keys() == after.keys() and all(
-        _is_equal(after[path], copies.get(id(value), value)) for path, value in before.items()
-    )
+    saved = {*keys.values()}
+    paths = [
+        path for path, value in before.items() if type(value) in NUMBERS or path in read or ".".join(path) in saved
+    ]
+    return all(_is_equal(after.get(path), copies.get(id(before[path]), before[path])) for path in paths)
 
 
-def survey_state_dict(model: torch.nn.Module, assigned: Collection[Path]) -> StateDictLayout | None:
-    """`assigned` are the attributes that the model assigns to."""
+def survey_state_dict(
+    model: torch.nn.Module, assigned: Collection[Path], read: Collection[Path]
+) -> StateDictLayout | None:
+    """`assigned` are the attributes that the model assigns to, and `read` the tensors and state that it uses."""
     owners = {path: module for path, module in modules_of(model) if customises_state_dict(module)}
     if not owners:
         return None
@@ -91,7 +98,7 @@ def survey_state_dict(model: torch.nn.Module, assigned: Collection[Path]) -> Sta
         try:
             saved = model.state_dict()
             keys = _sources(saved, tensors)
-            loads_plainly = keys is not None and _loads_plainly(model, keys, tensors)
+            loads_plainly = keys is not None and _loads_plainly(model, keys, tensors, read)
         except Exception:
             # What fails in eager will raise in the loaded model too.
             loads_plainly = False

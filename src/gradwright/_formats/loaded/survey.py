@@ -148,5 +148,6 @@ def layout_of(model: Any, traces: Sequence[Trace], depth: int = 0) -> Layout:
     if not isinstance(model, torch.nn.Module):
         return Layout(ModuleLayout(getattr(model, "__name__", "model")))
     survey = _Survey(model, traces, depth)
+    read = {member[depth:] for trace in traces for member in trace.members if isinstance(member, tuple)}
     twins = [[list(path) for path in paths] for paths in places_of(model).values() if len(paths) > 1]
-    return Layout(survey.module(model), survey.ties(), twins, survey_state_dict(model, survey.assigned))
+    return Layout(survey.module(model), survey.ties(), twins, survey_state_dict(model, survey.assigned, read))
