@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from gradwright import _torch_private as private
-from gradwright._torch_private import library
+from gradwright._torch_private import graphs, library
 
 aten = torch.ops.aten
 
@@ -151,7 +151,8 @@ def detached(x):
 def test_torchscript():
     scripted = torch.jit.script(detached)
     assert private.python_original(scripted) is detached
-    loaded, (graph,) = private.load_with_graphs(scripted.save_to_buffer())
+    loaded, found = private.load_with_graphs(scripted.save_to_buffer())
+    (graph,) = found.values()
     private.fence_operators(graph)
     private.replace_operator(graph, "aten::detach", "prim::data")
     assert "ops.prim.data(x)" in loaded.code and "is_grad_enabled" in loaded.code
@@ -182,3 +183,21 @@ def test_operators_with_python_kernels():
         with library.outside_tracing():
             real = torch.ones(1)
     assert library.is_traced([x, fake]) and not library.is_traced([x, real])
+
+
+def test_a_graph_can_be_edited():
+    def halved(number: float) -> float:
+        return number / 2
+
+    def scaled(x: torch.Tensor, gain: float):
+        return x * abs(gain) * torch.tensor([[1.0, 2.0]])
+
+    loaded, found = private.load_with_graphs(torch.jit.script(scaled).save_to_buffer())
+    (graph,) = found.values()
+    nodes = {node.kind(): node for node in graphs.nodes_of(graph)}
+    assert graphs.constant_list(next(nodes["aten::tensor"].inputs())) == [[1.0, 2.0]]
+    node = nodes["prim::abs"]
+    graphs.insert_after(graph, node)
+    graphs.replace_node(node, [graphs.inline(graph, torch.jit.script(halved).graph, list(node.inputs()))])
+    graphs.insert_at_end(graph)
+    assert loaded(torch.ones(1), -4.0).tolist() == [[-2, -4]]

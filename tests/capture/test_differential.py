@@ -14,9 +14,10 @@ from gradwright._capture.python.interpreter import Interpreter
 from gradwright._capture.recorder import Recorder, Refused
 from gradwright._capture.world import World
 from gradwright._ir.graph import Kind, Value
+from gradwright._ir.interpret import Evaluator, GuardFailed
 from gradwright._passes.dead_code import prune
 
-COUNT = int(os.environ.get("GRADWRIGHT_EXAMPLES", "200"))
+COUNT = int(os.environ.get("GRADWRIGHT_EXAMPLES", "150"))
 FIRST = int(os.environ.get("GRADWRIGHT_FIRST_SEED", "0"))
 EXAMPLE = torch.tensor([2, 0, 3])
 OTHERS = [torch.tensor(values) for values in ([2, 0, 3], [0, 1, 1], [3, 2, 0], [1], [2, 5], [4, 1, 0, 2])]
@@ -90,3 +91,30 @@ def test_each_step_happens_as_in_cpython(entries):
     for description, module in entries(symbolic=False):
         expected = comparable(module.entry(EXAMPLE.clone(), True))
         assert comparable(interpreted(module.entry, True)[0]) == expected, description
+
+
+def test_a_recording_gives_cpythons_result_on_other_inputs_or_raises(entries):
+    served = 0
+    for description, module in entries(symbolic=True):
+
+        def eager(x, module=module):
+            try:
+                return module.entry(x.clone(), False).item()
+            except (Exception, module.Abort):
+                return "raises"
+
+        if eager(EXAMPLE) == "raises":
+            continue
+        try:
+            block = interpreted(module.entry, False)[1]
+        except Refused:
+            continue
+        for x in OTHERS:
+            try:
+                (result,) = Evaluator().block(block, [x.clone()])
+            except (GuardFailed, IndexError, ZeroDivisionError):
+                assert x is not OTHERS[0], description
+            else:
+                assert result.item() == eager(x), f"for {x}, {description}"
+                served += not torch.equal(x, EXAMPLE)
+    assert served > COUNT

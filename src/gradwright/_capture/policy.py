@@ -41,6 +41,9 @@ class Policy:
     def level(self, site: Site) -> Staging:
         return Staging.FROZEN if self.concrete else self.levels.get(site, Staging.STAGED)
 
+    def learnt(self) -> tuple[object, ...]:
+        return dict(self.levels), set(self.forced), dict(self.growing_lists)
+
     def is_frozen(self, site: Site) -> bool:
         return self.level(site) is Staging.FROZEN
 

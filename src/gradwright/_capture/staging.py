@@ -13,6 +13,7 @@ import torch
 
 from .._findings import codes
 from .._ir.graph import Block, Depends, If, Kind, Loop, Value, guards, values_in
+from .._ir.primitives import fits as fits_64_bits
 from .._state import MISSING, Slot, Snapshot
 from .._trees import is_sequence, rebuild
 from .policy import Restart, Site
@@ -32,6 +33,8 @@ def _kind(value: Any) -> Kind | None:
         return value.value.kind
     if isinstance(value, torch.Tensor):
         return Kind.TENSOR
+    if type(value) is int and not fits_64_bits(value):
+        return None
     return Kind.DTYPE if isinstance(value, torch.dtype) else number_kind(value)
 
 

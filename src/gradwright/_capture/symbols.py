@@ -11,13 +11,15 @@ import contextvars
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from .._ir.graph import NUMBERS, Depends, Kind, Value
+from .._ir.primitives import COMPARISONS, DIVISIONS, PRIMITIVES, WHOLE_FLOATS, fits
 from .._trees import tree_map
+from .exactness import Checks
 from .policy import Site
 
 if TYPE_CHECKING:
@@ -26,7 +28,6 @@ if TYPE_CHECKING:
 ACTIVE: contextvars.ContextVar[Recorder] = contextvars.ContextVar("recorder")
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**"}
 _SIGNS |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "and": "and", "or": "or"}
-_MAY_RAISE = {"sqrt", "exp", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "pow"}
 
 
 class Symbolic:
@@ -69,25 +70,58 @@ def compute(name: str, *operands: Any) -> Any:
             # A test for NaN. TorchScript would fold it, taking every value to equal itself.
             is_number = abs(left) <= math.inf
             return is_number if name == "eq" else negate(is_number)
-    recorder = ACTIVE.get()
-    words = [describe(operand) for operand in operands]
-    if name in _SIGNS:
-        text = f" {_SIGNS[name]} ".join(f"({word})" if " " in word else word for word in words)
-    else:
-        text = words[0] if name == "float" else f"{name}({', '.join(words)})"
+    recorder, run, text = ACTIVE.get(), PRIMITIVES[name].run, _text(name, operands)
+    if Sym not in map(type, operands) or name in ("not", "and", "or") or number_kind(operands[0]) is None:
+        return recorder.prim(name, *operands, text=text)
+    examples = concrete_hint(operands)
+    if name in COMPARISONS and not all(_fits(operand) for operand in operands if type(operand) is not Sym):
+        return run(*[0 if type(operand) is Sym else operand for operand in operands])
+    if name in DIVISIONS and examples[1] == 0:
+        return run(examples[0], concrete(operands[1]))
+    if not _is_recordable(run, examples):
+        # Python raises here, or needs its own integers. Either way it gets the numbers, under a guard.
+        return getattr(run, "__wrapped__", run)(*concrete(operands))
+    checks = Checks(recorder, name, operands, text)
+    checks.before()
     result = recorder.prim(name, *operands, text=text)
-    if name in _MAY_RAISE and type(result) is Sym:
-        recorder.guard(_is_defined(result, operands), f"{text} is undefined or overflows", mirrors_raise=True)
+    checks.after(result)
     return result
 
 
-def _is_defined(result: Sym, operands: tuple[Any, ...]) -> Any:
-    """Python raises for a NaN made from numbers and an inf made from finite ones. C and TorchScript return them."""
-    fine = abs(result) < math.inf
-    for operand in operands:
-        if type(operand) is Sym:
-            fine = fine | (operand != operand) | ((abs(operand) == math.inf) & (result == result))
-    return fine if all(type(operand) is Sym or math.isfinite(operand) for operand in operands) else True
+def _text(name: str, operands: Sequence[Any]) -> str:
+    words = [describe(operand) for operand in operands]
+    if name in _SIGNS:
+        return f" {_SIGNS[name]} ".join(f"({word})" if " " in word else word for word in words)
+    return words[0] if name == "float" else f"{name}({', '.join(words)})"
+
+
+def _fits(number: Any) -> bool:
+    return type(number) is not int or fits(number)
+
+
+def _is_recordable(run: Callable[..., Any], examples: Sequence[Any]) -> bool:
+    try:
+        run(*examples)
+    except (ArithmeticError, ValueError):
+        return False
+    return all(map(_fits, examples))
+
+
+def _on_floats(name: str, left: Any, right: Any) -> Any:
+    """A comparison of an int with a float, or a division of two ints. Python rounds no operand of those."""
+    examples = concrete_hint((left, right))
+    is_division = name == "truediv"
+    is_long = [type(side) is Sym and abs(side.example) >= WHOLE_FLOATS for side in (left, right)]
+    if any(is_long) if is_division else (float(examples[0]) == float(examples[1]) and abs(examples[0]) >= WHOLE_FLOATS):
+        return getattr(operator, name)(*concrete((left, right)))
+    floats = [convert(side, Kind.FLOAT) for side in (left, right)]
+    checks = Checks(ACTIVE.get(), name, floats, _text(name, (left, right)))
+    if is_division:
+        for side in (side for side in floats if type(side) is Sym):
+            checks.keeps_digits(side)
+    else:
+        checks.is_decided(*floats)
+    return compute(name, *floats)
 
 
 def convert(value: Any, kind: Kind) -> Any:
@@ -114,14 +148,18 @@ def arithmetic(name: str, left: Any, right: Any) -> Any:
     if name == "pow" and kind is Kind.INT and type(right) is Sym and right.value.depends is Depends.DATA:
         # Such as a scale of `2 ** ceil(log2(peak))`. A guard would tie it to the example's values.
         result = compute(name, convert(left, Kind.FLOAT), convert(right, Kind.FLOAT))
-        result.recorder.int_or_float.add(result.value)
-        return result
+        if type(result) is Sym:
+            result.recorder.int_or_float.add(result.value)
+            return result
     if name == "pow" and kind is Kind.INT:
         # The type of the result depends on the sign of the exponent, and a float would lose digits.
         exponent = concrete(right)
         if type(left) is not Sym or not 0 < exponent <= 8:
             return concrete(left) ** exponent
         return math.prod([left] * (exponent - 1), start=left)
+    ints = [number_kind(side) is not Kind.FLOAT for side in (left, right)]
+    if (name == "truediv" and all(ints)) or (name in COMPARISONS and kind is Kind.FLOAT and any(ints)):
+        return _on_floats(name, left, right)
     return compute(name, convert(left, kind), convert(right, kind))
 
 
@@ -131,7 +169,7 @@ def extreme(name: str, *numbers: Any) -> Any:
         return (min if name == "min" else max)(numbers)
     kind = common_kind(*numbers)
     result = functools.reduce(functools.partial(compute, name), [convert(number, kind) for number in numbers])
-    if kind is Kind.FLOAT and Kind.INT in map(number_kind, numbers):
+    if type(result) is Sym and kind is Kind.FLOAT and Kind.INT in map(number_kind, numbers):
         result.recorder.int_or_float.add(result.value)
     return result
 

@@ -89,7 +89,7 @@ class World:
         self.log: list[tuple[int, str]] = []
         # By the `id` of a generator: what to tell of each item, which code that runs as it is will then look at.
         self.waiting: dict[int, list[Callable[[Any], None]]] = {}
-        self._scanned: set[Any] = set()
+        self._scanned: dict[Any, None] = {}
 
     def __contains__(self, value: Any) -> bool:
         return value in self.snapshot or issubclass(type(value), type | types.ModuleType)
@@ -113,6 +113,10 @@ class World:
         """Log a read of state that only a call reveals."""
         self.read(_Question(question), "answer", answer)
 
+    def scanned_code(self) -> Iterator[types.CodeType]:
+        """The code of each function that may have run unseen."""
+        return (key[0].__code__ for key in self._scanned)
+
     def hand_out(self, generator: Any, item: Any) -> None:
         for tell in list(self.waiting.get(id(generator), ())):
             tell(item)
@@ -125,7 +129,7 @@ class World:
         key = function, *map(id, owners)
         if key in self._scanned:
             return None
-        self._scanned.add(key)
+        self._scanned[key] = None
         self.add(function)
         self.snapshot.add_shallow(function.__globals__)
         names, scope = set(names_in(function.__code__)), function.__globals__

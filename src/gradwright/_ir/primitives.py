@@ -1,5 +1,6 @@
 """The operations of the IR that are not ATen operators, and their meaning in Python."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -38,13 +39,38 @@ def _backward(outputs: Sequence[torch.Tensor], seeds: Sequence[Any], retain: boo
     torch.autograd.backward(outputs, seeds, retain, create)
 
 
+def _in_64_bits(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def run(*operands: Any) -> Any:
+        result = function(*operands)
+        if type(result) is int and not fits(result):
+            raise OverflowError("an integer needs more than 64 bits")
+        return result
+
+    return run
+
+
+def fits(number: int) -> bool:
+    return -INT_LIMIT <= number < INT_LIMIT
+
+
+INT_LIMIT = 2**63
+# Floats hold every integer up to here.
+WHOLE_FLOATS = 2**53
+# From a float to an int.
+WHOLE: dict[str, Callable[[float], int]] = {"int": int, "floor": math.floor, "ceil": math.ceil, "round": round}
+_ARITHMETIC = ("add", "sub", "mul", "floordiv", "mod", "neg", "abs")
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 MATH: tuple[str, ...] = ("sqrt", "exp", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "tanh", "atan", "erf")
 MATH += ("expm1", "sinh", "cosh", "asin", "acos")
+# These raise on some operands.
+DIVISIONS = ("truediv", "floordiv", "mod")
+PARTIAL_MATH = frozenset((*MATH, "pow")) - {"tanh", "atan", "erf"}
 
 PRIMITIVES: dict[str, Primitive] = {
-    # Numbers. The operands of one operation have one kind.
-    **{name: Primitive(getattr(operator, name)) for name in ("add", "sub", "mul", "floordiv", "mod", "neg", "abs")},
+    # Numbers. The operands of one operation have one kind, and an integer has 64 bits.
+    **{name: Primitive(_in_64_bits(getattr(operator, name))) for name in _ARITHMETIC},
+    **{name: Primitive(_in_64_bits(function), Kind.INT) for name, function in WHOLE.items()},
     **{name: Primitive(getattr(operator, name), Kind.BOOL) for name in COMPARISONS},
     **{name: Primitive(getattr(math, name), Kind.FLOAT) for name in MATH},
     "truediv": Primitive(operator.truediv, Kind.FLOAT),
@@ -54,11 +80,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "not": Primitive(operator.not_, Kind.BOOL),
     "and": Primitive(operator.and_, Kind.BOOL),
     "or": Primitive(operator.or_, Kind.BOOL),
-    "int": Primitive(int, Kind.INT),
     "float": Primitive(float, Kind.FLOAT),
-    "floor": Primitive(math.floor, Kind.INT),
-    "ceil": Primitive(math.ceil, Kind.INT),
-    "round": Primitive(round, Kind.INT),
     # Facts about tensors.
     "dim": Primitive(torch.Tensor.dim, Kind.INT, Depends.TYPES),
     "dtype": Primitive(lambda t: t.dtype, Kind.DTYPE, Depends.TYPES),

@@ -7,7 +7,8 @@ from typing import Any
 from .._findings.finding import Location
 from .graph import Block, Guard, Value, guards
 
-UNHANDLED = "an error inside `try` is raised, not handled"
+# Starts the note on a handler that a recording leaves out. Where eager would run it, the recording raises.
+UNHANDLED = "no error inside `try` or `with` needs its handler"
 UNHANDLED_IN_BACKWARD = f"{UNHANDLED}, in backward"
 
 

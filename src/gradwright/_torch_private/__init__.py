@@ -348,13 +348,14 @@ def is_reentrant_checkpoint(function: Any) -> bool:
     return function is torch.utils.checkpoint.CheckpointFunction
 
 
-def load_with_graphs(data: bytes) -> tuple[torch.jit.ScriptModule, list[Any]]:
-    """A saved script module, and the graphs of all its methods and of the functions that they call."""
+def load_with_graphs(data: bytes) -> tuple[torch.jit.ScriptModule, dict[str, Any]]:
+    """A saved script module, and by their full names, the graphs of its methods and of the functions that they call."""
     # The stubs of both are out of date.
     unit: Any = torch._C.CompilationUnit()
     read: Any = torch._C.import_ir_module_from_buffer
     loaded = read(unit, data, None, {}, False)
-    return torch.jit._recursive.wrap_cpp_module(loaded), [function.graph for function in unit.get_functions()]
+    graphs = {function.qualified_name.removeprefix("__torch__."): function.graph for function in unit.get_functions()}
+    return torch.jit._recursive.wrap_cpp_module(loaded), graphs
 
 
 def fence_operators(graph: Any) -> None:

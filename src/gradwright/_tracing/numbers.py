@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from .._ir.primitives import COMPARISONS, MATH, PRIMITIVES
+from .._ir.primitives import COMPARISONS, INT_LIMIT, MATH, PRIMITIVES
 from .._torch_private.tracing import example_of
 
 DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
@@ -48,6 +48,17 @@ def _as(dtype: torch.dtype, first: Callable[[torch.Tensor], torch.Tensor] = lamb
     return lambda tensor: (first(tensor) if tensor.is_floating_point() else tensor).to(dtype)
 
 
+def _dividing(name: str) -> Callable[..., Any]:
+    """A guard raises for such integers. But it may come later, or this may lie on the side that is not taken."""
+
+    def divide(a: torch.Tensor, b: torch.Tensor) -> Any:
+        if not b.is_floating_point():
+            b = torch.where((b == 0) | ((b == -1) & (a == -INT_LIMIT)), 1, b)
+        return getattr(operator, name)(a, b)
+
+    return divide
+
+
 _ARITHMETIC = ("add", "sub", "mul", "floordiv", "mod", "neg", "abs", *COMPARISONS)
 _ON_SIZES: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in _ARITHMETIC},
@@ -60,6 +71,7 @@ _ON_FLAGS: dict[str, Callable[..., Any]] = {"not": torch.sym_not, "and": operato
 _ON_TENSORS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in _ARITHMETIC},
     **{name: getattr(torch, name) for name in MATH},
+    **{name: _dividing(name) for name in ("floordiv", "mod")},
     "truediv": lambda a, b: a.double() / b.double(),
     "pow": lambda a, b: a.double() ** b.double(),
     # As Python has them, with a NaN.

@@ -2,6 +2,7 @@
 
 import builtins
 import inspect
+import math
 import operator
 import types
 from typing import Any
@@ -10,7 +11,9 @@ import torch
 
 from ... import _torch_private as private
 from ..._findings import codes
+from ..._ir.errors import Anchor
 from ..._ir.graph import Kind
+from ..._ir.primitives import WHOLE_FLOATS, fits
 from ..._state import MISSING, Slot
 from ..._trees import leaves
 from ..sequences import SymList, SymSeq
@@ -230,6 +233,8 @@ class Attributes(Machine):
             self.pin_devices([left, right])
         if not isinstance(left, torch.Tensor) and python_method(left, own):
             return self._own_operator(name, own, reflected, left, right)
+        if self.recorder.tape is None and _folds_wrongly(name, left, right):
+            self.recorder.append(Anchor((True,), [], self.location(), "this never fails", True))
         if type(left) is torch.Size and type(right) is SymSeq:
             left = tuple(left)
         return self.natively(getattr(operator, f"__i{name}__" if in_place else f"__{name}__"), left, right)
@@ -255,6 +260,21 @@ class Attributes(Machine):
         if name in ("eq", "ne"):
             return (left is right) == (name == "eq")
         raise TypeError(f"unsupported operand types for {name}: {type(left).__name__!r} and {type(right).__name__!r}")
+
+
+def _folds_wrongly(name: str, left: Any, right: Any) -> bool:
+    """Whether TorchScript's compiler would get another result than Python, if these are constants in the source."""
+    if type(left) not in (int, float) or type(right) not in (int, float) or not right:
+        return False
+    if type(left) is type(right) is int:
+        if name in ("floordiv", "mod"):
+            return abs(left) >= WHOLE_FLOATS
+        is_growing = name in ("add", "sub", "mul") or (name == "lshift" and right > 0)
+        return is_growing and not fits(getattr(operator, name)(left, right))
+    if name not in ("floordiv", "mod") or not math.isfinite(left / right):
+        return False
+    naive = math.floor(left / right) if name == "floordiv" else math.fmod(right + math.fmod(left, right), right)
+    return not math.isclose(naive, getattr(operator, name)(left, right), rel_tol=1e-12)
 
 
 def _is_operand(value: Any) -> bool:

@@ -56,7 +56,13 @@ def _min_max(name: str, m: Attributes, *args: Any, **options: Any) -> Any:
 def _cast(kind: Kind, m: Attributes, *args: Any, **options: Any) -> Any:
     if len(args) != 1 or options:
         return NotImplemented
-    value = m.number(args[0], f"__{kind.value}__")
+    value = present(args[0])
+    if kind is Kind.INT and isinstance(value, torch.Tensor) and m.recorder.example(value).is_floating_point():
+        # For its guard: a cast would turn NaN, or a float beyond 64 bits, into some integer.
+        whole = convert(m.number(value, "__float__"), kind)
+        if type(whole) is not Sym:
+            return whole
+    value = m.number(value, f"__{kind.value}__")
     return convert(value, kind) if number_kind(value) else NotImplemented
 
 

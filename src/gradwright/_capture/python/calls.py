@@ -16,15 +16,17 @@ from ..._late import REFUSAL as LATE_REFUSAL
 from ..._late import Late
 from ..._named import NamedCallable, Naming, naming_of, op
 from ..._state import MISSING, python_random_state
-from ..._trees import leaves, tree_map
+from ..._trees import leaves
+from ..recorder import Refused
 from ..regions import record_region
 from ..signature import is_plain
-from ..symbols import Sym, Symbolic, concrete
-from ..tensors import binding, functions
+from ..symbols import concrete
+from ..tensors import binding, functions, leaving
 from ..world import home_of, in_torch, is_impure, is_library
 from . import stand_ins
 from .attributes import Attributes, present, python_method
 from .builtin_calls import HANDLERS, numpy_on_symbols
+from .cached import call_cached, is_cached
 from .machine import OURS
 from .overrides import hand_over, overriders
 from .source import Source, source_of
@@ -119,8 +121,8 @@ class Calls(Attributes):
             return self.call(private.python_original(function), args, kwargs)
         if isinstance(function, type):
             return self._construct(function, args, kwargs)
-        if hasattr(function, "cache_info") and hasattr(function, "__wrapped__"):
-            return self._call_cached(function, args, kwargs)
+        if is_cached(function):
+            return call_cached(self, function, args, kwargs)
         if python_method(function, "__call__"):
             return self.call(self.class_member(kind, "__call__"), [function, *args], kwargs)
         return self._call_c(function, args, kwargs)
@@ -191,6 +193,7 @@ class Calls(Attributes):
     def _impure(self, function: Any) -> None:
         name = getattr(function, "__name__", "this")
         self.recorder.refuse(codes.IMPURE, f"{name}() reads or changes state that can't be recorded")
+        self._only_as_in_eager()
 
     def _call_module(self, module: torch.nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         parts = private.module_parts(module)
@@ -233,14 +236,6 @@ class Calls(Attributes):
         self.call(self.class_member(cls, "__init__"), [instance, *args], kwargs)
         return instance
 
-    def _call_cached(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """A memoised function returns the same object each time, so that object belongs to the world."""
-        if any(isinstance(leaf, torch.Tensor) for leaf in leaves([args, kwargs])):
-            return self.call(function.__wrapped__, args, kwargs)
-        self.pin_devices([args, kwargs])
-        self.world.pinned.update({id(leaf): leaf for leaf in leaves([args, kwargs])})
-        return self.world.add(function(*concrete(args), **concrete(kwargs)))
-
     def _call_c(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         home, name = home_of(function), getattr(function, "__name__", type(function).__name__)
         owner = getattr(function, "__self__", None)
@@ -250,6 +245,8 @@ class Calls(Attributes):
         if is_impure(function) or function in (eval, exec, globals, locals) or (function is vars and not args):
             self._impure(function)
             return function(*concrete(args), **concrete(kwargs))
+        if is_cached(owner) and name == "cache_clear":
+            return self.outside_write("this cache")
         if name in MUTATORS and isinstance(owner, list | dict | set | collections.deque) and owner in self.world:
             self.outside_write(f"this {type(owner).__name__}")
             return self.natively(getattr(owner.copy(), name), *args, **kwargs)
@@ -272,15 +269,18 @@ class Calls(Attributes):
         return result
 
     def _opaque(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], why: str) -> Any:
-        """Refuse the call, but make it on copies, so that we can go on and find what else is wrong."""
+        """Refuse the call, but make it if eager would, so that we can go on and find what else is wrong."""
         self.recorder.refuse(codes.ESCAPE, why)
+        self._only_as_in_eager()
+        return leaving.call_outside(self.recorder, function, args, kwargs)
 
-        def example(leaf: Any) -> Any:
-            if isinstance(leaf, torch.Tensor):
-                return self.recorder.example(leaf).detach().clone()
-            return leaf.example if type(leaf) is Sym else leaf.concrete() if isinstance(leaf, Symbolic) else leaf
-
-        return function(*tree_map(example, list(args)), **tree_map(example, kwargs))
+    def _only_as_in_eager(self) -> None:
+        """Called before code runs that can't be undone, and that may trust its arguments."""
+        sites = [scope.site for scope in self.recorder.scopes if scope.site is not None and scope.undo is not None]
+        if not all(site.is_loop for site in sites):
+            raise Refused
+        if sites:
+            raise self.recorder.policy.give_up(sites[-1], entirely=True)
 
 
 def bind_arguments(function: types.FunctionType, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:

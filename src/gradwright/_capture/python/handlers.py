@@ -1,17 +1,17 @@
 """Executes `try` and `with`, whose code may run because of an error."""
 
 import ast
+import builtins
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from ..._findings import codes
-from ..._ir.program import UNHANDLED
 from ..._state import MISSING
 from ..policy import Restart
 from ..recorder import Refused
 from .builtin_calls import Mode, as_mode
+from .catching import catches_operators, jumps, only_raises, suppressed_by
 from .statements import Signal, Statements
 
 
@@ -23,12 +23,28 @@ def _is_abort(error: BaseException) -> bool:
 
 class Handlers(Statements):
     @contextlib.contextmanager
-    def catching(self, catcher: Any) -> Iterator[None]:
-        self.catchers.append(catcher)
+    def _catching(self, kinds: Sequence[Any]) -> Iterator[None]:
+        """Around the body of a statement that goes on after errors of these classes."""
+        where, nodes = self.location(), self.recorder.scopes[-1].block.nodes
+        count = len(nodes)
+        self.catchers.append(self.recorder.speculating)
         try:
             yield
         finally:
             self.catchers.pop()
+            if kinds:
+                self.assume_no_error(nodes[count:], where, catches_operators=catches_operators(kinds))
+
+    def _survived(self, node: ast.Try) -> list[Any]:
+        """The classes that its handlers go on after. Python evaluates them only for an error, so we just look."""
+        kinds: list[Any] = []
+        for handler in node.handlers:
+            parts = handler.type.elts if isinstance(handler.type, ast.Tuple) else [handler.type]
+            for part in [] if only_raises(handler) else parts:
+                name = part.id if isinstance(part, ast.Name) else ""
+                is_shadowed = name in self.frame.cells or name in self.frame.function.__globals__
+                kinds.append(BaseException if is_shadowed else getattr(builtins, name, BaseException))
+        return kinds
 
     def _clean_up(self, action: Callable[[], Any]) -> None:
         """The recording is given up, but a lock must still be released, or a setting put back."""
@@ -66,7 +82,7 @@ class Handlers(Statements):
 
         entered = self.call(self.class_member(kind, "__enter__"), [manager], {})
         try:
-            with self.catching(node):
+            with self._catching(suppressed_by(manager)):
                 signal = body(entered)
         except BaseException as error:
             if _is_abort(error):
@@ -74,48 +90,34 @@ class Handlers(Statements):
                 raise
             if not self.truth(leave(error)):
                 raise
-            self._recovered(error)
+            self.recovered(error)
             return None
         leave(None)
         return signal
 
-    def _recovered(self, error: BaseException | None) -> None:
-        while error is not None and not getattr(error, "depends_on_data", False):
-            error = error.__context__
-        if error is not None:
-            self.recorder.refuse(
-                codes.CONSTRUCT,
-                "this recovers from an error of a tensor operation, which other inputs may not cause",
-                "Test for the condition with `if` instead.",
-            )
-
     def _Try(self, node: ast.Try) -> Signal | None:
         try:
-            signal = self._try_except(node)
+            with self._catching([BaseException]) if jumps(node.finalbody) else contextlib.nullcontext():
+                signal = self._try_except(node)
         except BaseException as error:
             if _is_abort(error):
                 self._clean_up(lambda: self.execute(node.finalbody))
                 raise
             if (final := self.execute(node.finalbody)) is None:
                 raise
-            self._recovered(error)
+            self.recovered(error)
             return final
         return self.execute(node.finalbody) or signal
 
     def _try_except(self, node: ast.Try) -> Signal | None:
-        nodes = self.recorder.scopes[-1].block.nodes
-        count = len(nodes)
         try:
-            with self.catching(node) if node.handlers else contextlib.nullcontext():
+            with self._catching(self._survived(node)) if node.handlers else contextlib.nullcontext():
                 signal = self.execute(node.body)
         except BaseException as error:
             for handler in [] if _is_abort(error) else node.handlers:
                 if handler.type is None or _catches(self.evaluate(handler.type), error):
                     return self._handle(handler, error)
             raise
-        if node.handlers and len(nodes) > count:
-            self.frame.line = node.lineno
-            self.recorder.note(UNHANDLED)
         return signal or self.execute(node.orelse)
 
     def _handle(self, handler: ast.ExceptHandler, error: BaseException) -> Signal | None:
@@ -129,7 +131,7 @@ class Handlers(Statements):
             if handler.name:
                 self.store_name(frame, handler.name, MISSING)
         frame.line = handler.lineno
-        self._recovered(error)
+        self.recovered(error)
         return signal
 
 

@@ -35,6 +35,8 @@ def staged_iterable(m: Attributes, value: Any) -> SymIter | None:
     if type(value) is SymIter:
         return value
     if isinstance(value, torch.Tensor):
+        if m.recorder.example(value).dim() == 0 and int(m.recorder.fact("dim", value)) == 0:
+            raise TypeError("a 0-d tensor has no length, and can't be iterated over")
         return functions.rows(m.recorder, value)
     if type(value) is SymList:
         return value.indexed()

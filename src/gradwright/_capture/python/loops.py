@@ -9,7 +9,9 @@ from typing import Any
 import torch
 
 from ..._findings import codes
+from ..._ir.primitives import INT_LIMIT
 from ..policy import Site, Staging
+from ..ranges import range_of, set_range
 from ..sequences import SymIter
 from ..symbols import Sym, both, usable
 from .attributes import present
@@ -154,10 +156,13 @@ class Loops(Handlers):
         return None if signal.jump is Jump.LEAVE and signal.value == 0 else signal
 
     def _stage_for(self, node: ast.For, indexed: SymIter) -> _Outcome:
-        counter = [0]
+        counter: list[Any] = [0]
+        longest = max(range_of(self.recorder, self.recorder.arg(indexed.length)).high, 0)
 
         def start() -> None:
             self.name_value(counter[0], "index")
+            if type(counter[0]) is Sym:
+                set_range(counter[0].value, 0, min(longest, INT_LIMIT - 2))
             self.assign(node.target, indexed.item(counter[0]))
             counter[0] += 1
 

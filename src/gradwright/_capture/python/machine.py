@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,13 +16,18 @@ from torch.overrides import TorchFunctionMode
 from ... import _torch_private as private
 from ..._findings import codes
 from ..._findings.finding import NOWHERE, Location
+from ..._ir.errors import Mirror
+from ..._ir.graph import Node
+from ..._ir.program import UNHANDLED
+from ..._passes.raising import keep_errors, protect
 from ..._state import MISSING, Snapshot
-from ..policy import Site
+from ..policy import Restart, Site
 from ..recorder import Recorder
 from ..staging import Stager
 from ..symbols import ACTIVE, Sym, concrete
 from ..tensors import functions
 from ..world import World, in_torch
+from .catching import has_handler
 from .iterators import Consumer, Iterators, is_iterator
 
 OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
@@ -73,7 +78,10 @@ class _Watcher(TorchFunctionMode):
         if not machine.recorder.watching:
             return func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "")
-        machine.unseen_at = _running_line()
+        frames = _running_frames()
+        nodes = machine.recorder.scopes[-1].block.nodes
+        count = len(nodes)
+        machine.unseen_at = Location(frames[0].f_code.co_filename, frames[0].f_lineno) if frames else None
         try:
             if private.inside_forward() and not self.started_inside_forward:
                 message = "this Function is called through an alias of its `apply`, by code that can't be interpreted"
@@ -87,18 +95,22 @@ class _Watcher(TorchFunctionMode):
                 else:
                     result = machine.call(func, args, kwargs or {})
                 return concrete(result) if name in _WANTED_PLAIN else result
+        except Exception as error:
+            machine.raised_unseen.append(error)
+            raise
         finally:
+            machine.assume_no_unseen_error(nodes[count:], [frame.f_code for frame in frames])
             machine.unseen_at = None
 
 
-def _running_line() -> Location | None:
-    """The innermost line of the user's that Python itself is running on our behalf."""
-    frame = sys._getframe(2)
+def _running_frames() -> list[types.FrameType]:
+    """The frames of the user's that Python itself is running on our behalf, from the innermost."""
+    frame, found = sys._getframe(2), []
     while frame.f_back is not None and not frame.f_code.co_filename.startswith(OURS):
         if not in_torch(frame.f_code):
-            return Location(frame.f_code.co_filename, frame.f_lineno)
+            found.append(frame)
         frame = frame.f_back
-    return None
+    return found
 
 
 def _own_children(value: Any) -> Any:
@@ -135,8 +147,14 @@ class Machine:
         self.roots: list[Any] = []
         # For each generator that has not ended: the variables through which it shares state.
         self.suspended: dict[Frame, list[types.CellType]] = {}
-        # The `try` and `with` statements that are open, and could handle an error.
-        self.catchers: list[Any] = []
+        # For each open `try` and `with` statement: whether it began in code that the example may not have led into.
+        self.catchers: list[bool] = []
+        # Nodes that a statement ran only to see whether they raise.
+        self.probes: set[Node] = set()
+        # The errors of tensor operations that were raised into code which runs as it is.
+        self.raised_unseen: list[Exception] = []
+        # What memoised functions have returned for the tensors of this run, each with its arguments.
+        self.memoised: dict[Any, tuple[Any, Any]] = {}
         self.stager = Stager(recorder, self._snapshot)
         self.iterators = Iterators(recorder, world)
         # The functions that interpreted code has defined. Unlike all others, they aren't part of the world.
@@ -206,11 +224,46 @@ class Machine:
             for arg in (getattr(function, "__self__", None), *args, *kwargs.values()):
                 if is_iterator(arg):
                     self.iterators.advance(arg)
-        with self.recorder.watch(True):
-            result = function(*args, **kwargs)
+        nodes = self.recorder.scopes[-1].block.nodes
+        count, recorded = len(self.raised_unseen), len(nodes)
+        try:
+            with self.recorder.watch(True):
+                result = function(*args, **kwargs)
+            if type(function) is types.FunctionType:
+                # Unlike a tensor operation, arithmetic doesn't show us which functions are running.
+                mirrors: list[Node] = [node for node in nodes[recorded:] if isinstance(node, Mirror)]
+                self.assume_no_unseen_error(mirrors, self.world.scanned_code())
+            for error in self.raised_unseen[count:]:
+                self.recovered(error)
+        finally:
+            del self.raised_unseen[count:]
         if is_iterator(result) and _makes_its_result(function):
             self.iterators.made(result)
         return result
+
+    def assume_no_error(self, nodes: list[Node], where: Location, *, catches_operators: bool = True) -> None:
+        """A handler at `where` would catch the errors of `nodes`. Only the path of the example is recorded."""
+        if protect(nodes, f"{UNHANDLED} ({where.brief})", catches_operators=catches_operators):
+            inner, self.unseen_at = self.unseen_at, where
+            self.recorder.note(UNHANDLED)
+            self.unseen_at = inner
+
+    def assume_no_unseen_error(self, nodes: list[Node], running: Iterable[types.CodeType]) -> None:
+        """The same, for code that runs as it is."""
+        handling = next(filter(has_handler, running), None) if nodes else None
+        if handling is not None:
+            self.assume_no_error(nodes, Location(handling.co_filename, handling.co_firstlineno))
+
+    def recovered(self, error: BaseException | None) -> None:
+        """The user's code goes on after `error`."""
+        while error is not None and not getattr(error, "depends_on_data", False):
+            error = error.__context__
+        if error is not None:
+            self.recorder.refuse(
+                codes.CONSTRUCT,
+                "this recovers from an error of a tensor operation, which other inputs may not cause",
+                "Test for the condition with `if` instead.",
+            )
 
     def _on_apply(self, real: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if not self.recorder.watching:
@@ -222,9 +275,15 @@ class Machine:
     def running(self) -> Iterator[None]:
         """Start recording. On exit, the world is as it was, and a change to it is a finding."""
         token = ACTIVE.set(self.recorder)
+        learnt, first = self.recorder.policy.learnt(), self.recorder.scopes[0].block
         try:
             with _recording, _Watcher(self), private.intercept_apply(self._on_apply):
                 yield
+            if self.recorder.policy.learnt() != learnt:
+                # Code that ran as it is has caught the request to start over.
+                raise Restart
+            for block in dict.fromkeys((first, self.recorder.scopes[0].block)):
+                keep_errors(block, self.probes)
         finally:
             ACTIVE.reset(token)
             changes = [slot for slot, _ in self.world.snapshot.changes() if slot.key != "__warningregistry__"]

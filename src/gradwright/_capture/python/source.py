@@ -104,6 +104,12 @@ def _locate(code: types.CodeType, text: str) -> Definition | None:
     if len(nodes) > 1 and hasattr(code, "co_positions"):
         spots = [(line, column) for line, _, column, end in code.co_positions() if line and end]
         nodes = [node for node in nodes if spots and all(_within(spot, node) for spot in spots)]
+        if len(nodes) > 1:
+            # Lambdas inside one another, from the outermost. The code is that of the last whose body it lies in.
+            bodies: list[tuple[Definition, ast.expr]] = [
+                (node, node.body) for node in nodes if isinstance(node, ast.Lambda)
+            ]
+            nodes = [node for node, body in bodies if any(_within(spot, body) for spot in spots)][-1:]
     elif len(nodes) > 1:
         # Python 3.10 has no columns to tell the lambdas on one line apart.
         around = [top for top in _parsed(text).body if (top.end_lineno or 0) >= code.co_firstlineno][:1]
@@ -111,9 +117,8 @@ def _locate(code: types.CodeType, text: str) -> Definition | None:
     return nodes[0] if len(nodes) == 1 else None
 
 
-def _within(spot: tuple[int, int | None], node: ast.AST) -> bool:
-    assert isinstance(node, ast.Lambda | ast.FunctionDef)
-    return (node.lineno, node.col_offset) <= spot <= (node.end_lineno, node.end_col_offset)
+def _within(spot: tuple[int, int | None], node: ast.expr | ast.stmt) -> bool:
+    return (node.lineno, node.col_offset) <= spot < (node.end_lineno, node.end_col_offset)
 
 
 def describe(node: Definition) -> Source | None:

@@ -15,6 +15,10 @@ from .builtin_calls import Mode
 from .expressions import OPERATORS, Expressions
 from .source import own_nodes
 
+# As a statement of its own, such an operation can only be a test of a shape.
+_PROBES = frozenset(("view", "view_as", "reshape", "reshape_as", "unflatten", "expand", "expand_as", "broadcast_to"))
+_PROBES |= {"broadcast_tensors", "select", "narrow", "size", "get", "item_float", "item_int", "item_bool"}
+
 
 class Jump(enum.Enum):
     RETURN = "return"
@@ -119,7 +123,11 @@ class Statements(Expressions):
                 self.assign(part, item)
 
     def _Expr(self, node: ast.Expr) -> None:
+        nodes = self.recorder.scopes[-1].block.nodes
+        count = len(nodes)
         mode = self.evaluate(node.value)
+        if mode is not None:
+            self.probes.update(last for last in nodes[count:][-1:] if getattr(last, "name", "") in _PROBES)
         if type(mode) is Mode and mode.is_immediate and self.recorder.tape is not None:
             # Autograd puts the mode back when a Function's forward or backward ends.
             self.unstage()
@@ -215,7 +223,7 @@ class Statements(Expressions):
 
     def _is_moot(self) -> bool:
         """Whether an error here can only become a guard. Its message would read sizes and values, and so fix them."""
-        return self.recorder.speculating and not self.catchers
+        return self.recorder.speculating and not any(self.catchers)
 
     def _Raise(self, node: ast.Raise) -> None:
         if node.exc is None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..._ir.effects import has_effect, written
+from ..._ir.errors import Protected
 from ..._ir.graph import Aten, Block, Call, Guard, If, Kind, Loop, Node, Prim, Value, values_in
 from ..._ir.primitives import MATH
 from ..._ir.text import Names
@@ -63,6 +64,11 @@ _LIST_TYPES = {
 }
 
 
+def _remark(node: Node) -> str:
+    """An error in TorchScript quotes its line, so a comment there can name an assumption."""
+    return f"  # {ascii(node.location.failure)[1:-1]}" if isinstance(node.location, Protected) else ""
+
+
 class BlockWriter:
     """`callee` names the function that stands for a `Call`."""
 
@@ -75,6 +81,8 @@ class BlockWriter:
         if isinstance(arg, tuple):
             items = f"[{', '.join(map(self.arg, arg))}]"
             return items if arg and "Optional" not in list_type else f"annotate({list_type}, {items})"
+        if type(arg) is float and arg.is_integer() and 1e10 <= abs(arg) < 1e17:
+            return f"python_numbers.as_float({literal(int(arg))})"
         if not isinstance(arg, Value):
             return literal(arg)
         name = self.names[arg]
@@ -125,10 +133,11 @@ class BlockWriter:
         elif isinstance(node, Call):
             assert self.callee is not None
             results = tuple_of(self.names[value] for value in node.results)
-            self.out.add(f"{results} = {self.callee(node)}({', '.join(map(self.arg, node.args))})")
+            self.out.add(f"{results} = {self.callee(node)}({', '.join(map(self.arg, node.args))}){_remark(node)}")
         else:
             results = ", ".join(self.names[value] for value in node.results)
-            self.out.add(f"{results} = {self.expression(node)}" if results else self.expression(node))
+            statement = f"{results} = {self.expression(node)}" if results else self.expression(node)
+            self.out.add(statement + _remark(node))
 
     def expression(self, node: Node) -> str:
         if isinstance(node, Prim):

@@ -14,8 +14,11 @@ from ..._backends.choice import Lowered
 from ..._capture.function import Captured
 from ..._capture.members import modules_of, places_of
 from ..._capture.model import CapturedModel
-from ..._ir.graph import guards
+from ..._ir.errors import Anchor
+from ..._ir.graph import guards, walk
 from ..._ir.text import program_text
+from . import helpers
+from .arithmetic import make_exact
 from .functions import define_function
 from .reset import define_reset
 from .scripted import define_apply, script_model
@@ -60,9 +63,12 @@ def _finished(module: Any, *, from_users_source: bool = False) -> torch.jit.Scri
     """
     with quietly():
         copy, graphs = private.load_with_graphs(save(module))
-    for graph in graphs:
+    for name, graph in graphs.items():
         if from_users_source and any(graph.findAllNodes(f"aten::{kind}Implicit") for kind in ("Float", "Int")):
             raise Inexpressible("TorchScript would turn a tensor into a number")
+        if not name.startswith(f"{helpers.__name__}."):
+            with quietly():
+                make_exact(graph)
         # From its second run, a group of operators gets TorchScript's own derivatives, which differ from autograd's at
         # ties, at kinks and on infinities.
         private.fence_operators(graph)
@@ -79,6 +85,17 @@ def _check_unshared(model: Any, captured: CapturedModel) -> None:
         raise Inexpressible("a module with state or modes is registered twice")
 
 
+def _check_nothing_lost(captured: CapturedModel) -> None:
+    """TorchScript's compiler removes what no mode of a method reads, and folds constants in its own arithmetic."""
+    lost: dict[str, set[tuple[str, int]]] = {}
+    for trace in captured.traces:
+        lines = {(node.location.file, node.location.line) for node in walk(trace.block) if isinstance(node, Anchor)}
+        lost[trace.example.method] = lost.get(trace.example.method, lines) & lines
+    # A trace with findings has gaps, so it doesn't show what is read.
+    if any(lost.values()) and not captured.findings:
+        raise Inexpressible("TorchScript would drop an operation that may raise, or compute a constant in its own way")
+
+
 def _own_state_dicts(model: Any) -> list[str]:
     stock = torch.nn.Module.state_dict
     names = dict.fromkeys(type(m).__name__ for _, m in modules_of(model) if type(m).state_dict is not stock)
@@ -87,6 +104,7 @@ def _own_state_dicts(model: Any) -> list[str]:
 
 def scripted(model: Any, captured: CapturedModel, lowered: Mapping[Captured, Lowered]) -> Converted:
     _check_unshared(model, captured)
+    _check_nothing_lost(captured)
     space = Namespace()
     callees, applies, assumptions = _callees(lowered, space), {}, {}
     for function in dict.fromkeys(use.captured.function for use in captured.uses):

@@ -12,7 +12,7 @@ import torch
 from ..._ir.constants import encoded
 from ..._ir.graph import GUARD_PREFIX, Kind
 from ..._lines import printable
-from . import helpers
+from . import helpers, python_numbers
 
 TYPES = {Kind.TENSOR: "Tensor", Kind.INT: "int", Kind.FLOAT: "float", Kind.BOOL: "bool", Kind.DTYPE: "int"}
 TYPES |= {Kind.DEVICE: "torch.device", Kind.INTS: "List[int]", Kind.TENSORS: "List[Tensor]"}
@@ -65,6 +65,7 @@ class Namespace:
         self.names: dict[str, Any] = {"__name__": MODULE, "torch": torch, "math": math, "helpers": helpers}
         self.names |= {name: getattr(typing, name) for name in ("Dict", "List", "Optional", "Tuple", "Union")}
         self.names |= {"Tensor": torch.Tensor, "aten": torch.ops.aten, "annotate": torch.jit.annotate}
+        self.names["python_numbers"] = python_numbers
         self.sources: list[str] = []
 
     def unique(self, stem: str) -> str:
