@@ -2,6 +2,7 @@
 
 import ctypes
 
+import numpy as np
 import pytest
 import torch
 from support import assert_matches, function, line_of, rand
@@ -19,6 +20,8 @@ ADDRESS_OF = {
     "dlpack": lambda t: torch.from_dlpack(t.detach().__dlpack__()).data_ptr(),
     "numpy": lambda t: t.detach().numpy().ctypes.data,
     "array": lambda t: t.detach().__array__().__array_interface__["data"][0],
+    "asarray": lambda t: np.asarray(t.detach()).ctypes.data,
+    "private": torch._C._data_address,
     "without source": eval("lambda t: t.data_ptr()"),
     "numpy without source": eval("lambda t: t.detach().numpy().ctypes.data"),
 }
@@ -51,7 +54,7 @@ def test_the_function_is_refused_or_runs_as_it_is(name, side):
         assert_matches(op, fn.apply, rand(5))
 
 
-@pytest.mark.parametrize("name", ["data_ptr", "numpy"])
+@pytest.mark.parametrize("name", ["data_ptr", "numpy", "asarray"])
 def test_a_large_tensor_does_not_end_the_process(name):
     x = torch.ones(LARGE)
     with pytest.warns(UserWarning, match="as it is"):
@@ -78,7 +81,7 @@ def far_lookup(x, address_of):
     return out
 
 
-@pytest.mark.parametrize("name", ["data_ptr", "numpy", "numpy without source"])
+@pytest.mark.parametrize("name", ["data_ptr", "numpy", "asarray", "numpy without source"])
 def test_a_kernel_in_an_untaken_branch_does_not_run(name):
     def guarded(x):
         return far_lookup(x, ADDRESS_OF[name]) if x.sum() > 100 else x * 2
@@ -92,9 +95,9 @@ def test_a_kernel_in_an_untaken_branch_does_not_run(name):
         scripted(large)
 
 
-@pytest.mark.parametrize("backend", ["auto", "python"])
-def test_a_function_in_an_untaken_branch_of_the_model_does_not_run(backend):
-    fn = function(lambda ctx, x: far_lookup(x, ADDRESS_OF["data_ptr"]))
+@pytest.mark.parametrize(("name", "backend"), [("data_ptr", "auto"), ("numpy", "auto"), ("data_ptr", "python")])
+def test_a_function_in_an_untaken_branch_of_the_model_does_not_run(name, backend):
+    fn = function(lambda ctx, x: far_lookup(x, ADDRESS_OF[name]))
 
     def model(x):
         return fn.apply(x) if x.sum() > 100 else x * 2

@@ -20,7 +20,7 @@ from .._trees import is_sequence
 from .examples import Examples
 from .policy import Policy, Site
 from .sequences import SymList, SymSeq
-from .symbols import Maybe, Sym, Symbolic, plain_number
+from .symbols import ACTIVE, Maybe, Sym, Symbolic, plain_number
 
 if TYPE_CHECKING:
     from .tensors.tape import Tape
@@ -63,6 +63,8 @@ class Recorder:
 
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
+        # That of the model whose call of a Function this one records.
+        self.outer = ACTIVE.get(None)
         self.scopes = [Scope(Block())]
         self.findings: list[Finding] = []
         self.notes: list[str] = []
@@ -219,6 +221,11 @@ class Recorder:
     @property
     def speculating(self) -> bool:
         return any(scope.undo is not None for scope in self.scopes)
+
+    @property
+    def may_be_off_path(self) -> bool:
+        """Whether eager might never get here with these values."""
+        return self.speculating or (self.outer is not None and self.outer.may_be_off_path)
 
     def _before_write(self, tensor: torch.Tensor) -> None:
         for scope in reversed(self.scopes):

@@ -40,6 +40,6 @@ def call_outside(recorder: Recorder, function: Callable[..., Any], args: Sequenc
 
     # A write that was left out may have been the one that made room in a workspace.
     missed_a_write = any(finding.code == codes.SIDE_EFFECT.number for finding in recorder.findings)
-    if recorder.speculating or missed_a_write:
+    if recorder.may_be_off_path or missed_a_write:
         raise Refused
     return function(*tree_map(example, list(args)), **tree_map(example, kwargs))
