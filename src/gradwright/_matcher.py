@@ -3,6 +3,7 @@
 import collections
 import functools
 import inspect
+import operator
 import types
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 from ._backends.portable import always_raises
 from ._capture.context import Context
 from ._capture.function import Captured
+from ._capture.items import Items, item_of, picked
 from ._capture.signature import Hole, is_plain
 from ._capture.world import Read, cell_content, is_library
 from ._ir.graph import Depends, Kind
@@ -67,6 +69,11 @@ def _users(reads: Iterable[Read]) -> list[Read]:
     return [read for read in reads if read.owner is not Context]
 
 
+def _identity(read: Read) -> tuple[Any, ...]:
+    """Each program may read other items of one container."""
+    return id(read.owner), read.name, read.value if type(read.value) is Items else None
+
+
 class _Tests:
     """No text of the user's goes into the source: every name and value is passed in as a constant.
 
@@ -77,7 +84,7 @@ class _Tests:
     def __init__(self, examples: Sequence[Any], reads: Sequence[Read], replaceable: Collection[int]) -> None:
         self.examples, self.replaceable = examples, replaceable
         self.fixed_sizes = self.fixed_floats = False
-        self.reads = list({(id(read.owner), read.name): read for read in _users(reads)}.values())
+        self.reads = list({_identity(read): read for read in _users(reads)}.values())
         self.tests: list[str] = []
         self.constants: dict[str, Any] = {"MISSING": MISSING}
         self.holes: dict[int, str] = {}
@@ -111,6 +118,10 @@ class _Tests:
         inner = (*seen, id(template))
         if type(template) is Hole:
             self.hole(name, template)
+        elif type(template) is Items:
+            add(f"type({name}) is {constant(template.kind)}")
+            for key, item in template.parts.items():
+                self.fits(f"{constant(item_of)}({name}, {constant(key)})", item, inner)
         elif id(template) in seen:
             add(f"{name} is {self._open.get(id(template)) or constant(template)}")
         elif is_sequence(template) or type(template) is dict:
@@ -248,20 +259,24 @@ def late_watch(
     tests.arguments(tuple(replaced.values()))
     tests.outside()
     unchanged = tests.build(())
-    positions = sorted(position for position in captured.kept_arguments if position < len(template))
+    parts = [(position, part) for position, part in captured.kept_items if position < len(template)]
 
     def watch(args: tuple[Any, ...]) -> Callable[[Any], Any]:
-        owners = owners_in(args)
-        snapshot = Snapshot().add(*(args[position] for position in positions)) if positions else None
+        def kept() -> list[Any]:
+            return [item for position, part in parts for item in picked(args[position], part)]
+
+        owners, before = owners_in(args), kept()
+        snapshot = Snapshot().add(*before) if parts else None
 
         def check(*grads: Any) -> None:
-            if owners is None or unchanged(owners) is None or (snapshot is not None and snapshot.changes()):
+            is_changed = snapshot is not None and (snapshot.changes() or any(map(operator.is_not, kept(), before)))
+            if is_changed or owners is None or unchanged(owners) is None:
                 on_change()
 
         # After the node, since any hook that runs before it may set a value for it.
         return on_nodes(lambda node: node.register_hook(check), captured)
 
-    if replaced or positions:
+    if replaced or parts:
         return watch
     same_for_all = watch(()) if _users(captured.late_reads) else _backward_watch(unchanged, captured, on_change)
     return lambda args: same_for_all

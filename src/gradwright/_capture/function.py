@@ -21,6 +21,7 @@ from .attempts import settled
 from .cross_check import can_arrange, observe
 from .function_recording import FunctionRecording, Request
 from .identities import FoundSameTensor, Identities
+from .items import Items
 from .policy import Policy
 from .recorder import Refused
 from .signature import can_require_grad, fill, template_key
@@ -47,6 +48,8 @@ class Captured:
     watched: dict[int, Any] = field(default_factory=dict)
     pinned: set[int] = field(default_factory=set)
     kept_arguments: set[int] = field(default_factory=set)
+    # For each program and each of those positions: the `Items` that backward reads, or None for all.
+    kept_items: list[tuple[int, Items | None]] = field(default_factory=list)
     # Attributes that no tensor among the arguments may have.
     absent: set[str] = field(default_factory=set)
     ran_unseen: bool = False
@@ -186,7 +189,9 @@ class _Capture:
         captured.watched.update(watched)
         captured.pinned.update(watched.keys() & recording.world.pinned.keys())
         captured.late_reads += recording.late_reads
-        captured.kept_arguments.update(recording.kept_arguments)
+        for position, part in recording.kept_arguments:
+            captured.kept_arguments.add(position)
+            captured.kept_items.append((position, part if type(part) is Items else None))
         captured.absent |= recording.recorder.absent
         captured.ran_unseen |= recording.world.ran_unseen
         captured.saves_alike &= program is not None and sum(program.saved) == recording.saved_count

@@ -2,9 +2,10 @@
 
 import functools
 import inspect
+import operator
 import sys
 from collections.abc import Callable, Collection, MutableMapping, MutableSequence, MutableSet, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -20,8 +21,9 @@ from .._state import MISSING, Snapshot
 from .._trees import is_sequence, leaves
 from .context import Context, Needs
 from .identities import Identities
+from .items import ItemReads, Items
 from .members import identity
-from .nested import NestedCalls, Prover, several
+from .nested import Prover, several
 from .nested import backward_of as backward_of
 from .policy import Policy
 from .python.attributes import present
@@ -197,7 +199,7 @@ class _FunctionRecorder(Recorder):
         self.absent.add(name)
 
 
-class FunctionRecording(NestedCalls):
+class FunctionRecording(ItemReads):
     """Records `request` with these `requires_grad` flags. It adds what it finds out to `identities`."""
 
     recorder: _FunctionRecorder
@@ -213,7 +215,9 @@ class FunctionRecording(NestedCalls):
         self.roots.append(self.recorder.tape.grads)
         # What backward may find changed, since it runs later: values from outside, and containers among the arguments.
         self.late_reads: list[Read] = []
-        self.kept_arguments: list[int] = []
+        self.kept_arguments: list[tuple[int, Any]] = []
+        self.follow_items()
+        self._ids_of_copies: set[int] = set()
         self.backward_error: Exception | None = None
         # How many tensors eager saves for backward. None if that varies from call to call.
         self.saved_count: int | None = None
@@ -224,7 +228,23 @@ class FunctionRecording(NestedCalls):
     def natively(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with self.recorder.watch(False):
             note_call(self.world, function, [*args, *kwargs.values()])
+            if self._asks_identity(function, args):
+                self.recorder.read_identity("which tensor this is")
         return super().natively(function, *args, **kwargs)
+
+    def _asks_identity(self, function: Any, args: Sequence[Any]) -> bool:
+        """As `table[id(x)]` and `x in table` do. The recording has a copy of `x`, which no outside table holds."""
+
+        def is_copy(value: Any) -> bool:
+            return issubclass(type(value), torch.Tensor) and value not in self.world
+
+        if function is id:
+            self._ids_of_copies.update(id(arg) for arg in args if is_copy(arg))
+        if function is not operator.getitem and function is not operator.contains:
+            args = [getattr(function, "__self__", None), *args]
+        if len(args) < 2 or not issubclass(type(args[0]), dict | set | frozenset) or args[0] not in self.world:
+            return False
+        return any(is_copy(key) or (type(key) is int and key in self._ids_of_copies) for key in leaves(args[1]))
 
     def read_state(self, module: torch.nn.Module, name: str) -> Any:
         if (identity(module), name) in self.request.model_state:
@@ -307,6 +327,7 @@ class FunctionRecording(NestedCalls):
             for name in ("setup_context", "backward", "vjp"):
                 self.world.read(request.function, name, getattr(request.function, name))
             kept, start = Snapshot().add(context), len(self.world.log)
+            self.follow_items()
             backward = self._backward_twice(context, to_save, differentiable, materialize)
             self._note_late_reads(args, kept, start)
 
@@ -339,11 +360,13 @@ class FunctionRecording(NestedCalls):
         late = set(self.world.log[start:])
         for key, read in self.world.reads.items():
             is_kept = isinstance(read.value, Collection) and not torch.is_tensor(read.value) and read.value in kept
-            if key in late or is_kept:
-                self.late_reads.append(read)
+            # A dict's `get` would stand for the whole dict.
+            is_picking = read.name == "get" and type(self.part_read(read.owner)) is Items and not read.is_global
+            if (key in late or is_kept or self.leads_to_read(read.value)) and not is_picking:
+                self.late_reads.append(replace(read, value=self.part_read(read.value)))
         for position, (arg, given) in enumerate(zip(args, self.request.template, strict=True)):
             if type(given) is not Hole and any(part in kept for part in _changeable(arg)):
-                self.kept_arguments.append(position)
+                self.kept_arguments.append((position, self.part_read(arg)))
 
     def _guard_integer_outputs(self, outputs: list[torch.Tensor]) -> None:
         """An output that is an integer only because an input is would need a gradient for other inputs."""
