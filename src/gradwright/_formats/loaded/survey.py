@@ -17,8 +17,9 @@ from .layout import ATTRIBUTE, BUFFER, NON_PERSISTENT, NUMBER, PARAMETER, Layout
 from .state_dicts import survey_state_dict
 
 _COMMON = BARE_ATTRIBUTES | set(dir(torch.nn.Module))
-_LISTINGS = {*TABLES, "children", "modules", "parameters", "buffers"}
-_LISTINGS |= {"named_children", "named_modules", "named_parameters", "named_buffers"}
+# The ways of going over a module's members, and those of them that go over its submodules' too.
+_DEEP_LISTINGS = {"modules", "parameters", "buffers", "named_modules", "named_parameters", "named_buffers"}
+_LISTINGS = {*_DEEP_LISTINGS, *TABLES, "children", "named_children"}
 
 
 def _own_functions(module: torch.nn.Module) -> dict[str, types.FunctionType]:
@@ -93,7 +94,7 @@ class _Survey:
             tensors.setdefault(name, NUMBER if is_number else ATTRIBUTE)
         read = self._read_names(module)
         by_functions = sorted(name for owner, name in self.function_reads if owner == identity(module))
-        listed = listed or not read.isdisjoint(_LISTINGS)
+        listed = listed or not read.isdisjoint(_DEEP_LISTINGS)
         children = {
             name: self.module(child, above, listed)
             for name, child in parts.children.items()
@@ -124,7 +125,7 @@ class _Survey:
             methods=methods if path in self.stateful else [],
             tensors=tensors,
             assigned=assigned,
-            listed=listed or hasattr(type(module), "__len__"),
+            listed=listed or not read.isdisjoint(_LISTINGS) or hasattr(type(module), "__len__"),
             stock=is_torchs and is_described,
             children=children,
         )
