@@ -33,6 +33,7 @@ class Model(nn.Module):
         self.first, self.norm, self.gate = nn.Linear(4, 4), nn.BatchNorm1d(4), Gate()
         self.body = nn.Sequential(nn.Linear(4, 4, bias=False), nn.LeakyReLU(0.1))
         self.last, self.scale = nn.Linear(4, 4), 2.0
+        self.epoch, self.title = 0, "first"
         self.last.weight = self.first.weight
 
     def forward(self, x):
@@ -108,6 +109,7 @@ ALL, NONE = "scripted traced exported", ""
 CHANGES = {
     "m.scale = 3.0": "scripted",
     "m.scale = 2.0": ALL,
+    "m.epoch, m.title = m.epoch + 1, 'second'": ALL,
     "del m.scale": NONE,
     "m.gate.temperature = 0.1": "scripted",
     "anneal(m)": "scripted",

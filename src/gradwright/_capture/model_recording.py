@@ -93,6 +93,9 @@ class Trace:
     # It holds for these `training` flags, and for these optional attributes being set or not.
     training: dict[Path, bool] = field(default_factory=dict)
     filled: dict[Path, bool] = field(default_factory=dict)
+    # The attributes of each module that were asked for, even absent ones, and whether unseen code may have read more.
+    reads: dict[Path, set[str]] = field(default_factory=dict)
+    ran_unseen: bool = False
     # The tensors in the optional attributes afterwards.
     next_seeds: dict[Path, torch.Tensor] = field(default_factory=dict)
     uses: dict[Call, Use] = field(default_factory=dict)
@@ -374,6 +377,10 @@ class ModelRecording(Interpreter):
             finding = codes.SIDE_EFFECT(message, where, help="Keep the value in a tensor, and update that in place.")
             trace.function_findings.append(finding)
             recorder.findings.append(finding)
+        for read in self.world.reads.values():
+            if isinstance(read.owner, torch.nn.Module) and identity(read.owner) in self.paths:
+                trace.reads.setdefault(self.paths[identity(read.owner)], set()).add(read.name)
+        trace.ran_unseen = self.world.ran_unseen
         if self.world.ran_unseen:
             trace.training = {path: m.training for path, m in self.modules.items() if has_mode(m)}
         trace.block = prune(block)

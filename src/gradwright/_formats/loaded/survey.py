@@ -10,7 +10,7 @@ import torch
 from ... import _torch_private as private
 from ..._capture.members import Path, has_mode, identity, modules_of, places_of, whole_name
 from ..._capture.model_recording import Trace
-from ..._capture.world import is_library, names_in
+from ..._capture.world import is_library
 from ..._passes.aliases import Aliases
 from ..._torch_private.modules import BARE_ATTRIBUTES, TABLES
 from .layout import ATTRIBUTE, BUFFER, NON_PERSISTENT, NUMBER, PARAMETER, Layout, ModuleLayout
@@ -71,18 +71,22 @@ class _Survey:
         # The modules that keep state, and have code of their own which may depend on it.
         self.stateful = {path for path in changing if _own_functions(self.modules[path])}
         self.modal = {path[depth:] for trace in traces for path in trace.training}
+        self.ran_unseen = any(trace.ran_unseen for trace in traces)
+        self.reads: dict[Path, set[str]] = {}
+        for trace in traces:
+            for path, names in trace.reads.items():
+                self.reads.setdefault(path[depth:], set()).update(names)
         reads = [read for trace in traces for use in trace.uses.values() for read in use.captured.reads]
         self.function_reads = {(identity(r.owner), r.name) for r in reads if isinstance(r.owner, torch.nn.Module)}
 
     def _read_names(self, module: torch.nn.Module) -> set[str]:
-        """The attributes of `module` that the model may have asked for."""
-        methods = [function for name, function in _own_functions(module).items() if name != "__init__"]
-        mentioned = {name for function in methods for name in names_in(function.__code__)}
-        # `getattr(self, "gain", 1)` reads an attribute that isn't there.
-        codes = [function.__code__ for function in methods]
-        asked = [text for code in codes if {"getattr", "hasattr"} & {*code.co_names} for text in code.co_consts]
-        names = [text for text in asked if type(text) is str and text.isidentifier()]
-        return {*_attribute_names(module), *names, *(mentioned & _LISTINGS)}
+        """The attributes of `module` that the model may have asked for, or whose setting may run code."""
+        read, names = self.reads.get(self.paths[identity(module)], set()), _attribute_names(module)
+        has_own_access = not {"__getattr__", "__getattribute__", "__setattr__"}.isdisjoint(_own_functions(module))
+        if self.ran_unseen or "__dict__" in read or has_own_access or is_library(type(module).__module__):
+            return {*read, *names}
+        members = {name: inspect.getattr_static(module, name, None) for name in names}
+        return {*read, *(name for name, member in members.items() if callable(member) or hasattr(member, "__get__"))}
 
     def module(self, module: torch.nn.Module, above: tuple[int, ...] = (), listed: bool = False) -> ModuleLayout:
         path, parts, above = self.paths[identity(module)], private.module_parts(module), (*above, identity(module))
