@@ -158,11 +158,11 @@ def test_an_op_returns_its_state_after_its_results(ship):
     assert (fired.tolist(), level.tolist()) == ([False, True, True, True], [1, 1.5, 2, 2.5])
 
 
-def with_symbolic(symbolic):
+def with_symbolic(symbolic, rounded):
     class Leaky(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x, slope):
-            return torch.where(x > 0, x, x * slope).round()
+            return rounded(torch.where(x > 0, x, x * slope))
 
         @staticmethod
         def backward(ctx, grad):
@@ -170,6 +170,11 @@ def with_symbolic(symbolic):
 
     Leaky.symbolic = staticmethod(symbolic)
     return lambda x: Leaky.apply(x, 0.25)
+
+
+def through_complex(x):
+    """ONNX can't hold this."""
+    return torch.complex(x, x).real.round()
 
 
 def right(g, x, slope):
@@ -180,19 +185,32 @@ def wrong_at_ties(g, x, slope):
     return g.op("Floor", g.op("Add", g.op("LeakyRelu", x, alpha_f=slope), g.op("Constant", value_t=torch.tensor(0.5))))
 
 
+def wrong_at_one_value(g, x, slope):
+    return g.op("Where", g.op("Equal", x, torch.tensor(77.25)), x, right(g, x, slope))
+
+
+def test_the_body_comes_from_forward_where_onnx_can_hold_that(ship):
+    model = with_symbolic(wrong_at_one_value, torch.round)
+    assert_like_eager(runner(ship(model, rand(3, 4)).path), model, torch.tensor([[77.25, -2.5]]))
+
+
+def test_a_symbolic_stands_in_for_a_forward_that_onnx_cannot_hold(ship):
+    model = with_symbolic(right, through_complex)
+    shipment = ship(model, rand(3, 4), vjp=True)
+    assert any("its own `symbolic`" in text for text in shipment.functions[0].assumptions), shipment
+    assert "LeakyRelu" in operators(*onnx.load(shipment.path).functions)
+    assert_like_eager(runner(shipment.path), model, torch.tensor([[0.5, 2.5, -2, -6]], requires_grad=True), vjp=True)
+
+
 @pytest.mark.parametrize(
-    ("symbolic", "note"),
+    ("symbolic", "reason"),
     [
-        (right, "the node's body is its own `symbolic`"),
-        (wrong_at_ties, "not from `symbolic`: it differs from forward"),
+        (wrong_at_ties, "it differs from forward"),
         (lambda g, x, slope: g.op("acme::Leaky", x), "stock ONNX Runtime has no acme::Leaky"),
-        (lambda g, x, slope: g.op("NoSuchOperator", x), "not from `symbolic`"),
+        (lambda g, x, slope: g.op("NoSuchOperator", x), "NoSuchOperator"),
         (lambda g, x, slope: x.node(), "it raises AttributeError"),
     ],
 )
-def test_a_symbolic_is_used_only_if_it_verifies(ship, symbolic, note):
-    model = with_symbolic(symbolic)
-    shipment = ship(model, rand(3, 4), vjp=True)
-    assert any(note in text for text in shipment.functions[0].assumptions), shipment
-    assert ("LeakyRelu" in operators(*onnx.load(shipment.path).functions)) is (symbolic is right)
-    assert_like_eager(runner(shipment.path), model, torch.tensor([[0.5, 2.5, -2, -6]], requires_grad=True), vjp=True)
+def test_a_symbolic_that_does_not_verify_is_refused(ship, symbolic, reason):
+    with pytest.raises(gw.Unsupported, match=f"complex64, and the Function's `symbolic` can't stand in: .*{reason}"):
+        ship(with_symbolic(symbolic, through_complex), rand(3, 4))

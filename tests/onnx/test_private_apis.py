@@ -1,10 +1,12 @@
-"""The private APIs in `_torch_private/onnx.py`. Each test fails when its API changes."""
+"""The private APIs in `_torch_private/onnx.py` and `zero_sizes.py`. Each test fails when its API changes."""
 
 import pytest
+import sympy
 import torch
 
 from gradwright._formats.exported.program import quietly
 from gradwright._torch_private import onnx as private
+from gradwright._torch_private import zero_sizes
 from gradwright._torch_private.tracing import any_size
 
 aten = torch.ops.aten
@@ -60,3 +62,14 @@ def test_only_autograd_passes_by_shortcuts():
 
     with pytest.raises(Exception, match="data-dependent"):
         exported(model, torch.ones(4))
+
+
+def test_sizes_at_zero():
+    program = exported(lambda x: x * 2, torch.ones(4))
+    size = next(iter(program.graph.nodes)).meta["val"].size(0)
+    (symbol,) = zero_sizes.example_sizes(size)
+    # While this is settled with no guard, `_tracing/empty.py` is needed.
+    assert private.formula(size > 0) == sympy.true
+    assert zero_sizes.example_sizes(size + 1) == {symbol: 4}
+    assert [zero_sizes.value_at(number, {symbol: 0}) for number in (size, size - 1, size > 2)] == [0, -1, False]
+    assert zero_sizes.is_never_zero(size + 1) and not zero_sizes.is_never_zero(size * 2)

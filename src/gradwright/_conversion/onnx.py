@@ -33,6 +33,7 @@ from .._state import preserved
 from .common import Conversion
 from .exported import Source, first_that_works
 
+_CANNOT = "an ONNX file can't hold this: "
 _OTHER_FORMATS = "Write it with other operators, or ship to .pt2 or .pt."
 
 
@@ -63,7 +64,7 @@ def _line_of(source: Source, lack: Lacking) -> Location:
 
 def _refusal(source: Source, lack: Lacking) -> Unsupported:
     advice = "Pass the random numbers as an input, call eval() to switch dropout off, or ship to .pt2 or .pt."
-    message = f"an ONNX file can't hold this: {lack}"
+    message = f"{_CANNOT}{lack}"
     return Unsupported(
         codes.CONSTRUCT(message, _line_of(source, lack), help=advice if isinstance(lack, Random) else _OTHER_FORMATS)
     )
@@ -109,30 +110,33 @@ class _Attempt:
         report("Comparing with eager")
         return model, _verify(self.source, model)
 
-    def _with_best_bodies(self) -> tuple[Model, Verification, dict[Any, str]]:
-        """The last says why each `symbolic` was left out."""
-        functions = dict.fromkeys(call.function for call in self.marks.calls)
-        offered = [function for function in functions if callable(getattr(function, "symbolic", None))]
-        if len(offered) > 1:
-            with contextlib.suppress(Unsupported, Mismatch):
-                return *self._translated(frozenset(offered)), {}
-        best, chosen, reasons = None, frozenset[Any](), {}
-        for function in offered:
+    def _with_best_bodies(self) -> tuple[Model, Verification]:
+        """No trials can show that a `symbolic` equals forward, so it stands in only for one that ONNX can't hold."""
+        own: frozenset[Any] = frozenset()
+        refusals: list[Unsupported] = []
+        while True:
             try:
-                best, chosen = self._translated(chosen | {function}), chosen | {function}
+                return self._translated(own)
             except (Unsupported, Mismatch) as error:
-                reasons[function] = error.findings[0].message.removeprefix("an ONNX file can't hold this: ")
-        return *(best or self._translated(chosen)), reasons
+                lack = error.__cause__
+                function = lack.inside.function if isinstance(lack, Lacking) and lack.inside else None
+                if isinstance(error, Unsupported) and function not in own and hasattr(function, "symbolic"):
+                    own |= {function}
+                    refusals.append(error)
+                elif refusals and (function is None or function in own):
+                    first, reason = refusals[-1].findings[0], error.findings[0].message.removeprefix(_CANNOT)
+                    message = f"{first.message}, and the Function's `symbolic` can't stand in: {reason}"
+                    raise Unsupported(replace(first, message=message)) from error
+                else:
+                    raise
 
     def conversion(self) -> Conversion:
-        model, verified, reasons = self._with_best_bodies()
+        model, verified = self._with_best_bodies()
         exported = self.exported
         for call in self.marks.calls:
             notes = []
             if any(call is served.named for served in model.served):
-                notes.append("the node's body is its own `symbolic`, which equals forward beyond the trials too")
-            elif call.function in reasons:
-                notes.append(f"the node's body comes from forward, and not from `symbolic`: {reasons[call.function]}")
+                notes.append("the node's body is its own `symbolic`, since ONNX can't hold forward")
             if not self.marks.general and any(type(value) is float for value in call.attributes.values()):
                 notes.append(f"the body of {call.name} has its floats as constants, and doesn't read those attributes")
             exported.notes.assumptions.update(dict.fromkeys((call.call, note) for note in notes))

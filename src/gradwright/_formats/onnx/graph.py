@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+import math
 from collections import ChainMap, Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +14,8 @@ import numpy
 import onnx
 import torch
 from onnx import TensorProto, helper
+
+from ..._ir.graph import GUARD_PREFIX
 
 # The one that onnxscript's table is written for.
 OPSET = 18
@@ -85,13 +89,23 @@ class Tensor:
     __add__ = __radd__ = _binary("Add")
     __mul__ = __rmul__ = _binary("Mul")
     __sub__, __rsub__ = _binary("Sub"), _binary("Sub", flipped=True)
-    # Integers are rounded towards zero.
-    __truediv__, __rtruediv__ = _binary("Div"), _binary("Div", flipped=True)
     __pow__, __rpow__ = _binary("Pow"), _binary("Pow", flipped=True)
     __lt__, __le__ = _binary("Less", dtype=torch.bool), _binary("LessOrEqual", dtype=torch.bool)
     __gt__, __ge__ = _binary("Greater", dtype=torch.bool), _binary("GreaterOrEqual", dtype=torch.bool)
     __and__, __or__, __xor__ = _binary("And"), _binary("Or"), _binary("Xor")
     eq = _binary("Equal", dtype=torch.bool)
+
+    def __truediv__(self, other: Any) -> Tensor:
+        """Integers are rounded towards zero. Dividing one by zero gives a number that means nothing."""
+        g, divisor = self.graph, self.graph.value(other, self.dtype)
+        if self.dtype.is_floating_point or divisor.integer not in (None, 0, -1):
+            return self.op("Div", divisor)
+        # The processor traps on a divisor of zero, and on the least integer by -1. That would end the process.
+        traps = divisor.eq(0) | divisor.eq(-1)
+        return g.where(traps, -self, self.op("Div", g.where(traps, 1, divisor)))
+
+    def __rtruediv__(self, other: Any) -> Tensor:
+        return self.graph.value(other, self.dtype) / self
 
     def __neg__(self) -> Tensor:
         return self.op("Neg")
@@ -113,6 +127,11 @@ class Tensor:
     def rank(self) -> int:
         return len(self.fake.shape)
 
+    @property
+    def integer(self) -> int | None:
+        """Its value, if it is one constant integer."""
+        return self.graph.integers.get(self.name)
+
     def axis(self, dim: int) -> int:
         return dim % max(self.rank, 1)
 
@@ -122,6 +141,8 @@ class Tensor:
     def to(self, dtype: torch.dtype) -> Tensor:
         if dtype is self.dtype:
             return self
+        if self.integer is not None:
+            return Tensor(self.graph, self.graph.value(self.integer, dtype).name, dtype, self.fake)
         return Tensor(self.graph, self.op("Cast", dtype=dtype, to=onnx_type(dtype)).name, dtype, self.fake)
 
     def widened(self) -> Tensor:
@@ -134,13 +155,20 @@ class Tensor:
         return self._extreme("Min", other)
 
     def _extreme(self, name: str, other: Any) -> Tensor:
-        return self.op(name, self.graph.value(other, self.dtype))
+        other = self.graph.value(other, self.dtype)
+        if self.dtype is torch.int64:
+            # ONNX Runtime 1.23 has a Max and a Min that are wrong beyond 32 bits.
+            return self.graph.where(self > other if name == "Max" else self < other, self, other)
+        return self.op(name, other)
 
     def isnan(self) -> Tensor:
         return self.op("IsNaN", dtype=torch.bool)
 
     def isinf(self) -> Tensor:
         return self.widened().op("IsInf", dtype=torch.bool)
+
+    def isfinite(self) -> Tensor:
+        return abs(self.widened()) < math.inf
 
     def sizes(self, start: int = 0, end: int | None = None) -> Tensor:
         sizes = self.op("Shape", dtype=torch.int64, start=start or None, end=end)
@@ -189,6 +217,9 @@ class Tensor:
     def any(self, dims: Sequence[int] | None = None, keep: bool = False) -> Tensor:
         return self.to(torch.bool).to(torch.float32).reduce("Sum", dims, keep) > 0
 
+    def all(self) -> Tensor:
+        return ~(~self).any()
+
 
 @dataclass
 class Scope:
@@ -213,6 +244,11 @@ class Graph:
         self.evaluate = evaluate
         # The names of values that are known to have one dimension.
         self.vectors: set[str] = set()
+        # The values that are one constant integer, by name.
+        self.integers: dict[str, int] = {}
+        # What the guards from `assume` check.
+        self.assumptions: dict[str, None] = {}
+        self._taken: Callable[[], Tensor] | None = None
         self._names = (f"{prefix}{number}" for number in itertools.count())
         self._guards: Counter[str] = Counter()
 
@@ -242,7 +278,11 @@ class Graph:
             given = self.evaluate(self, given)
         if isinstance(given, Tensor):
             return given.to(dtype)
-        return self.op("Constant", dtype=dtype, value=tensor_proto(given, dtype))
+        proto = tensor_proto(given, dtype)
+        constant = self.op("Constant", dtype=dtype, value=proto)
+        if isinstance(given, int) and not dtype.is_floating_point:
+            self.integers[constant.name] = int(onnx.numpy_helper.to_array(proto))
+        return constant
 
     def ints(self, items: Iterable[Any]) -> Tensor:
         """A vector of integers. A tensor among `items` gives all of its elements."""
@@ -275,11 +315,36 @@ class Graph:
         failed = ~condition.to(torch.bool).reshape()
         # An optimiser would evaluate a constant that fails, even in a branch that is never taken.
         failed = failed if self.scope.entered is None else failed & self.scope.entered
+        failed = failed if self._taken is None else failed & self._taken()
         text = " ".join(message.split()).encode(errors="replace").decode()
         self._guards[text] += 1
         name = text if self._guards[text] == 1 else f"{text} [{self._guards[text]}]"
         inputs = [self.value([0], torch.int64), failed.to(torch.int64)]
         self.scope.checks += self.node("Gather", inputs, [torch.int64], name=name)
+
+    def assume(self, condition: Tensor, text: str) -> None:
+        """A guard against what eager would compute, and the file can't."""
+        self.assumptions[text] = None
+        self.require(condition, GUARD_PREFIX + text)
+
+    @contextlib.contextmanager
+    def only_if(self, taken: Callable[[], Tensor] | None) -> Iterator[None]:
+        """The guards that are made inside pass where `taken` gives false. It is called only if there are any."""
+        scope, before = self.scope, self._taken
+
+        def flag() -> Tensor:
+            assert taken is not None
+            inner, self.scope = self.scope, scope
+            try:
+                return taken()
+            finally:
+                self.scope = inner
+
+        self._taken = None if taken is None else flag
+        try:
+            yield
+        finally:
+            self._taken = before
 
     def checked(self, tensor: Tensor) -> Tensor:
         """`tensor`, once the guards so far have passed."""

@@ -16,21 +16,35 @@ from ... import _torch_private as private
 from ..._capture.model_recording import Trace
 from ..._capture.signature import Hole, fill
 from ..._findings.finding import Location
-from ..._ir.graph import Block, Call, Kind, Node, Prim, Region, Value, uses, values_in, walk
+from ..._ir.graph import Aten, Block, Call, Kind, Node, Prim, Region, Value, uses, values_in, walk
 from ..._torch_private.onnx import keep_in_graphs, pass_by_shortcuts
 from ..._tracing.calls import Applied, Site
+from ..._tracing.empty import guard_against_empty
+from ..._tracing.kernels import FORMS, run_form
 from ..._tracing.memory import Ref
 from ..._tracing.numbers import Held, hold, is_symbolic
 from ..._tracing.tracer import Tracer
 from ..._trees import is_sequence, leaves
+from .interpolation import INTERPOLATIONS
 
 DOMAIN = "gradwright"
+_FORMS = FORMS | INTERPOLATIONS
 _LIBRARY = torch.library.Library("gradwright_onnx", "FRAGMENT")
-_LIBRARY.define("mark(Tensor[] tensors, int call) -> ()")
-_LIBRARY.impl("mark", lambda tensors, call: None, "CompositeExplicitAutograd")
-torch.library.register_fake("gradwright_onnx::mark", lambda tensors, call: None, lib=_LIBRARY)
-MARK = torch.ops.gradwright_onnx.mark.default
-keep_in_graphs(MARK)
+
+
+def _marker(name: str, parameters: str) -> Any:
+    """An operator that does nothing, and stays in the graph."""
+    _LIBRARY.define(f"{name}({parameters}) -> ()")
+    _LIBRARY.impl(name, lambda *_: None, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"gradwright_onnx::{name}", lambda *_: None, lib=_LIBRARY)
+    op = getattr(torch.ops.gradwright_onnx, name).default
+    keep_in_graphs(op)
+    return op
+
+
+MARK = _marker("mark", "Tensor[] tensors, int call")
+# Two of these enclose operators that run in any case, and that eager runs only if `taken` is true.
+ONLY_IF = _marker("only_if", "Tensor taken, bool opens")
 
 
 @dataclass(eq=False)
@@ -149,6 +163,19 @@ class _RegionTracer(Tracer):
         if self.autograd_runs and self.call is None:
             pass_by_shortcuts()
         return super().run(block, args)
+
+    def node(self, node: Node) -> Sequence[Any]:
+        results = self._operator(node) if isinstance(node, Aten) else super().node(node)
+        guard_against_empty(self, node, results)
+        return results
+
+    def _operator(self, node: Aten) -> Sequence[Any]:
+        if self.taken is not None:
+            ONLY_IF(self.taken.tensor, True)
+        results = run_form(self, node, _FORMS) or super().node(node)
+        if self.taken is not None:
+            ONLY_IF(self.taken.tensor, False)
+        return results
 
     def block(self, block: Block, args: Sequence[Any] = ()) -> list[Any]:
         if not any(node.region for node in block.nodes):

@@ -35,7 +35,7 @@ class Model:
 
     proto: onnx.ModelProto
     weights: dict[str, torch.Tensor]
-    # What the guards on the inputs check.
+    # What the guards on the inputs check, and those of single operators.
     conditions: list[str]
     # The calls whose bodies came from `symbolic`.
     served: list[Served]
@@ -158,4 +158,5 @@ def build(exported: Exported, calls: Sequence[Named], own_bodies: frozenset[Any]
         producer_name="gradwright",
         producer_version=__version__,
     )
-    return Model(proto, {name: tensor for name, tensor in weights.items() if name in read}, conditions, job.served)
+    used = {name: tensor for name, tensor in weights.items() if name in read}
+    return Model(proto, used, [*conditions, *g.assumptions], job.served)

@@ -14,12 +14,12 @@ from ..._tracing.operators import overwritten
 from ..._trees import leaves, tree_map
 from . import stock
 from .graph import Graph, Lacking, Tensor, onnx_type, raw_bytes, tensor_proto
-from .rules import DECOMPOSITIONS, RULES
+from .rules import CONDITIONS, DECOMPOSITIONS, RULES
 from .rules.indexing import written_through
 from .sizes import note_number, note_sizes
 
-# ONNX has these as operators of its own, where PyTorch's decompositions would fix a size or be far slower.
-_STOCK_FIRST = frozenset(("lstm", "gru", "grid_sampler_2d", "grid_sampler_3d"))
+# ONNX has these as operators of its own, where PyTorch's decompositions would fix a size.
+_STOCK_FIRST = frozenset(("lstm", "gru"))
 _SYMBOLIC = torch.SymInt | torch.SymFloat | torch.SymBool
 
 
@@ -145,6 +145,8 @@ def call(
             onnx_type(fake.dtype)
     if writes(op):
         raise Lacking(f"{schema(op).name} overwrites a tensor")
+    if condition := _lookup(CONDITIONS, op):
+        condition(g, schema(op).name, *in_order(op, args, kwargs))
     if (rule := _lookup(RULES, op)) and (result := rule(g, out, *in_order(op, args, kwargs))) is not NotImplemented:
         return standing_for(result, out)
     ways: list[Callable[[], Any]] = []
@@ -160,7 +162,7 @@ def call(
     ways.insert(0 if first else len(ways), functools.partial(stock.translate, g, op, args, kwargs, out))
     failure = None
     for way in ways:
-        checks = list(g.scope.checks)
+        checks, assumptions = list(g.scope.checks), dict(g.assumptions)
         try:
             if (result := way()) is not NotImplemented:
                 return standing_for(result, out)
@@ -168,7 +170,7 @@ def call(
             raise
         except Exception as error:
             failure = failure or error
-        g.scope.checks = checks
+        g.scope.checks, g.assumptions = checks, assumptions
     if isinstance(failure, Lacking):
         raise failure
     reason = "" if failure is None else f" for these arguments ({summary(failure)})"

@@ -9,7 +9,7 @@ import torch
 
 from ..._torch_private.onnx import formula
 from .graph import Graph, Lacking, Tensor
-from .rules.arithmetic import floor_divide, remainder, trunc
+from .rules.arithmetic import floor_divide, integer_power, remainder, trunc
 
 
 def _real(x: Tensor) -> Tensor:
@@ -18,6 +18,10 @@ def _real(x: Tensor) -> Tensor:
 
 def _whole(step: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
     return lambda x: (step(x) if x.dtype.is_floating_point else x).to(torch.int64)
+
+
+def _power(base: Tensor, exponent: Tensor) -> Tensor:
+    return base**exponent if base.dtype.is_floating_point else integer_power(base, exponent)
 
 
 def _folded(step: Callable[[Any, Any], Any]) -> Callable[..., Tensor]:
@@ -44,7 +48,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     **dict.fromkeys(("FloorDiv", "CleanDiv"), floor_divide),
     **dict.fromkeys(("Mod", "PythonMod"), remainder),
     **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), lambda a, b: _real(a) / b),
-    **dict.fromkeys(("Pow", "FloatPow", "PowByNatural"), operator.pow),
+    **dict.fromkeys(("Pow", "FloatPow", "PowByNatural"), _power),
     **dict.fromkeys(("FloorToInt", "floor"), _whole(lambda x: x.op("Floor"))),
     **dict.fromkeys(("CeilToInt", "ceiling"), _whole(lambda x: x.op("Ceil"))),
     "RoundToInt": _whole(lambda x: x.op("Round")),

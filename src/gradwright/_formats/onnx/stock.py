@@ -1,14 +1,30 @@
 """Operators that have no rule of ours, translated as torch.onnx's exporter does it, by onnxscript's table."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from ..._torch_private import Overload
+from ..._torch_private import Overload, schema
 from ..._torch_private import onnx as private
+from ..._torch_private.zero_sizes import is_never_zero
 from ..._trees import leaves, tree_map
 from .graph import OPSET, Graph, Tensor, onnx_type
+
+# The table promises nothing for NaN and infinities. With these, it gives eager's results on them.
+_FOR_ANY_VALUE = frozenset(("histc", "allclose", "equal"))
+
+
+def _guarded(g: Graph, name: str, args: Sequence[Any]) -> list[Any]:
+    """`args`, once they are known to be what the table is right for. An empty tensor can end ONNX Runtime's process."""
+    tensors = [x for x in leaves(list(args)) if isinstance(x, Tensor)]
+    for x in tensors:
+        if not is_never_zero(x.fake.numel()):
+            g.assume(x.numel() > 0, f"the tensors that {name} gets are not empty")
+        if x.dtype.is_floating_point and name not in _FOR_ANY_VALUE:
+            g.assume(x.isfinite().all(), f"the tensors that {name} gets are finite")
+    return [replace(g.checked(x), fake=x.fake) if isinstance(x, Tensor) else x for x in args]
 
 
 def translate(g: Graph, op: Overload, args: Sequence[Any], kwargs: dict[str, Any], out: Any) -> Any:
@@ -31,9 +47,8 @@ def translate(g: Graph, op: Overload, args: Sequence[Any], kwargs: dict[str, Any
             return ir.DataType(onnx_type(arg))
         return str(arg) if isinstance(arg, torch.device | torch.layout | torch.memory_format) else arg
 
-    args, kwargs = tree_map(
-        convert, (list(args), {k: -1 if k == "dtype" and v is None else v for k, v in kwargs.items()})
-    )
+    kwargs = {key: -1 if key == "dtype" and value is None else value for key, value in kwargs.items()}
+    args, kwargs = tree_map(convert, (_guarded(g, schema(op).name, args), kwargs))
     with private.real_tensors():
         result, nodes, functions = private.record_stock(function, args, kwargs, OPSET)
     if functions or len(leaves(result)) != len(leaves(out)):

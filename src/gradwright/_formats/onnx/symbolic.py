@@ -34,6 +34,7 @@ _SCALAR_TYPES |= {
 
 # Ties, kinks and extremes, which a model's example seldom has.
 _AWKWARD = (0, 0.5, -0.5, 1, -1, 1.5, -1.5, 2, 2.5, -2.5, 3, 6, 127.5, -128.5, 1000, -1000)
+_LARGE = (1e5, -1e5, 1e12, -1e12)
 
 
 @dataclass
@@ -150,7 +151,7 @@ def check(calls: Sequence[Served]) -> None:
         numbers = [sign * n for n in served.named.attributes.values() if type(n) in (int, float) for sign in (1, -1)]
         shapes = [[2 if example_of(n) is None else example_of(n) for n in fake.shape] for fake in served.fakes]
         run = onnx_loader(data)()
-        for extremes in [(), (math.inf, -math.inf, math.nan)] * 8:
+        for extremes in [(), _LARGE, (math.inf, -math.inf, math.nan)] * 8:
             pool = torch.tensor([*_AWKWARD, *numbers, *extremes], dtype=torch.float64)
             picks = [torch.randint(len(pool), shape, generator=generator) for shape in shapes]
             pairs = zip(picks, served.fakes, strict=True)

@@ -17,7 +17,7 @@ from ..._torch_private import onnx as private
 from ..._trees import leaves
 from . import operators, sizes, symbolic
 from .graph import Graph, Lacking, Tensor
-from .marks import MARK, Named
+from .marks import MARK, ONLY_IF, Named
 from .named import Library, call_named, read_float
 
 _SYMBOLIC = torch.SymInt | torch.SymFloat | torch.SymBool
@@ -42,7 +42,19 @@ def _holds_tensors(node: Node) -> bool:
 
 
 def _is_check(node: Node) -> bool:
-    return isinstance(node.target, Overload) and node.target is not MARK and not schema(node.target).returns
+    is_marker = node.target is MARK or node.target is ONLY_IF
+    return isinstance(node.target, Overload) and not is_marker and not schema(node.target).returns
+
+
+def _flags_of(nodes: Sequence[Node]) -> dict[Node, Any]:
+    """For each node that eager may not run, the node that says whether it does."""
+    flags, taken = {}, None
+    for node in nodes:
+        if node.target is ONLY_IF:
+            taken = node.args[0] if node.args[1] else None
+        elif taken is not None:
+            flags[node] = taken
+    return flags
 
 
 class Frame:
@@ -55,6 +67,7 @@ class Frame:
     def __init__(self, job: Job, g: Graph, nodes: Sequence[Node], outer: Frame | None = None) -> None:
         self.job, self.g, self.nodes, self.outer = job, g, nodes, outer
         self.order = {node: number for number, node in enumerate(nodes)}
+        self.flags = _flags_of(nodes)
         self.values: dict[Node, Any] = {}
         # In a body: each parameter with its name, and the caller's value for it.
         self.params: list[tuple[str, Tensor, Tensor]] = []
@@ -159,8 +172,10 @@ class Frame:
             self.g.require(self.g.value(args[0], torch.bool), f"{GUARD_PREFIX}the sizes satisfy {condition}")
             result = None
         elif isinstance(target, Overload):
+            taken = functools.partial(self.read, self.flags[node]) if node in self.flags else None
             try:
-                result = operators.call(self.g, target, args, dict(kwargs), out)
+                with self.g.only_if(taken):
+                    result = operators.call(self.g, target, args, dict(kwargs), out)
             except Lacking as lack:
                 lack.operator = schema(target).name
                 raise
@@ -224,6 +239,7 @@ class Frame:
         except Lacking as lack:
             lack.inside = lack.inside or named
             raise
+        self.g.assumptions |= body.g.assumptions
         members = set(inside)
         read_outside = [n for n in inside if any(user not in members and user is not last for user in n.users)]
         is_used = any(node in returned for node in read_outside) or any(node not in members for node in returned)

@@ -16,6 +16,8 @@ _STAND_INS = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}
 
 def operands(g: Graph, out: Any, *given: Any) -> list[Tensor]:
     """In the dtype that `out` is computed in."""
+    if not out.dtype.is_floating_point:
+        return [g.value(x, out.dtype).widened() for x in given]
     return [g.value(x.to(out.dtype) if isinstance(x, Tensor) and x.rank else x, wide(out.dtype)) for x in given]
 
 
@@ -27,8 +29,16 @@ def trunc(x: Tensor) -> Tensor:
     return x.graph.where(x > 0, x.op("Floor"), x.op("Ceil"))
 
 
+def _quotient(a: Tensor, b: Tensor) -> Tensor:
+    """Eager raises where it divides an integer by zero."""
+    result = a / b
+    if not a.dtype.is_floating_point and not b.integer:
+        a.graph.require(~b.eq(0).any() | result.numel().eq(0), "ZeroDivisionError: an integer is divided by zero")
+    return result
+
+
 def fmod(a: Tensor, b: Tensor) -> Tensor:
-    return a.op("Mod", b, fmod=1) if a.dtype.is_floating_point else a - a / b * b
+    return a.op("Mod", b, fmod=1) if a.dtype.is_floating_point else a - _quotient(a, b) * b
 
 
 def _wraps(rest: Tensor, b: Tensor) -> Tensor:
@@ -51,13 +61,25 @@ def floor_divide(a: Tensor, b: Tensor) -> Tensor:
 
 
 def is_negative(x: Tensor) -> Tensor:
-    """True for -0.0 too."""
+    """True for -0.0 too, and false for every NaN. No operator of ONNX shows the sign of that."""
     return (x < 0) | (x.op("Reciprocal") < 0) if x.dtype.is_floating_point else x < 0
 
 
 def with_sign(x: Tensor, negative: Tensor) -> Tensor:
     """`Where` would lose the sign of a zero."""
     return x * x.graph.where(negative, -1, 1, x.dtype)
+
+
+def _copysign(a: Tensor, b: Tensor) -> Tensor:
+    a.graph.assume(~(b.isnan() & (abs(a) > 0)).any(), "copysign gives no number the sign of a NaN")
+    return with_sign(abs(a), is_negative(b))
+
+
+@rule("signbit")
+def _signbit(g: Graph, out: Any, x: Tensor) -> Tensor:
+    if x.dtype.is_floating_point:
+        g.assume(~x.widened().isnan().any(), "signbit gets no NaN")
+    return is_negative(x.widened())
 
 
 def _scaled(g: Graph, out: Any, x: Any, factor: Any) -> Tensor:
@@ -81,10 +103,10 @@ elementwise("relu", 1, lambda x: x.op("Relu") if x.dtype.is_floating_point else 
 elementwise("fmod", 2, fmod)
 elementwise("remainder", 2, remainder)
 elementwise("floor_divide", 2, floor_divide)
-elementwise("copysign", 2, lambda a, b: with_sign(abs(a), is_negative(b)))
+elementwise("copysign", 2, _copysign)
+elementwise("angle", 1, lambda x: x.graph.where(x.isnan(), x, (x < 0).to(x.dtype) * math.pi))
 elementwise("fmax", 2, lambda a, b: a.graph.where((a > b) | ~b.eq(b), a, b))
 elementwise("fmin", 2, lambda a, b: a.graph.where((a < b) | ~b.eq(b), a, b))
-rule("signbit")(lambda g, out, x: is_negative(x.widened()))
 rule("isnan")(lambda g, out, x: x.isnan() if x.dtype.is_floating_point else g.full([x.sizes()], False, torch.bool))
 rule("isinf")(lambda g, out, x: x.isinf() if x.dtype.is_floating_point else g.full([x.sizes()], False, torch.bool))
 rule("where.self where.Scalar where.ScalarSelf where.ScalarOther")(
@@ -99,7 +121,7 @@ def _divide(g: Graph, out: Any, a: Any, b: Any, mode: str | None = None) -> Tens
     first, second = operands(g, out, a, b)
     if mode == "floor":
         return floor_divide(first, second)
-    return trunc(first / second) if mode == "trunc" and out.dtype.is_floating_point else first / second
+    return trunc(first / second) if mode == "trunc" and out.dtype.is_floating_point else _quotient(first, second)
 
 
 def _rounding(step: Callable[[Tensor], Tensor], g: Graph, out: Any, x: Tensor, decimals: int = 0) -> Tensor:
@@ -117,13 +139,15 @@ rule("trunc")(functools.partial(_rounding, trunc))
 @rule("clamp hardtanh")
 def _clamp(g: Graph, out: Any, x: Tensor, low: Any, high: Any) -> Tensor:
     (x,) = operands(g, out, x)
-    x = x if low is None else x.maximum(low)
-    return x if high is None else x.minimum(high)
+    x = x if low is None else x.maximum(*operands(g, out, low))
+    return x if high is None else x.minimum(*operands(g, out, high))
 
 
-def _integer_power(base: Tensor, exponent: Tensor) -> Tensor:
+def integer_power(base: Tensor, exponent: Tensor) -> Tensor:
     """By squaring, since `Pow` goes through a double."""
     g = base.graph
+    if exponent.integer in (1, 2, 3):
+        return functools.reduce(operator.mul, [base] * exponent.integer)
 
     def step(_: Tensor, result: Tensor, factor: Tensor, rest: Tensor) -> list[Tensor]:
         half = rest / 2
@@ -136,18 +160,23 @@ def _integer_power(base: Tensor, exponent: Tensor) -> Tensor:
 @rule("pow")
 def _power(g: Graph, out: Any, a: Any, b: Any) -> Tensor:
     base, exponent = operands(g, out, a, b)
+    if not out.dtype.is_floating_point:
+        return integer_power(base, g.value(b, base.dtype) if isinstance(b, int) else exponent)
     if isinstance(b, int | float) and b in (1, 2, 3):
         return functools.reduce(operator.mul, [base] * int(b))
-    if not out.dtype.is_floating_point:
-        return _integer_power(base, exponent)
     if isinstance(b, int | float) and b in (0.5, -0.5, -1, -2):
         result = base.op("Sqrt") if abs(b) == 0.5 else base if b == -1 else base * base
         return result if b > 0 else result.op("Reciprocal")
     return base**exponent
 
 
+def common_dtype(a: Any, b: Any) -> torch.dtype:
+    """What eager converts two tensors or numbers to, before it compares them."""
+    return torch.result_type(*(x.fake if isinstance(x, Tensor) else _STAND_INS.get(type(x), x) for x in (a, b)))
+
+
 def _compare(test: Callable[[Tensor, Tensor], Tensor], g: Graph, out: Any, a: Any, b: Any) -> Tensor:
-    dtype = torch.result_type(*(x.fake if isinstance(x, Tensor) else _STAND_INS.get(type(x), x) for x in (a, b)))
+    dtype = common_dtype(a, b)
     return test(g.value(a, dtype).widened(), g.value(b, dtype).widened())
 
 
@@ -178,9 +207,8 @@ def _two_to(count: Tensor) -> Tensor:
 
 def _shift_right(a: Tensor, count: Tensor) -> Tensor:
     a = a.to(torch.int64)
-    return a.graph.where(
-        (count > 62) | (count < 0), -(a < 0).to(a.dtype), floor_divide(a, _two_to(count.minimum(62).maximum(0)))
-    )
+    step = _two_to(count.minimum(62).maximum(0))
+    return a.graph.where((count > 62) | (count < 0), -(a < 0).to(a.dtype), (a - a.op("Mod", step)) / step)
 
 
 elementwise("bitwise_left_shift __lshift__", 2, lambda a, count: _two_to(count) * a)

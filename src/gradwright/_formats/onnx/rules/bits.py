@@ -34,10 +34,12 @@ def _frexp(g: Graph, out: Any, x: Tensor) -> list[Tensor]:
 
 def _to_bits(x: Tensor, exponent_bits: int, fraction_bits: int) -> Tensor:
     g, bias, x = x.graph, 2 ** (exponent_bits - 1) - 1, x.to(torch.float64)
+    # No operator of ONNX shows the sign or the payload of a NaN.
+    g.assume(~x.isnan().any(), "no NaN is viewed as an integer")
     exponent = _exponent(abs(x)).maximum(1 - bias)
     finite = (exponent + (bias - 1) + abs(x) / 2**exponent) * 2**fraction_bits
     infinity = (2 * bias + 1) * 2**fraction_bits
-    size = g.where(x.isnan(), infinity + 2 ** (fraction_bits - 1), g.where(x.isinf(), infinity, finite))
+    size = g.where(x.isinf(), infinity, finite)
     return g.where(is_negative(x), size - 2 ** (exponent_bits + fraction_bits), size).to(torch.int64)
 
 
@@ -51,7 +53,6 @@ def _from_bits(bits: Tensor, exponent_bits: int, fraction_bits: int) -> Tensor:
 
 @rule("view.dtype")
 def _view_dtype(g: Graph, out: Any, x: Tensor, dtype: torch.dtype) -> Tensor:
-    """A NaN loses its sign and payload."""
     if dtype is x.dtype or {dtype, x.dtype} == {torch.int8, torch.uint8}:
         return x
     for real, (whole, *widths) in _LAYOUTS.items():

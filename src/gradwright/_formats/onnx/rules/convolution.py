@@ -14,6 +14,7 @@ import torch
 from ..graph import Graph, Tensor
 from .indexing import places_in, put
 from .linalg import product
+from .reductions import extreme, position_of
 from .shapes import padded
 from .table import rule
 
@@ -87,7 +88,8 @@ def _spread(window: _Window, y: Tensor, weight: Tensor, groups: int) -> Tensor:
     rank, positions = len(window.sizes) + 2, math.prod(window.counts)
     if y.dtype is torch.float32:
         # The padding of the result depends on the image's size, so it can't be an attribute.
-        full = y.op("ConvTranspose", weight.widened(), group=groups, **window.attributes)
+        # It waits for the guards, since an empty image would end ONNX Runtime's process.
+        full = window.g.checked(y).op("ConvTranspose", weight.widened(), group=groups, **window.attributes)
         ends = [window.g.value(size, torch.int64) - full.size(dim) for dim, size in enumerate(window.sizes, 2)]
         return padded(full, rank, [(-pad, end + pad) for pad, end in zip(window.padding, ends, strict=True)])
     columns = product(
@@ -120,8 +122,10 @@ def _convolution_backward(g: Graph, out: Any, grad: Tensor, x: Tensor, weight: T
     stride, padding, dilation, transposed, _, groups = settings[:6]
     image, positions = (grad, x) if transposed else (x, grad)
     window = _Window(g, image.shape[2:], positions.shape[2:], weight.shape[2:], stride, padding, dilation)
+    for_input = (_correlate if transposed else _spread)(window, grad.widened(), weight, groups)
     return [
-        (_correlate if transposed else _spread)(window, grad.widened(), weight, groups),
+        # An output padding of a whole stride or more gives the window positions that the input didn't have.
+        for_input.op("Slice", g.ints([0] * x.rank), x.sizes()) if transposed else for_input,
         _weight_gradient(window, image.widened(), positions.widened(), weight, groups),
         grad.widened().reduce("Sum", [0, *range(2, x.rank)]),
     ]
@@ -130,6 +134,8 @@ def _convolution_backward(g: Graph, out: Any, grad: Tensor, x: Tensor, weight: T
 def _best_tap(patches: Tensor, inside: Tensor) -> Tensor:
     """Eager takes the last NaN, or else the first maximum that isn't padding."""
     g = patches.graph
+    if not patches.dtype.is_floating_point:
+        return position_of("Max", (patches.eq(extreme("Max", patches, [2], True)) & inside).to(torch.int32), 2)
     score = g.where(patches.isnan(), 2, (patches.eq(patches.reduce("Max", [2], True)) & inside).to(torch.int32))
     first, last = (score.op("ArgMax", dtype=torch.int64, axis=2, select_last_index=n) for n in (0, 1))
     return g.where(patches.isnan().any([2], True), last, first)
@@ -156,12 +162,12 @@ def _max_pool(
 ) -> Any:
     shape = (out if isinstance(out, torch.Tensor) else out[0]).shape
     window = _Window(g, x.shape[-count:], shape[-count:], kernel, stride or kernel, padding, dilation)
-    image = x.to(torch.float32 if x.dtype.is_floating_point and x.dtype.itemsize < 8 else torch.float64)
-    image = image.unsqueeze(*range(count + 2 - x.rank))
-    patches, inside = window.patches(image, -math.inf), window.places < math.prod(window.sizes)
+    image = x.widened().unsqueeze(*range(count + 2 - x.rank))
+    least = -math.inf if x.dtype.is_floating_point else torch.iinfo(x.dtype).min
+    patches, inside = window.patches(image, least), window.places < math.prod(window.sizes)
     tap = _best_tap(patches, inside)
     indices = window.places.expand(patches.sizes()).op("GatherElements", tap, axis=2).reshape(*shape)
-    if ceil or max(window.dilation) > 1:
+    if ceil or max(window.dilation) > 1 or not x.dtype.is_floating_point:
         return [patches.op("GatherElements", tap, axis=2).reshape(*shape), indices]
     # ONNX Runtime's MaxPool skips a NaN, and never gives -inf.
     settings = {"kernel_shape": window.kernel, "pads": [*window.padding] * 2, "strides": window.stride}

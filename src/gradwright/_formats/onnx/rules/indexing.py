@@ -11,7 +11,9 @@ from typing import Any
 
 import torch
 
+from ...._torch_private.tracing import is_certain
 from ..graph import Graph, Tensor
+from .arithmetic import common_dtype
 from .shapes import diagonal_of, sliced, strided_places, windows_of
 from .table import decomposition, rule
 
@@ -107,9 +109,17 @@ rule("nonzero")(lambda g, out, x: _nonzero(x).permute([1, 0]).slice(1, 0, x.rank
 rule("one_hot")(lambda g, out, x, _: g.arange(out.shape[-1]).take(x).unsqueeze(x.rank).eq(g.arange(out.shape[-1])))
 rule("index_fill")(lambda g, out, x, dim, index, value: put(x, _selected(places_in(x), dim, index), value))
 rule("index_copy")(lambda g, out, x, dim, index, source: put(x, _selected(places_in(x), dim, index), source))
-rule("select_scatter")(lambda g, out, x, source, dim, index: put(x, places_in(x).take(index, x.axis(dim)), source))
-rule("slice_scatter")(lambda g, out, x, source, *cut: put(x, sliced(g, out, places_in(x), *cut), source))
-rule("diagonal_scatter")(lambda g, out, x, source, *at: put(x, diagonal_of(places_in(x), x.rank, *at), source))
+
+
+def _embedded(pick: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """The operator that replaces the elements which another one picks. Eager doesn't broadcast its source."""
+
+    def replaced(g: Graph, out: Any, x: Tensor, source: Tensor, *args: Any) -> Tensor:
+        places = pick(places_in(x), *args)
+        g.require(places.sizes().eq(source.sizes()).all(), "a source doesn't have the shape of the part it replaces")
+        return put(x, places, source)
+
+    return replaced
 
 
 def _transposed(pick: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -122,15 +132,27 @@ def _transposed(pick: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return backward
 
 
-rule("select_backward")(_transposed(lambda x, dim, index: x.take(index, x.axis(dim))))
-rule("slice_backward")(_transposed(lambda x, *cut: sliced(x.graph, None, x, *cut)))
-rule("diagonal_backward")(_transposed(lambda x, *at: diagonal_of(x, x.rank, *at)))
+_PICKS: dict[str, Callable[..., Tensor]] = {
+    "select": lambda x, *at: x.take(at[1], x.axis(at[0])),
+    "slice": lambda x, *cut: sliced(x.graph, None, x, *cut),
+    "diagonal": lambda x, *at: diagonal_of(x, x.rank, *at),
+}
+for _name, _pick in _PICKS.items():
+    rule(f"{_name}_scatter")(_embedded(_pick))
+    rule(f"{_name}_backward")(_transposed(_pick))
 rule("unfold_backward")(_transposed(lambda x, *window: windows_of(x, x.rank, *window)))
 
 
 @rule("index_put _unsafe_index_put")
 def _index_put(g: Graph, out: Any, x: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bool) -> Tensor:
-    return put(x, _indexed(places_in(x), indices), values, "add" if accumulate else "none")
+    places = _indexed(places_in(x), indices)
+    if not is_certain(values.fake.numel() == 1):
+        wanted = g.ints([*[1] * values.rank, places.sizes()]).slice(0, -values.rank)
+        g.require(
+            (values.sizes().eq(wanted) | values.sizes().eq(1)).all(),
+            "index_put: the values can't be broadcast to their places",
+        )
+    return put(x, places, values, "add" if accumulate else "none")
 
 
 @rule("put")
@@ -219,18 +241,9 @@ def _search(
     g: Graph, out: Any, edges: Tensor, x: Any, _: bool, right: bool, side: Any = None, order: Any = None
 ) -> Tensor:
     """By bisection."""
-    dtype = (
-        torch.float64
-        if edges.dtype.is_floating_point or getattr(x, "dtype", torch.float64).is_floating_point
-        else torch.int64
-    )
-    last, count = edges.rank - 1, edges.size(-1)
-    x = (
-        g.value(x, dtype)
-        if isinstance(x, Tensor)
-        else g.value(x, edges.dtype if edges.dtype.is_floating_point else dtype).to(dtype)
-    )
-    sequence = (edges if order is None else edges.op("GatherElements", order, axis=last)).to(dtype)
+    dtype, last, count = common_dtype(edges, x), edges.rank - 1, edges.size(-1)
+    x = g.value(x, dtype).widened()
+    sequence = (edges if order is None else edges.op("GatherElements", order, axis=last)).to(dtype).widened()
 
     def step(_: Tensor, low: Tensor, high: Tensor) -> list[Tensor]:
         middle = ((low + high) / 2).minimum(count - 1)
@@ -252,7 +265,15 @@ def _diag_embed(x: torch.Tensor, offset: int, first: int, second: int) -> torch.
     return square.movedim((-2, -1), (first, second))
 
 
-@decomposition("max_unpool2d")
-def _unpool(x: torch.Tensor, indices: torch.Tensor, sizes: Sequence[int]) -> torch.Tensor:
-    flat = x.new_zeros(*x.shape[:-2], math.prod(sizes))
-    return flat.scatter(-1, indices.flatten(-2), x.flatten(-2)).reshape(*x.shape[:-2], *sizes)
+@decomposition("max_unpool2d max_unpool3d")
+def _unpool(x: torch.Tensor, indices: torch.Tensor, sizes: Sequence[int], *_: Any) -> torch.Tensor:
+    first = -len(sizes)
+    flat = x.new_zeros(*x.shape[:first], math.prod(sizes))
+    return flat.scatter(-1, indices.flatten(first), x.flatten(first)).reshape(*x.shape[:first], *sizes)
+
+
+@decomposition("_unsafe_masked_index")
+def _masked_index(x: torch.Tensor, mask: torch.Tensor, indices: Sequence[Any], fill: Any) -> Any:
+    """PyTorch's own takes a negative index for 0."""
+    inside = [None if i is None else i.clamp(-size, size - 1) for i, size in zip(indices, x.shape, strict=False)]
+    return torch.ops.aten.index(x, inside).masked_fill(~mask, fill)

@@ -7,8 +7,8 @@ import torch
 
 from ..graph import Graph, Tensor, wide
 from .reductions import position_of
-from .shapes import swapped
-from .table import decomposition, rule
+from .shapes import diagonal_of, swapped
+from .table import condition, decomposition, rule
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:
@@ -65,18 +65,27 @@ def _swap_rows(x: Tensor, k: Tensor, other: Tensor) -> Tensor:
     return x.op("GatherElements", order.expand(x.sizes()), axis=-2)
 
 
+def _is_zero(pivot: Tensor, x: Tensor, k: Tensor, dtype: torch.dtype) -> Tensor:
+    """Of a singular float32 matrix, eager's pivot is often exactly 0, and ours is what float64's rounding left."""
+    if dtype is torch.float64:
+        return pivot.eq(0)
+    subtracted = product(abs(_row(x, k).slice(-1, 0, k)), abs(_column(x, k).slice(-2, 0, k)))
+    return pivot.eq(0) | (abs(pivot) < subtracted * 1e-12)
+
+
 @rule("linalg_lu_factor_ex")
 def _lu(g: Graph, out: Any, a: Tensor, pivot: bool, check: bool) -> list[Tensor]:
     rows, columns, last = g.arange(a.size(-2)).unsqueeze(1), g.arange(a.size(-1)), a.rank - 1
     count = a.size(-2).minimum(a.size(-1))
 
     def step(k: Tensor, x: Tensor, pivots: Tensor, info: Tensor) -> list[Tensor]:
-        best = position_of("Max", g.where(rows >= k, abs(_column(x, k)), -1), last - 1)
+        sizes = abs(_column(x, k))
+        best = position_of("Max", g.where(rows.eq(k) | ((rows > k) & ~sizes.isnan()), sizes, -1), last - 1)
         x = _swap_rows(x, k, best)
         corner = _column(_row(x, k), k)
         factors = _column(x, k) / g.where(corner.eq(0), 1, corner)
         below = g.where(columns > k, x - factors * _row(x, k), g.where(columns.eq(k), factors, x))
-        singular = info.eq(0) & corner.eq(0).squeeze(-2, -1)
+        singular = info.eq(0) & _is_zero(corner, x, k, a.dtype).squeeze(-2, -1)
         pivots = g.where(g.arange(count).eq(k), best.squeeze(-1) + 1, pivots)
         return [g.where(rows > k, below, x), pivots, g.where(singular, k + 1, info)]
 
@@ -133,19 +142,23 @@ def _lu_solve(g: Graph, out: Any, lu: Tensor, pivots: Tensor, b: Tensor, left: b
 
 @rule("linalg_cholesky_ex")
 def _cholesky(g: Graph, out: Any, a: Tensor, upper: bool, check: bool) -> list[Tensor]:
-    columns = g.arange(a.size(-1))
+    rows, columns = g.arange(a.size(-1)).unsqueeze(1), g.arange(a.size(-1))
 
     def step(k: Tensor, x: Tensor, info: Tensor) -> list[Tensor]:
         corner = _column(_row(x, k), k)
-        column = _column(x, k) / corner.op("Sqrt")
-        x = g.where(columns.eq(k), column, g.where(columns > k, x - column * _turned(column, a.rank), x))
-        return [x, g.where(info.eq(0) & ~(corner > 0).squeeze(-2, -1), k + 1, info)]
+        info = g.where(info.eq(0) & ~(corner > 0).squeeze(-2, -1), k + 1, info)
+        column = g.where(rows.eq(k), corner.op("Sqrt"), _column(x, k) / corner.op("Sqrt"))
+        new = g.where(columns.eq(k), column, g.where(columns > k, x - column * _turned(column, a.rank), x))
+        return [g.where(info.eq(0).unsqueeze(-2, -1), new, x), info]
 
     start = (_turned(a, a.rank) if upper else a).to(torch.float64)
     factor, info = g.loop(a.size(-1), [start, g.full([a.sizes(0, -2)], 0, torch.int64)], step)
     if check:
         _check(g, None, info, "linalg.cholesky")
-    factor = factor.op("Trilu", upper=0)
+    # LAPACK stops at the diagonal element that fails, and leaves what follows as it was.
+    failed = info.unsqueeze(-2, -1) - 1
+    is_reached = (failed < 0) | (columns < failed) | (rows <= failed)
+    factor = g.where(is_reached, factor, start).op("Trilu", upper=0)
     return [_turned(factor, a.rank) if upper else factor, info]
 
 
@@ -197,6 +210,12 @@ def _cholesky_solve(b: torch.Tensor, factor: torch.Tensor, upper: bool) -> torch
 def _triangular_solve(b: torch.Tensor, a: torch.Tensor, upper: bool, turn: bool, unit: bool) -> list[torch.Tensor]:
     x = torch.linalg.solve_triangular(a.mT if turn else a, b, upper=upper != turn, unitriangular=unit)
     return [x, a.expand(*x.shape[:-2], -1, -1)]
+
+
+@condition("cholesky_inverse")
+def _invertible_factor(g: Graph, name: str, factor: Tensor, upper: bool) -> None:
+    g.require(~diagonal_of(factor, factor.rank, 0, -2, -1).eq(0).any(), f"{name}: the matrix is singular")
+    g.assume(factor.op("Trilu", upper=int(upper)).isfinite().all(), f"the factor that {name} gets is finite")
 
 
 decomposition("cholesky_inverse")(lambda factor, upper: _cholesky_solve(_identity(factor), factor, upper))

@@ -4,6 +4,7 @@ import functools
 import math
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -29,13 +30,16 @@ def _along(x: Tensor, dim: int) -> Tensor:
     return x.graph.value(dim, torch.int64)
 
 
+def _led_by(number: int, x: Tensor, dim: int) -> Tensor:
+    return x.graph.concat([x.graph.full([x.sizes(0, dim), 1, x.sizes(dim + 1)], number, x.dtype), x], dim)
+
+
 def total(x: Tensor, dims: Sequence[int], keep: bool = False) -> Tensor:
     if x.dtype.is_floating_point:
         return x.reduce("Sum", dims, keep)
     # ONNX Runtime's ReduceSum may round or saturate an integer, and its CumSum does neither.
     for dim in dims:
-        zeros = x.graph.full([x.sizes(0, dim), 1, x.sizes(dim + 1)], 0, x.dtype)
-        x = x.graph.concat([zeros, x], dim).op("CumSum", _along(x, dim)).slice(dim, -1)
+        x = _led_by(0, x, dim).op("CumSum", _along(x, dim)).slice(dim, -1)
     return x if keep else x.squeeze(*dims)
 
 
@@ -51,7 +55,13 @@ def _mean(g: Graph, out: Any, x: Tensor, dims: Any = None, keep: bool = False, *
 
 @rule("prod")
 def _prod(g: Graph, out: Any, x: Tensor, dims: Any = None, keep: bool = False, *_: Any) -> Tensor:
-    return x.to(out.dtype).widened().reduce("Prod", axes(x, dims), keep)
+    dims, x = axes(x, dims), x.to(out.dtype).widened()
+    if x.dtype.is_floating_point:
+        return x.reduce("Prod", dims, keep)
+    # ONNX Runtime's ReduceProd takes integers through a double.
+    for dim in dims:
+        x = _scan([_led_by(1, x, dim)], dim, lambda a, b: [a * b])[0].slice(dim, -1)
+    return x if keep else x.squeeze(*dims)
 
 
 def _any(g: Graph, out: Any, x: Tensor, dims: Any = None, keep: bool = False) -> Tensor:
@@ -110,9 +120,12 @@ def _moments(g: Graph, out: Any, x: Tensor, dims: Any, correction: Any, keep: bo
     dims, x = axes(x, dims), x.to(torch.float64)
     count = count_of(x, dims).to(x.dtype)
     mean = total(x, dims, True) / count
-    variance = total((x - mean) * (x - mean), dims, keep) / (count - (1 if correction is None else correction)).maximum(
-        0
-    )
+    freedom = (count - (1 if correction is None else correction)).maximum(0)
+    variance = total((x - mean) * (x - mean), dims, keep) / g.where(count.eq(0), 0, freedom)
+    # Eager updates a running mean, which the element after an infinite one turns into NaN.
+    last = functools.reduce(lambda y, dim: y.slice(dim, -1), dims, x)
+    infinite = [total(y.isinf().to(x.dtype), dims, True) for y in (x, last)]
+    mean = g.where(infinite[0] > infinite[1], math.nan, mean)
     return [variance, mean if keep else mean.squeeze(*dims)]
 
 
@@ -237,4 +250,22 @@ def _median(g: Graph, out: Any, x: Tensor, dim: int, keep: bool) -> list[Tensor]
     return [y if keep else y.squeeze(dim) for y in (x.op("GatherElements", index, axis=dim), index)]
 
 
-decomposition("median.")(lambda x: x.flatten().median(0).values)
+@rule("median.")
+def _median_of_all(g: Graph, out: Any, x: Tensor) -> Tensor:
+    """That of no elements is NaN."""
+    stand_in = g.full([x.numel().eq(0)], math.nan, x.dtype)
+    return _median(g, out, replace(g.concat([x.flatten(), stand_in], 0), fake=x.fake.flatten()), 0, False)[0]
+
+
+@rule("_unique _unique2")
+def _unique(g: Graph, out: Any, x: Tensor, *_: Any) -> list[Tensor]:
+    """The values, each element's place among them, and their counts. No NaN equals another."""
+    flat = replace(x.widened().flatten(), fake=x.fake.flatten())
+    ordered, order = _sort(g, out, flat, 0, False)
+    steps = g.arange(x.numel())
+    is_first = steps.eq(0) | ~ordered.eq(ordered.take(steps - 1))
+    starts = is_first.op("NonZero", dtype=torch.int64).take(0)
+    ranks = is_first.to(torch.int64).op("CumSum", _along(x, 0)) - 1
+    counts = g.ints([starts, x.numel()]).slice(0, 1) - starts
+    results = [ordered.take(starts), steps.op("ScatterElements", order, ranks).reshape(x.sizes()), counts]
+    return results[: len(out)]

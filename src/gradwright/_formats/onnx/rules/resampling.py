@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..graph import Tensor
+from ...._torch_private.tracing import is_certain
+from ..graph import Graph, Lacking, Tensor
+from ..interpolation import NAMES
 from .convolution import per_dimension
 from .indexing import places_in, put
 from .table import rule
@@ -38,12 +40,14 @@ def _weighted(x: Tensor, taps: _Taps, trailing: int) -> Tensor:
 
 def _resample(x: Tensor, sizes: Sequence[Any], plan: _Plan, backward: bool) -> Tensor:
     """`x` with `sizes` as its last dimensions."""
-    g, rank = x.graph, x.rank
+    g, rank, given = x.graph, x.rank, x.dtype
     x = x.widened()
     for number, size in enumerate(sizes):
         dim = rank - len(sizes) + number
         old, new = x.size(dim), g.value(size, torch.int64)
         taps = plan(number, *((new, old) if backward else (old, new)), x.dtype)
+        if taps.weights is not None and not given.is_floating_point:
+            raise Lacking("it averages or interpolates integers")
         if backward:
             zeros = g.full([x.sizes(0, dim), new, x.sizes(dim + 1)], 0, x.dtype)
             values = x if taps.weights is None else _weighted(x.unsqueeze(dim + 1), taps, rank - dim - 1)
@@ -54,13 +58,11 @@ def _resample(x: Tensor, sizes: Sequence[Any], plan: _Plan, backward: bool) -> T
     return x
 
 
-def _both(name: str, count: int, planner: Callable[..., _Plan], skipped: int) -> None:
-    """Backward takes the gradient, `skipped` arguments of its own, and then forward's."""
-    rule(f"{name}.")(
-        lambda g, out, x, *args: _resample(x, out.shape[-count:], planner(count, *args[skipped - 1 :]), False)
-    )
+def _both(name: str, count: int, planner: Callable[..., _Plan]) -> None:
+    """Backward takes the gradient, and then forward's arguments."""
+    rule(f"{name}.")(lambda g, out, x, *args: _resample(x, out.shape[-count:], planner(count, *args), False))
     rule(f"{name}_backward")(
-        lambda g, out, grad, *args: _resample(grad, out.shape[-count:], planner(count, *args[skipped:]), True)
+        lambda g, out, grad, x, *args: _resample(grad, out.shape[-count:], planner(count, *args), True)
     )
 
 
@@ -95,32 +97,128 @@ def _ratio(old: Tensor, new: Tensor, scale: float | None, dtype: torch.dtype) ->
     return old.graph.value(1 / scale, dtype) if scale else old.to(dtype) / new
 
 
-def _nearest(exact: bool, count: int, *scales: float | None) -> _Plan:
+def _centres(steps: Tensor, ratio: Tensor) -> Tensor:
+    """`(steps + 0.5) * ratio - 0.5`, rounded once as in eager. Whether that is a whole number decides what is read."""
+    middles, high = steps.to(torch.float64) + 0.5, ratio.to(torch.float32).to(torch.float64)
+    return (middles * high - 0.5 + middles * (ratio.to(torch.float64) - high)).to(ratio.dtype)
+
+
+def _copies_pixels(x: Tensor, sizes: Sequence[Any]) -> Tensor:
+    """Whether eager enlarges `x` to `sizes` with its kernel for channels last, which it also takes for small images."""
+    g, has_channels_last = x.graph, x.rank > 3 and is_certain(x.fake.stride(1) == 1)
+    chosen = x.size(1) > 3 if has_channels_last else g.value(False, torch.bool)
+    return chosen | (g.value(sum(sizes), torch.int64) <= 128) if x.rank == 4 else chosen
+
+
+def _nearest(exact: bool, copies_pixels: Tensor, scales: Sequence[float | None]) -> _Plan:
+    """Eager has two ways to find a place."""
+    g = copies_pixels.graph
+
     def plan(number: int, old: Tensor, new: Tensor, dtype: torch.dtype) -> _Taps:
-        g = old.graph
+        def place(at: Tensor) -> Tensor:
+            return at.to(torch.float32).op("Floor").to(torch.int64).minimum(old - 1)
+
         steps = g.arange(new)
-        at = (steps.to(torch.float32) + 0.5 * exact) * _ratio(old, new, scales[number], torch.float32)
-        return _Taps(at.op("Floor").to(torch.int64).minimum(old - 1))
+        short = _ratio(old, new, scales[number], torch.float32)
+        ratio = _ratio(old, new, scales[number], torch.float64) if dtype is torch.float64 else short
+        if exact:
+            by_pixel = place((steps.to(torch.float32) + 0.5) * short)
+            general = place(_centres(steps, ratio).maximum(0).to(torch.float64) + 0.5)
+        else:
+            by_pixel = g.where(new.eq(old), steps, g.where(new.eq(old * 2), steps / 2, place(short * steps)))
+            general = place(ratio * steps)
+        return _Taps(g.where(copies_pixels, by_pixel, general))
 
     return plan
 
 
-def _interpolation(cubic: bool, count: int, corners: bool, *scales: float | None) -> _Plan:
+def cubic_weight(gap: Tensor, bend: float = -0.75) -> Tensor:
+    """Of an input that lies up to 2 from the position."""
+    near = (gap * (bend + 2) - (bend + 3)) * gap * gap + 1
+    far = ((gap * bend - 5 * bend) * gap + 8 * bend) * gap - 4 * bend
+    return gap.graph.where(gap <= 1, near, far)
+
+
+def _interpolation(cubic: bool, corners: bool, scales: Sequence[float | None]) -> _Plan:
     def plan(number: int, old: Tensor, new: Tensor, dtype: torch.dtype) -> _Taps:
         g = old.graph
-        steps = g.arange(new).to(dtype).unsqueeze(1)
+        steps = g.arange(new).unsqueeze(1)
         if corners:
-            at = steps * ((old - 1).to(dtype) / (new - 1).maximum(1))
+            at = _corner_ratio(old, new, dtype) * steps
         else:
-            at = (steps + 0.5) * _ratio(old, new, scales[number], dtype) - 0.5
-        at = at if cubic else g.where(old.eq(new), steps, at.maximum(0))
-        places = at.op("Floor") + g.value([-1, 0, 1, 2] if cubic else [0, 1], dtype)
-        gap = abs(places - at)
-        near, far = (gap * 1.25 - 2.25) * gap * gap + 1, ((3.75 - gap * 0.75) * gap - 6) * gap + 3
-        weights = g.where(gap <= 1, near, far) if cubic else 1 - gap
-        return _Taps(places.to(torch.int64).maximum(0).minimum(old - 1), weights)
+            at = _centres(steps, _ratio(old, new, scales[number], dtype))
+        at = at if cubic else g.where(old.eq(new), steps, at.maximum(0), dtype)
+        first = at.to(torch.float32).op("Floor").to(torch.int64).minimum(old - 1)
+        rest = (at - first).maximum(0).minimum(1)
+        if cubic:
+            places, weights = first + [-1, 0, 1, 2], cubic_weight(abs(rest - [-1, 0, 1, 2]))  # noqa: RUF005
+        else:
+            # Where the size stays, the tap without weight reads the same input, and not the next.
+            places, weights = g.concat([first, first + ~old.eq(new)], 1), g.concat([1 - rest, rest], 1)
+        return _Taps(places.maximum(0).minimum(old - 1), weights)
 
     return plan
+
+
+def _corner_ratio(old: Tensor, new: Tensor, dtype: torch.dtype) -> Tensor:
+    return old.graph.where(new > 1, (old - 1).to(dtype) / (new - 1), 0)
+
+
+def _antialiased(cubic: bool, corners: bool, scales: Sequence[float | None]) -> _Plan:
+    """The filter is stretched to the size of an output's pixel, and its weights are made to add up to 1."""
+
+    def plan(number: int, old: Tensor, new: Tensor, dtype: torch.dtype) -> _Taps:
+        g = old.graph
+        ratio = _corner_ratio(old, new, dtype) if corners else _ratio(old, new, scales[number], dtype)
+        stretch, steps = ratio.maximum(1), g.arange(new).unsqueeze(1)
+        reach, centre = stretch * (2 if cubic else 1), ratio * (steps.to(dtype) + 0.5)
+        start, end = ((edge.to(torch.float64) + 0.5).to(torch.int64) for edge in (centre - reach, centre + reach))
+        places = start.maximum(0) + g.arange(reach.op("Ceil") * 2 + 1)
+        offsets = (places.to(dtype) - centre).to(torch.float64) + 0.5
+        used, gap = places < end.minimum(old), abs(offsets * (1 / stretch)).to(dtype)
+        weights = g.where(used & (gap < (2 if cubic else 1)), cubic_weight(gap, -0.5) if cubic else 1 - gap, 0)
+        total = weights.reduce("Sum", [1], True)
+        return _Taps(places.minimum(old - 1), weights / g.where(total.eq(0), 1, total), used)
+
+    return plan
+
+
+def _copying(plan: _Plan, is_copy: Callable[[Tensor, Tensor], Tensor]) -> _Plan:
+    """`plan`, except at the sizes where eager takes a shortcut and copies, whatever the scale."""
+
+    def shortened(number: int, old: Tensor, new: Tensor, dtype: torch.dtype) -> _Taps:
+        g, (places, weights, used), copies = old.graph, plan(number, old, new, dtype), is_copy(old, new)
+        return _Taps(
+            g.where(copies, g.arange(new).unsqueeze(1), places),
+            g.where(copies, 1, weights),
+            g.where(copies, g.arange(places.size(1)).eq(0).unsqueeze(0), True if used is None else used),
+        )
+
+    return shortened
+
+
+@rule("gradwright_onnx::interpolate")
+def _interpolate(g: Graph, out: Any, x: Tensor, sizes: Sequence[Any], backward: bool, *settings: Any) -> Tensor:
+    name, corners, scales = settings
+    if "nearest" in name:
+        plan = _nearest("exact" in name, g.value(True, torch.bool) if backward else _copies_pixels(x, sizes), scales)
+    elif name.endswith("_aa"):
+        plan = _antialiased("cubic" in name, corners, scales)
+        if not backward:
+            plan, (height, width) = _copying(plan, Tensor.eq), (g.value(size, torch.int64) for size in sizes)
+            # There eager gives every row the weights of the first.
+            is_column = width.eq(1) & (height > 1) & ~height.eq(x.size(2))
+            g.assume(~is_column, "no image is antialiased to a single column of another height")
+    else:
+        plan = _interpolation("cubic" in name, corners, scales)
+        if "cubic" in name and backward:
+            plan = _copying(plan, lambda *_: x.sizes(2).eq(g.ints(sizes)).all())
+    return _resample(x, sizes, plan, backward)
+
+
+def _interpolation_backward(name: str, g: Graph, out: Any, grad: Tensor, _: Any, sizes: Any, *rest: Any) -> Tensor:
+    corners, scales = (False, rest) if "nearest" in name else (rest[0], rest[1:])
+    return _interpolate(g, out, grad, sizes[2:], True, name, corners, scales)
 
 
 def _border(reflect: bool, count: int, widths: Sequence[Any]) -> _Plan:
@@ -131,13 +229,11 @@ def _border(reflect: bool, count: int, widths: Sequence[Any]) -> _Plan:
     return plan
 
 
-for _count, _linear in enumerate(("linear", "bilinear", "trilinear"), 1):
-    _both(f"reflection_pad{_count}d", _count, functools.partial(_border, True), 1)
-    _both(f"replication_pad{_count}d", _count, functools.partial(_border, False), 1)
-    _both(f"upsample_nearest{_count}d", _count, functools.partial(_nearest, False), 2)
-    _both(f"_upsample_nearest_exact{_count}d", _count, functools.partial(_nearest, True), 2)
-    _both(f"upsample_{_linear}{_count}d", _count, functools.partial(_interpolation, False), 2)
-_both("upsample_bicubic2d", 2, functools.partial(_interpolation, True), 2)
+for _name in NAMES:
+    rule(f"{_name}_backward")(functools.partial(_interpolation_backward, _name))
+for _count in (1, 2, 3):
+    _both(f"reflection_pad{_count}d", _count, functools.partial(_border, True))
+    _both(f"replication_pad{_count}d", _count, functools.partial(_border, False))
 for _count in (2, 3):
-    _both(f"avg_pool{_count}d", _count, _average, 1)
-    _both(f"_adaptive_avg_pool{_count}d", _count, _adaptive, 1)
+    _both(f"avg_pool{_count}d", _count, _average)
+    _both(f"_adaptive_avg_pool{_count}d", _count, _adaptive)

@@ -126,6 +126,20 @@ def _erf(x: Tensor) -> Tensor:
     return x.graph.where(abs(x) < 0.5, _erf_near_zero(x), with_sign(1 - _erfc_tail(abs(x)), x < 0))
 
 
+def _erf_of_any(x: Tensor) -> Tensor:
+    # ONNX Runtime 1.23 gives a number for the Erf of a NaN.
+    return x.graph.where(x.isnan(), x, x.op("Erf")) if x.dtype is torch.float32 else _erf(x)
+
+
+@rule("gelu")
+def _gelu(g: Graph, out: Any, x: Tensor, approximate: str) -> Any:
+    """The factor `x` keeps a NaN, so this can have the plain form that engines recognise."""
+    if approximate != "none" or x.dtype is torch.float64:
+        return NotImplemented
+    x = x.widened()
+    return x * ((x / math.sqrt(2)).op("Erf") + 1) * 0.5
+
+
 def _erfc(x: Tensor) -> Tensor:
     tail, where = _erfc_tail(abs(x)), x.graph.where
     return where(abs(x) < 0.5, 1 - _erf_near_zero(x), where(x < 0, 2 - tail, tail))
@@ -212,7 +226,7 @@ _precise("acosh", _acosh)
 _precise("atanh", lambda x: (log1p(x) - log1p(-x)) / 2)
 _precise("hypot", _hypot, 2)
 _precise("logaddexp", logaddexp, 2)
-_precise("erf", _erf, single="Erf")
+elementwise("erf", 1, _erf_of_any)
 _precise("erfc", _erfc)
 _precise("erfinv", _erfinv)
 _precise("lgamma", _lgamma)
