@@ -45,6 +45,11 @@ def second_derivative(model):
     return torch.autograd.grad(slope.sum(), x)[0]
 
 
+def infinite_gradient(model):
+    x = torch.tensor([0.5, -0.5], requires_grad=True)
+    return torch.autograd.grad(model(x), x, torch.tensor([torch.inf, 1.0]))[0]
+
+
 def calls_a_function(x):
     return Spike.apply(x)
 
@@ -82,6 +87,8 @@ def test_saving_and_loading(tmp_path):
         message_of(lambda: torch.ops.spiking.surrogate),
         message_of(second_derivative, gw.script(spike, rand(3), backend="portable")),
         message_of(second_derivative, gw.export(spike, rand(3), backend="portable").module()),
+        message_of(infinite_gradient, gw.script(spike, rand(3), backend="portable", order=2)),
+        message_of(torch.func.jvp, gw.script(spike, rand(3)), (rand(3),), (rand(3),)),
         message_of(gw.script(lambda x: last.apply(x), rand(3)), x),
     ]
     assert_rows("While saving or loading", [(text, None) for text in said])
@@ -89,6 +96,7 @@ def test_saving_and_loading(tmp_path):
     assert_matches(gw.script(plain, x), plain, x)
     torch.testing.assert_close(gw.script(both, inputs)(*inputs), both(*inputs))
     assert_matches(gw.script(spike, rand(3), backend="portable", order=2), spike, rand(3), order=2)
+    torch.testing.assert_close(infinite_gradient(gw.script(spike, rand(3), backend="native")), infinite_gradient(spike))
 
 
 def carried():

@@ -154,8 +154,8 @@ def test_torchscript():
     loaded, found = private.load_with_graphs(scripted.save_to_buffer())
     (graph,) = found.values()
     private.fence_operators(graph)
-    private.replace_operator(graph, "aten::detach", "prim::data")
-    assert "ops.prim.data(x)" in loaded.code and "is_grad_enabled" in loaded.code
+    private.follow_operator(graph, "aten::detach", "prim::data")
+    assert "ops.prim.data(torch.detach(x))" in loaded.code and "is_grad_enabled" in loaded.code
     assert len(private.load_with_graphs(torch.jit.script(nn.ReLU()).save_to_buffer())[1]) == 2
     assert private.is_exported(torch.jit.export(lambda self: None)) and not private.is_exported(detached)
 

@@ -129,3 +129,13 @@ def test_running_nodes_go_out_to_the_checkpoint():
     checkpoint(fn.apply, rand(1), use_reentrant=True).backward()
     assert [names for names, _ in seen] == [["CustomBackward"], ["CustomBackward", "CheckpointFunctionBackward"]]
     assert seen[0][1] != seen[1][1] and private.running_nodes() == []
+
+
+def test_a_tensors_hooks_can_be_suspended():
+    x, calls = rand(2), []
+    x.register_hook(calls.append)
+    with private.hooks_suspended(x):
+        x.sum().backward()
+    assert not calls
+    x.sum().backward()
+    assert len(calls) == 1

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from gradwright._formats.exported.program import quietly
-from gradwright._torch_private import tracing
+from gradwright._torch_private import flags, tracing
 
 
 def export(forward, *shape):
@@ -86,3 +86,35 @@ def test_portable_kernels_are_put_back():
     with tracing.portable_kernels():
         assert not torch.backends.mkldnn.enabled and not torch.backends.cuda.flash_sdp_enabled()
     assert torch.backends.mkldnn.enabled and torch.backends.cuda.flash_sdp_enabled()
+
+
+def test_a_view_can_have_a_version_of_its_own():
+    x = torch.ones(2, requires_grad=True)
+    saved = torch.ones(2)
+    y = x * saved
+    tracing.with_own_version(saved).mul_(3)
+    assert torch.autograd.grad(y.sum(), x)[0].tolist() == [3, 3]
+
+
+def saved_and_loaded(program):
+    torch.export.save(program, buffer := io.BytesIO())
+    return torch.export.load(io.BytesIO(buffer.getvalue())).module()
+
+
+def test_a_program_keeps_added_conditions():
+    program = export(lambda x: x * 2, 2, 3)
+    ((name, _),) = tracing.named_leaves({"x": torch.ones(1)})
+    tracing.add_input_conditions(program, [f"{name}.is_contiguous()"])
+    loaded = saved_and_loaded(program)
+    assert loaded(torch.ones(3, 2)).sum() == 12
+    with pytest.raises(AssertionError, match="is_contiguous"):
+        loaded(torch.ones(2, 3).t())
+
+
+def test_a_program_can_ask_for_the_flags_of_autograd():
+    program = export(lambda x: torch.stack([flags.requires_grad(x, False), flags.grad_enabled()]), 2)
+    flags.spell_out(program.graph)
+    loaded = saved_and_loaded(program)
+    assert loaded(torch.ones(2, requires_grad=True)).tolist() == [True, True]
+    with torch.no_grad():
+        assert loaded(torch.ones(2)).tolist() == [False, False]

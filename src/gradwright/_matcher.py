@@ -13,6 +13,7 @@ import torch
 from ._backends.portable import always_raises
 from ._capture.context import Context
 from ._capture.function import Captured
+from ._capture.identities import Identities
 from ._capture.items import Items, item_of, picked
 from ._capture.signature import Hole, is_plain
 from ._capture.world import Read, cell_content, is_library
@@ -193,6 +194,16 @@ class _Tests:
         add(f"{value}.layout is {constant(example.layout)} and {value}.is_nested is {example.is_nested}")
         add(f"{value}.is_cpu" if example.is_cpu else f"{value}.device == {constant(example.device)}")
 
+    def same_tensors(self, names: Mapping[int, str], identities: Identities) -> None:
+        """`names` are those of the tensors among the arguments, by their holes."""
+        self.tests += [f"{names[index]} is {self.constant(tensor)}" for index, tensor in identities.shared.items()]
+        self.tests += [f"{names[index]} is {names[first]}" for index, first in identities.repeats.items()]
+        others = [name for index, name in names.items() if index not in {*identities.shared, *identities.repeats}]
+        if identities.matter and others:
+            outside = {id(tensor): tensor for tensor in identities.outside}
+            ids = ", ".join(f"id({name})" for name in others)
+            self.tests.append(f"len({{{ids}, *{self.constant(outside)}}}) == {len(others) + len(outside)}")
+
     def read(self, owner: str, read: Read, seen: tuple[int, ...] = ()) -> None:
         name = self.constant(read.name)
         if read.is_global:
@@ -215,9 +226,11 @@ def matcher(template: tuple[Any, ...], examples: Sequence[Any], captured: Captur
     tests.tests.append(f"{tests.constant(torch.get_default_dtype)}() is {tests.constant(torch.get_default_dtype())}")
     tests.arguments(template)
     tests.outside()
-    tensors = [name for index, name in tests.holes.items() if isinstance(examples[index], torch.Tensor)]
-    for attribute in captured.absent if captured else ():
-        tests.tests += [f"not hasattr({name}, {tests.constant(attribute)})" for name in tensors]
+    if captured:
+        tensors = {index: name for index, name in tests.holes.items() if isinstance(examples[index], torch.Tensor)}
+        tests.same_tensors(tensors, captured.identities)
+        for attribute in captured.absent:
+            tests.tests += [f"not hasattr({name}, {tests.constant(attribute)})" for name in tensors.values()]
     return tests.build(tests.holes[index] for index in sorted(tests.holes))
 
 

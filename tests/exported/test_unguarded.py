@@ -176,3 +176,17 @@ def test_a_hidden_write_to_what_nothing_has_saved_is_exact():
         return hidden * other
 
     assert_matches(exported(model, rand(5)), model, rand(5))
+
+
+def test_attention_takes_the_same_tensor_twice_or_two_tensors():
+    class Cross(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.attention = torch.nn.MultiheadAttention(4, 2)
+
+        def forward(self, query, memory):
+            return self.attention(query, memory, memory)[0]
+
+    model = Cross()
+    loaded, x = exported(model, rand(3, 4), rand(5, 4)), rand(6, 4)
+    assert_equal(loaded(x, x), model(x, x))

@@ -165,3 +165,18 @@ def test_back_ends(ship):
     assert ship(lambda x: Root.apply(x), torch.rand(3), backend="native").functions[0].backend == "portable"
     with pytest.raises(gw.Unsupported, match="can't run a Function's Python"):
         ship(lambda x: Root.apply(x), torch.rand(3), backend="python")
+
+
+def test_what_an_engine_takes_for_granted_is_checked_on_tensors(ship):
+    def model(a, b):
+        return a * 2 if a is b else a - b * (2 if b.is_contiguous() else 3)
+
+    x, y = rand(2, 2), rand(2, 2)
+    loaded = gw.load(ship(model, (x, y)).path)
+    torch.testing.assert_close(loaded(x, y), model(x, y))
+    with pytest.raises(RuntimeError, match="the inputs are different tensors"):
+        loaded(x, x)
+    with pytest.raises(RuntimeError, match="the inputs are contiguous"):
+        loaded(x, y.t())
+    with pytest.raises(gw.Unsupported, match="asks whether two inputs are one tensor"):
+        ship(model, (x, x))

@@ -69,3 +69,29 @@ def test_a_million_calls_of_a_native_operator_leak_nothing():
     """
     # In kB. One small allocation for each call would be at least 16,000.
     assert int(run_python(code, cwd=Path(__file__).parent.parent)) < 2000
+
+
+def test_a_recording_keeps_no_more_intermediates_than_eager():
+    code = """
+    import resource, torch, gradwright as gw
+
+    class Long(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            for step in (1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0, 9.0, 10.0):
+                x = (x * step + 1).sin()
+            return x
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad
+
+    def peak_after(fn, size):
+        fn(torch.ones(size, requires_grad=True)).sum().backward()
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+    before = peak_after(gw.compile(Long, backend="native"), 10)
+    print((peak_after(gw.compile(Long, backend="native"), 10_000_000) - before) / 40e6)
+    """
+    # It has 30 intermediates of the input's size.
+    assert float(run_python(code)) < 15

@@ -108,6 +108,7 @@ class _Attempt:
         except Exception as error:
             raise _refusal(self.source, Lacking(f"its translation fails ({summary(error)})")) from error
         report("Comparing with eager")
+        self.source.oracle.refusals = self.exported.notes.refusals
         return model, _verify(self.source, model)
 
     def _with_best_bodies(self) -> tuple[Model, Verification]:

@@ -368,13 +368,14 @@ def fence_operators(graph: Any) -> None:
                 graph.create("aten::is_grad_enabled").insertAfter(node).output().setType(torch.BoolType.get())
 
 
-def replace_operator(graph: Any, old: str, new: str) -> None:
-    """In a TorchScript graph, swap one operator for another with the same signature."""
-    for node in graph.findAllNodes(old):
-        replacement = graph.create(new, list(node.inputs())).insertBefore(node)
-        replacement.output().setType(node.output().type())
-        node.output().replaceAllUsesWith(replacement.output())
-        node.destroy()
+def follow_operator(graph: Any, first: str, second: str) -> None:
+    """In a TorchScript graph, pass each result of the operator `first` through `second`, unless it goes there."""
+    for node in graph.findAllNodes(first):
+        if any(use.user.kind() != second for use in node.output().uses()):
+            follower = graph.create(second, [node.output()])
+            follower.insertAfter(node)
+            follower.output().setType(node.output().type())
+            node.output().replaceAllUsesAfterNodeWith(follower, follower.output())
 
 
 def is_exported(method: Any) -> bool:

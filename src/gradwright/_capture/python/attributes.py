@@ -19,7 +19,7 @@ from ..._trees import leaves
 from ..sequences import SymList, SymSeq
 from ..symbols import DeviceType, Maybe, Sym, Symbolic, concrete, convert, negate, usable
 from ..tensors import functions
-from ..world import is_library
+from ..world import in_torch, is_library
 from .machine import OURS, Frame, Machine
 
 _MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
@@ -199,6 +199,9 @@ class Attributes(Machine):
                 return one == other
         left, right = present(left), present(right)
         if left is not right and isinstance(left, torch.Tensor) and isinstance(right, torch.Tensor):
+            # PyTorch's own layers only ask to pick a quicker way to the same result, as attention does.
+            if self.frames and in_torch(self.frames[-1].function.__code__):
+                return False
             # They may be one tensor in another call, or even in this one: `x.contiguous()` always gets a new stand-in.
             return self.recorder.prim("is_same", left, right, text="`is` between two tensors")
         if left is not None and right is not None:

@@ -320,6 +320,11 @@ def export_trace(model: Any, trace: Trace, example: Example, style: Style, targe
             raise untraceable(f"torch.export fails ({summary(error)})", forward.where) from error
     layout = layout_of(inner, [trace], depth)
     if target.foreign:
+        tensors = tensors_in((example.args, example.kwargs))
+        if notes.asks_identity and len(set(map(id, tensors))) < len(tensors):
+            reason = "the model asks whether two inputs are one tensor, and an engine's inputs never are"
+            raise untraceable(reason, forward.where, "Ship a wrapper that takes that tensor once.")
+        layout = replace(layout, asks_layout=notes.asks_layout, asks_identity=notes.asks_identity)
         layout = replace(layout, overwritten=_take_out_writes(program, forward))
     target.layouts.append(layout)
     program.graph_module.meta["custom"] = {LAYOUT: layout.as_text()}

@@ -71,6 +71,9 @@ class Layout:
     state_dict: StateDictLayout | None = None
     # For ONNX: the position of each input that eager overwrites, with that of the output which has its new value.
     overwritten: list[list[int]] = field(default_factory=list)
+    # For ONNX, whose inputs are always so: whether the model asks if they are contiguous, and different tensors.
+    asks_layout: bool = False
+    asks_identity: bool = False
 
     def as_text(self) -> str:
         return json.dumps({"format": FORMAT, **asdict(self)}, separators=(",", ":"))

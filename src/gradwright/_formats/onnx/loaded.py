@@ -7,6 +7,7 @@ import torch
 
 from ..._findings import codes
 from ..._findings.errors import GradwrightError
+from ..._ir.graph import GUARD_PREFIX
 from ..._state import MISSING
 from ..archive import RECORD, record_from
 from ..loaded.guards import Place
@@ -52,6 +53,10 @@ class LoadedOnnx:
         if len(args) > len(names) or kwargs.keys() != set(names[len(args) :]):
             raise TypeError(f"{self._path.name} takes the tensors ({', '.join(names)})")
         given = {name: torch.as_tensor(value) for name, value in [*zip(names, args, strict=False), *kwargs.items()]}
+        if self._layout.asks_layout and not all(tensor.is_contiguous() for tensor in given.values()):
+            raise RuntimeError(f"{GUARD_PREFIX}the inputs are contiguous")
+        if self._layout.asks_identity and len(set(map(id, given.values()))) < len(given):
+            raise RuntimeError(f"{GUARD_PREFIX}the inputs are different tensors")
         feeds = {name: tensor.detach().cpu().numpy() for name, tensor in given.items()}
         try:
             outputs = tuple(torch.from_numpy(output) for output in self._session.run(None, feeds))

@@ -144,9 +144,6 @@ class BlockWriter:
             types = [*_LIST_TYPES.get(node.name, ()), *[""] * len(node.args)]
             return _PRIMITIVES[node.name].format(*map(self.arg, node.args, types))
         assert isinstance(node, Aten)
-        if node.name == "detach":
-            # Freezing removes `detach`, and leaves this.
-            return f"{self.arg(node.args[0])}.data"
         args = []
         for formal, arg in zip(schema(node.op).formals, node.args, strict=True):
             plain = formal.type[9:-1] if formal.type.startswith("Optional[") else formal.type

@@ -72,8 +72,9 @@ def _finished(module: Any, *, from_users_source: bool = False) -> torch.jit.Scri
         # From its second run, a group of operators gets TorchScript's own derivatives, which differ from autograd's at
         # ties, at kinks and on infinities.
         private.fence_operators(graph)
-        # Freezing removes `detach`, which would change the model's gradients.
-        private.replace_operator(graph, "aten::detach", "prim::data")
+        # Freezing removes `detach`, which would change the model's gradients. `data` stays, but alone it would let
+        # forward mode's tangents through.
+        private.follow_operator(graph, "aten::detach", "prim::data")
     return copy
 
 

@@ -37,7 +37,9 @@ def define_apply(uses: Sequence[Use], callees: Mapping[Captured, str], space: Na
     """A function that takes what `apply` takes at any of `uses`, and what it assumes about those arguments."""
     function = uses[0].captured.function
     templates = [list(map(as_int_list, use.captured.template)) for use in uses]
-    if any(use.captured.lifted for use in uses) or len(set(map(len, templates))) > 1:
+    if any(use.captured.identities.matter for use in uses):
+        raise Inexpressible(f"{function.__name__} depends on which of its arguments are one tensor")
+    if any(use.captured.identities.outside for use in uses) or len(set(map(len, templates))) > 1:
         raise Inexpressible(f"{function.__name__} reads a tensor that it isn't given, or takes varying arguments")
     declared = [parameter_type(column, space) for column in zip(*templates, strict=True)]
     name, out, variants = space.unique(identifier(function.__name__)), Lines("    "), []
