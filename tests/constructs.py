@@ -219,7 +219,7 @@ def _converted(model, example, suffix, vjp, folder):
     if suffix == ".pt":
         conversion = _ship._scripted(model, example, None, "auto", 1)
     else:
-        conversion = _ship._exported(model, example, None, "auto", 1, (), vjp=vjp, foreign=suffix == ".onnx")
+        conversion, _ = _ship._exported(model, example, None, "auto", 1, (), vjp=vjp, foreign=suffix == ".onnx")
     with _files.writing(conversion.result, None, folder / f"model{suffix}"):
         pass
     return gw.load(folder / f"model{suffix}"), any(each.backend == "native" for each in conversion.functions)
