@@ -11,6 +11,7 @@ from support import Spike, assert_equal, assert_matches, function, rand, run_pyt
 from torch.utils.checkpoint import checkpoint
 
 import gradwright as gw
+from gradwright import _op
 
 SETTINGS = {"slope": 1.0}
 
@@ -287,3 +288,12 @@ def test_a_backward_that_raises_at_the_first_sizes_still_serves_others():
     op(torch.ones(1, 5, requires_grad=True), torch.ones(4, 5))
     op(x, torch.ones(4, 5)).sum().backward()
     assert x.grad.sum() == 20 and op.backend == "native"
+
+
+def test_no_recording_is_made_while_costly_ones_have_not_been_used_again(monkeypatch):
+    monkeypatch.setattr(_op, "MAX_UNREPAID_SECONDS", 1e-9)
+    fast, served = gw.compile(Spike), []
+    for x in (rand(3), rand(2, 3), rand(4), rand(2, 3)):
+        assert_equal(fast(x), Spike.apply(x))
+        served.append(fast.backend)
+    assert served == ["native", "eager", "native", "native"]

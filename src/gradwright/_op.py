@@ -4,6 +4,7 @@ import contextlib
 import functools
 import sys
 import threading
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -43,6 +44,8 @@ from ._torch_private.nodes import dispatch_modes
 MAX_RECORDINGS = 64
 # So is one whose recording has this often been left half-way, for values that take another path than the first did.
 MAX_RETRIES = 64
+# No recording is made while those that have served only their first call took this many seconds together.
+MAX_UNREPAID_SECONDS = 5.0
 
 
 @dataclass(eq=False, slots=True)
@@ -56,6 +59,8 @@ class _Entry:
     # Whether a call that failed half-way has changed nothing, so that the Function can take over.
     repeatable: bool = True
     retries: int = 0
+    # How long the recording took, until a second call has matched it.
+    unrepaid_seconds: float = 0.0
     # A checkpoint pairs the saved tensors of two runs by their order, and one of the runs may be the Function's.
     saves_alike: bool = True
     follows_autocast: bool = True
@@ -132,6 +137,7 @@ class Op:
         for entry in self._entries:
             values = entry.match(args)
             if values is not None:
+                entry.unrepaid_seconds = 0.0
                 break
         else:
             entry, values = self._add(args)
@@ -181,13 +187,14 @@ class Op:
         if private.is_tracing() or self._reads_late or (self._requested == "auto" and not on_cpu):
             return _EAGER, ()
         with self._lock:
+            if self._requested == "auto" and not self._may_record():
+                return _EAGER, ()
+            start, seconds = time.monotonic(), None
             try:
-                if self._recordings >= MAX_RECORDINGS and self._requested == "auto":
-                    self._warn(f"it has been recorded {MAX_RECORDINGS} times, for ever new arguments or globals")
-                    return _EAGER, ()
-                self._recordings += 1
                 with _as_refusal(self._function):
-                    entry = self._compile(template, values)
+                    captured = self._capture(template, values)
+                    seconds = time.monotonic() - start
+                    entry = self._compile(captured, template, values)
             except GradwrightError as error:
                 if error.findings[0].code == codes.EAGER_FAILS.number:
                     return _EAGER, ()
@@ -197,9 +204,18 @@ class Op:
                 # A Late is often new at each call, and each would be recorded again.
                 self._reads_late = has_late(args)
                 entry = _Entry(matcher(template, values))
+            entry.unrepaid_seconds = time.monotonic() - start if seconds is None else seconds
             self._entries = [entry, *self._entries[: MAX_RECORDINGS - 1]]
         # The recording was made outside the caller's modes, which the Function may ask about.
         return (_EAGER, ()) if entry.match(args) is None else (entry, tuple(values))
+
+    def _may_record(self) -> bool:
+        """Whether one more kind of call is likely to repay its recording."""
+        self._recordings += 1
+        if self._recordings > MAX_RECORDINGS:
+            self._warn(f"it has needed a recording {MAX_RECORDINGS} times, for ever new arguments or globals")
+            return False
+        return sum(entry.unrepaid_seconds for entry in self._entries) < MAX_UNREPAID_SECONDS
 
     def _warn(self, reason: str) -> None:
         if not self._warned:
@@ -209,7 +225,7 @@ class Op:
                 stacklevel=first_level_outside(),
             )
 
-    def _compile(self, template: tuple[Any, ...], values: list[Any]) -> _Entry:
+    def _capture(self, template: tuple[Any, ...], values: list[Any]) -> Captured:
         # With `setup_context`, `apply` fills in defaults. They are constants here.
         complete = positional_arguments(self._function, template, {})
         request = Request(self._function, complete, values, attributes=own_attributes(values))
@@ -217,6 +233,9 @@ class Op:
         if answers_absent_gradient(request, captured):
             message, advice = "backward returns a gradient when it gets None", "Leave set_materialize_grads on."
             raise Unsupported(codes.CONSTRUCT(message, defined_at(backward_of(self._function)), help=advice))
+        return captured
+
+    def _compile(self, captured: Captured, template: tuple[Any, ...], values: list[Any]) -> _Entry:
         repeatable = not any(overwritten_inputs(p) or draws(p.forward) for p in captured.programs)
         if self._requested == "auto":
             _check_general(captured, repeatable)

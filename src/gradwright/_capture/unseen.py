@@ -4,6 +4,7 @@ The interpreter logs the reads that it makes itself. For the rest we log all tha
 identity of each object involved may matter.
 """
 
+import contextlib
 import contextvars
 import functools
 import gc
@@ -17,6 +18,7 @@ from typing import Any
 import torch
 
 from .._state import MISSING
+from .._torch_private.modules import TABLES
 from .signature import is_plain
 from .symbols import Symbolic
 from .world import World, cell_content, is_library, names_in
@@ -78,7 +80,7 @@ class _Search:
     def __init__(self, world: World, names: Sequence[str] = ()) -> None:
         self.world, self.names = world, set(names)
         self.seen: set[tuple[int, bool]] = set()
-        # Each object with attributes, and the names that have been looked up on it.
+        # Each object with attributes, and those of its names that have not been looked up.
         self.owners: list[tuple[Any, set[str]]] = []
         # Each value, and whether all of it may be read.
         self.pending: list[tuple[Any, bool]] = []
@@ -92,9 +94,10 @@ class _Search:
                     self.seen.add((id(value), whole))
                     self.world.pinned[id(value)] = value
                     self._visit(value, whole)
-            for owner, done in self.owners:
-                self._follow([self._attribute(owner, name) for name in sorted(self.names - done)], whole=False)
-                done |= self.names
+            for owner, unasked in self.owners:
+                found = unasked & self.names
+                self._follow([self._attribute(owner, name) for name in sorted(found)], whole=False)
+                unasked -= found
 
     def _follow(self, values: Iterable[Any], whole: bool) -> None:
         self.pending += [(value, whole) for value in values]
@@ -111,7 +114,7 @@ class _Search:
             self._follow([world.read(value, "", content) if value in world else content], whole)
         elif issubclass(kind, type | types.ModuleType):
             home = value.__name__ if issubclass(kind, types.ModuleType) else str(value.__module__)
-            self.owners += [] if is_library(home) else [(value, set())]
+            self.owners += [] if is_library(home) else [(value, _attribute_names(value))]
         elif kind.__module__ not in _CONTAINER_HOMES:
             self._instance(value, whole)
         elif kind is types.GeneratorType:
@@ -121,7 +124,7 @@ class _Search:
 
     def _instance(self, value: Any, whole: bool) -> None:
         kind = type(value)
-        self.owners.append((value, set()))
+        self.owners.append((value, _attribute_names(value)))
         if issubclass(kind, tuple | list | dict):
             self._follow(dict.values(value) if issubclass(kind, dict) else value, whole)
         if whole:
@@ -140,7 +143,7 @@ class _Search:
         self.names |= names
         found = [*(function.__closure__ or ()), function.__defaults__, function.__kwdefaults__]
         if not is_library(home):
-            self.owners.append((function, set()))
+            self.owners.append((function, _attribute_names(function)))
             found += [self.world.read(scope, name, scope[name], is_global=True) for name in names if name in scope]
         self._follow(found, whole=_is_dynamic(function))
 
@@ -156,6 +159,17 @@ class _Search:
             return getattr(member, "func", MISSING)
         value = getattr(owner, name, MISSING)
         return self.world.read(owner, name, value) if owner in self.world else value
+
+
+def _attribute_names(owner: Any) -> set[str]:
+    """All that `owner` and its classes hold. Unlike `dir`, this runs none of the user's code."""
+    classes = (*type(owner).__mro__, *(owner.__mro__ if isinstance(owner, type) else ()))
+    tables: list[Any] = [vars(cls) for cls in classes]
+    with contextlib.suppress(AttributeError):
+        tables.append(object.__getattribute__(owner, "__dict__"))
+    if isinstance(owner, torch.nn.Module):
+        tables += [vars(owner).get(table, ()) for table in TABLES]
+    return set().union(*tables)
 
 
 def _module_member(module: torch.nn.Module, name: str) -> Any:
