@@ -187,6 +187,7 @@ class Op:
         if private.is_tracing() or self._reads_late or (self._requested == "auto" and not on_cpu):
             return _EAGER, ()
         with self._lock:
+            self._recordings += 1
             if self._requested == "auto" and not self._may_record():
                 return _EAGER, ()
             start, seconds = time.monotonic(), None
@@ -211,7 +212,6 @@ class Op:
 
     def _may_record(self) -> bool:
         """Whether one more kind of call is likely to repay its recording."""
-        self._recordings += 1
         if self._recordings > MAX_RECORDINGS:
             self._warn(f"it has needed a recording {MAX_RECORDINGS} times, for ever new arguments or globals")
             return False
