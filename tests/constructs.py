@@ -13,7 +13,8 @@ from support import Clip, Spike, assert_equal, function, observe, rand
 from torch import nn
 
 import gradwright as gw
-from gradwright import _files, _ship
+from gradwright._ship import files as _files
+from gradwright._ship import ship as _ship
 
 PAGE = Path(__file__).parent.parent / "docs" / "formats.md"
 HEADER = (

@@ -33,7 +33,7 @@ def assert_exports(model, example, *others, order=1, **options):
 
 
 def assumptions(program):
-    from gradwright._files import RECORDS
+    from gradwright._ship.files import RECORDS
 
     record = RECORDS[program]
     return "\n".join([*record["assumptions"], *(text for f in record["functions"] for text in f["assumptions"])])

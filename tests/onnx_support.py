@@ -6,11 +6,11 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from gradwright._capture.model_recording import Example
-from gradwright._conversion.exported import Source
 from gradwright._formats.exported.program import Target, quietly
 from gradwright._formats.onnx import files
 from gradwright._formats.onnx.marks import Marks
 from gradwright._formats.onnx.model import build, export
+from gradwright._ship.conversion.exported import Source
 
 
 def runner(source, options=None):

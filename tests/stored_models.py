@@ -1,4 +1,4 @@
-"""The user's code behind the samples in `stored/samples/pickles-1.pt`. The pickles name it, so it must stay as it is."""
+"""The user's code behind `stored/samples/pickles-1.pt`. The pickles name it, so it must stay as it is."""
 
 import torch
 from support import Net, Spike

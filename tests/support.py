@@ -8,7 +8,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from gradwright._backends.choice import lower
-from gradwright._backends.native import loading
+from gradwright._backends.native.libraries import loading
 from gradwright._capture.function import capture_function
 from gradwright._capture.function_recording import Request
 from gradwright._capture.signature import argument_template, fill

@@ -55,7 +55,7 @@ def test_names_and_signatures():
 
 
 def test_the_parts_of_a_shipment():
-    from gradwright._shipment import ShippedFunction, Verification
+    from gradwright._ship.shipment import ShippedFunction, Verification
 
     assert [field.name for field in dataclasses.fields(ShippedFunction)] == ["name", "backend", "assumptions"]
     verified = [field.name for field in dataclasses.fields(Verification)]

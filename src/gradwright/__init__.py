@@ -3,21 +3,22 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
+from . import _pickles
 from ._findings.errors import GradwrightError, Mismatch, Unsupported
 from ._findings.finding import Finding
 from ._report.report import Report
 from ._version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from ._capture.named import op
     from ._check.check import check
     from ._compile.compile import compile
+    from ._compile.op import Op
+    from ._contract.late import Late
     from ._doctor.watch import watch
-    from ._files import load, save
-    from ._late import Late
-    from ._named import op
-    from ._op import Op
-    from ._ship import export, script, ship
-    from ._shipment import Shipment
+    from ._ship.files import load, save
+    from ._ship.ship import export, script, ship
+    from ._ship.shipment import Shipment
 
 __all__ = [
     "Finding",
@@ -41,19 +42,21 @@ __all__ = [
 
 # Imported on first use, so that `gradwright --help` doesn't wait for torch.
 _LAZY = {
-    "Late": "._late",
-    "Op": "._op",
-    "Shipment": "._shipment",
+    "Late": "._contract.late",
+    "Op": "._compile.op",
+    "Shipment": "._ship.shipment",
     "check": "._check.check",
     "compile": "._compile.compile",
-    "export": "._ship",
-    "load": "._files",
-    "op": "._named",
-    "save": "._files",
-    "script": "._ship",
-    "ship": "._ship",
+    "export": "._ship.ship",
+    "load": "._ship.files",
+    "op": "._capture.named",
+    "save": "._ship.files",
+    "script": "._ship.ship",
+    "ship": "._ship.ship",
     "watch": "._doctor.watch",
 }
+
+_pickles.install()
 
 
 def __getattr__(name: str) -> object:

@@ -8,8 +8,8 @@ import torch
 from fusing import aten_calls, threads
 from support import Spike, assert_equal, assert_matches, capture, function, rand, recorded
 
-from gradwright._backends.native import loading
-from gradwright._backends.native.generate import generate
+from gradwright._backends.native.host.generate import generate
+from gradwright._backends.native.libraries import loading
 
 
 class Dirty(torch.autograd.Function):

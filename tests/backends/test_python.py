@@ -19,7 +19,7 @@ from torch import nn
 
 import gradwright as gw
 from gradwright._backends.python import operators
-from gradwright._inspect import describe_file
+from gradwright._ship.inspect import describe_file
 
 TESTS = str(Path(numpy_functions.__file__).parent)
 # PyTorch's compilers warn about their own insides.

@@ -8,7 +8,7 @@ from fusing import assert_same, from_text
 from support import Net, assert_matches, capture, rand, recorded
 
 import gradwright as gw
-from gradwright._passes.linear_graph import linear_graph
+from gradwright._ir.passes.linear_graph import linear_graph
 
 SAVES = "ctx.save_for_backward(x, step)\nreturn (x / step).round()"
 SIMPLE = [

@@ -15,7 +15,7 @@ from gradwright._capture.recorder import Recorder, Refused
 from gradwright._capture.world import World
 from gradwright._ir.graph import Kind, Value
 from gradwright._ir.interpret import Evaluator, GuardFailed
-from gradwright._passes.dead_code import prune
+from gradwright._ir.passes.dead_code import prune
 
 COUNT = int(os.environ.get("GRADWRIGHT_EXAMPLES", "150"))
 FIRST = int(os.environ.get("GRADWRIGHT_FIRST_SEED", "0"))

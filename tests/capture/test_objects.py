@@ -9,7 +9,7 @@ from support import Net, Spike, assert_matches, rand
 from torch import nn
 
 import gradwright as gw
-from gradwright._files import RECORDS
+from gradwright._ship.files import RECORDS
 
 
 class Scaled(collections.namedtuple("Scaled", "value scale signed")):

@@ -1,14 +1,8 @@
 """What `torch.save` wrote with a released gradwright still opens, and what it writes today will."""
 
-import pickle
-import pickletools
 from pathlib import Path
 
-import stored_models
-import torch
 from support import run_python
-
-import gradwright as gw
 
 HERE = Path(__file__).parent
 OPEN_AND_COMPARE = """

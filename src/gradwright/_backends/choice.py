@@ -8,10 +8,10 @@ from .._findings.errors import GradwrightError, Unsupported
 from .._findings.finding import Location
 from .._ir.graph import walk
 from .._ir.program import Opaque, Program
-from . import portable
-from .native.generate import generate
-from .native.library import Library
+from .native.host.generate import generate
+from .native.libraries.library import Library
 from .nested import twice_differentiable
+from .portable import plan as portable
 
 BACKENDS = ("auto", "portable", "native", "python")
 

@@ -12,10 +12,10 @@ import torch
 from .._findings import codes
 from .._findings.errors import Unsupported
 from .._ir.graph import Aten, Block, Call, If, Kind, Node, Prim, Value, walk
+from .._ir.passes.linearity import Degree, gradient_degrees
 from .._ir.program import Program
-from .._passes.linearity import Degree, gradient_degrees
 from .._torch_private import Overload, schema
-from . import portable
+from .portable import plan as portable
 
 aten = torch.ops.aten
 THIRD = "third derivatives raise an error about hardsigmoid_backward, because backward calls a Function"

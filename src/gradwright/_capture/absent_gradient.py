@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from .. import _torch_private as private
-from .._state import neutral_context, preserved
-from .._trees import tensors_in
+from .._objects.state import neutral_context, preserved
+from .._objects.trees import tensors_in
 from .function import Captured
 from .function_recording import Request
 from .signature import can_require_grad, example_copy, fill

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .._ir.graph import Kind
-from .._state import preserved
+from .._objects.state import preserved
 from .._torch_private.functions import hooks_suspended
 from .function_recording import Request
 from .identities import Identities

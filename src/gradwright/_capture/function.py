@@ -7,16 +7,16 @@ from typing import Any
 import torch
 
 from .. import _torch_private as private
-from .._compare import difference
+from .._contract.late import REFUSAL, has_late
 from .._findings import codes
 from .._findings.errors import Unsupported, summary
 from .._findings.finding import Finding, defined_at
 from .._ir import interpret
 from .._ir.graph import Depends
+from .._ir.passes.variants import covers
 from .._ir.program import Program
-from .._late import REFUSAL, has_late
-from .._passes.variants import covers
-from .._state import MISSING, neutral_context, random_state_preserved
+from .._objects.compare import difference
+from .._objects.state import MISSING, neutral_context, random_state_preserved
 from .attempts import settled
 from .cross_check import can_arrange, observe
 from .function_recording import FunctionRecording, Request

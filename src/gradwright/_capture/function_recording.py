@@ -14,15 +14,15 @@ from .. import _torch_private as private
 from .._findings import codes
 from .._findings.finding import defined_at
 from .._ir.graph import Block, Depends, Kind, Value, walk
+from .._ir.passes.dead_code import prune, prune_program
 from .._ir.program import UNHANDLED, UNHANDLED_IN_BACKWARD, Program
 from .._ir.text import block_text
-from .._passes.dead_code import prune, prune_program
-from .._state import MISSING, Snapshot
-from .._trees import is_sequence, leaves
+from .._objects.members import identity
+from .._objects.state import MISSING, Snapshot
+from .._objects.trees import is_sequence, leaves
 from .context import Context, Needs
 from .identities import Identities
 from .items import ItemReads, Items
-from .members import identity
 from .nested import Prover, several
 from .nested import backward_of as backward_of
 from .policy import Policy

@@ -10,7 +10,7 @@ from collections.abc import MutableMapping, MutableSequence, MutableSet, Sequenc
 from dataclasses import dataclass
 from typing import Any
 
-from .._state import MISSING
+from .._objects.state import MISSING
 from .nested import NestedCalls
 
 

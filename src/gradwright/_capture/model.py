@@ -11,11 +11,11 @@ from .. import _torch_private as private
 from .._findings import codes
 from .._findings.errors import summary
 from .._findings.finding import Finding, method_at
-from .._state import Snapshot, random_state_preserved
+from .._objects.members import Path, attribute_of, modules_of, registered_hooks, set_mode
+from .._objects.state import Snapshot, random_state_preserved
 from .attempts import settled
 from .function import Captured, capture_function
 from .function_recording import Request
-from .members import Path, attribute_of, modules_of, registered_hooks, set_mode
 from .model_recording import Example, Knowledge, ModelRecording, State, Trace, Use
 from .policy import Policy
 from .recorder import Refused

@@ -12,12 +12,12 @@ from .. import _torch_private as private
 from .._findings import codes
 from .._findings.finding import Finding, Location, method_at
 from .._ir.graph import NUMBERS, Block, Call, Depends, Kind, Value
-from .._passes.dead_code import prune
-from .._state import MISSING, Snapshot
-from .._trees import is_sequence, leaves, rebuild
+from .._ir.passes.dead_code import prune
+from .._objects.members import Path, attribute_of, has_mode, identity, item_name, modules_of, tensors_of
+from .._objects.state import MISSING, Snapshot
+from .._objects.trees import is_sequence, leaves, rebuild
 from .function import Captured, FunctionRefused, capture_function
 from .function_recording import Request
-from .members import Path, attribute_of, has_mode, identity, item_name, modules_of, tensors_of
 from .policy import Policy
 from .python.attributes import present
 from .python.interpreter import Interpreter

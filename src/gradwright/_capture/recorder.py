@@ -12,11 +12,11 @@ from .._findings.finding import NOWHERE, Finding, Location
 from .._ir.effects import is_random, written
 from .._ir.graph import Aten, Block, Call, Depends, Guard, Kind, Node, Prim, Value, values_in
 from .._ir.interpret import Evaluator
+from .._ir.passes.aliases import overwritten_inputs
 from .._ir.primitives import PRIMITIVES
-from .._passes.aliases import overwritten_inputs
-from .._state import TensorBackup
+from .._objects.state import TensorBackup
+from .._objects.trees import is_sequence
 from .._torch_private import Overload, schema
-from .._trees import is_sequence
 from .examples import Examples
 from .policy import Policy, Site
 from .sequences import SymList, SymSeq

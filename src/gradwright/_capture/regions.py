@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from .._ir.graph import Block, Depends, Guard, Kind, Node, Prim, Region, Value, uses, walk
-from .._named import Naming
-from .._trees import is_sequence, leaves
+from .._objects.trees import is_sequence, leaves
+from .named import Naming
 from .policy import Restart, Site, Staging
 from .recorder import Recorder, Refused
 from .sequences import SymSeq

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from .._ir.graph import Kind, Value
-from .._trees import is_sequence
+from .._objects.trees import is_sequence
 from .policy import Restart
 from .symbols import Symbolic, compute, concrete, concrete_hint, describe, negate, number_kind
 

@@ -9,7 +9,7 @@ import torch
 
 from .. import _torch_private as private
 from .._ir.graph import Kind
-from .._trees import is_sequence, leaves, tree_map
+from .._objects.trees import is_sequence, leaves, tree_map
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ import torch
 from .._findings import codes
 from .._ir.graph import Block, Depends, If, Kind, Loop, Value, guards, values_in
 from .._ir.primitives import fits as fits_64_bits
-from .._state import MISSING, Slot, Snapshot
-from .._trees import is_sequence, rebuild
+from .._objects.state import MISSING, Slot, Snapshot
+from .._objects.trees import is_sequence, rebuild
 from .policy import Restart, Site
 from .recorder import Recorder, Scope
 from .sequences import SymSeq

@@ -6,8 +6,8 @@ import torch
 
 from .._ir.effects import written
 from .._ir.graph import Aten, Call, Node, Value, walk
-from .._passes.aliases import Aliases, overwritten_inputs
-from .members import Path, tensors_of
+from .._ir.passes.aliases import Aliases, overwritten_inputs
+from .._objects.members import Path, tensors_of
 from .model import CapturedModel
 
 

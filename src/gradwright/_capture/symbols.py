@@ -18,7 +18,7 @@ import torch
 
 from .._ir.graph import NUMBERS, Depends, Kind, Value
 from .._ir.primitives import COMPARISONS, DIVISIONS, PRIMITIVES, WHOLE_FLOATS, fits
-from .._trees import tree_map
+from .._objects.trees import tree_map
 from .exactness import Checks
 from .policy import Site
 

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from .._state import MISSING
+from .._objects.state import MISSING
 from .._torch_private.modules import TABLES
 from .signature import is_plain
 from .symbols import Symbolic

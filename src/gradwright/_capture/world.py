@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from .._state import MISSING, Snapshot
+from .._objects.state import MISSING, Snapshot
 from .._torch_private import function_of
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep

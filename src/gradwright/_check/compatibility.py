@@ -15,7 +15,7 @@ from .. import _torch_private as private
 from .._contract.call import as_tuple
 from .._findings.errors import GradwrightError, summary
 from .._findings.finding import Location, blame
-from .._progress import report
+from .._report.progress import report
 from .higher_order import Obstacle
 from .jvp import has_jvp, push
 from .mapping import Gradients, Run, leaves_at, noise
@@ -111,7 +111,7 @@ class _Trials:
         self._expect(self._through(torch.compile(fresh, fullgraph=True, backend="aot_eager")), self._expected)
 
     def backend(self, name: str) -> None:
-        from .._op import Op
+        from .._compile.op import Op
 
         op = Op(self._subject.function, name)
         self._expect(self._through(op), self._expected)

@@ -16,8 +16,8 @@ from .._contract.observe import ForwardCall, observing
 from .._findings.codes import USAGE
 from .._findings.errors import GradwrightError
 from .._findings.finding import Finding
-from .._state import Slot, Snapshot, TensorBackup, is_own_generator, neutral_context
-from .._trees import leaves
+from .._objects.state import Slot, Snapshot, TensorBackup, is_own_generator, neutral_context
+from .._objects.trees import leaves
 from .surroundings import Surroundings, is_initialised
 
 

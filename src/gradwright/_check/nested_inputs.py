@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._contract import codes
 from .._findings.finding import Finding, defined_at
-from .._trees import tensors_in, tree_map
+from .._objects.trees import tensors_in, tree_map
 from .mapping import Run, leaves_at, noise
 from .outcome import same
 from .subject import Subject

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from .._contract import codes
 from .._findings.finding import Finding, defined_at
+from .._objects.trees import tensors_in
 from .._torch_private.functions import storage_id
 from .._torch_private.swapping import can_swap
-from .._trees import tensors_in
 from .isolation import State
 from .mapping import Gradients, noise
 from .outcome import same

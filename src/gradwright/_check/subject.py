@@ -12,10 +12,10 @@ from torch import Tensor
 
 from .._contract import source
 from .._contract.call import as_tuple
+from .._contract.late import Late
 from .._findings.finding import Location
-from .._late import Late
+from .._objects.trees import tensors_in, tree_map
 from .._torch_private.functions import backward_of
-from .._trees import tensors_in, tree_map
 from .isolation import State
 from .mapping import Mapping, Run, Tensors, leaves_at
 from .outcome import same

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from .._state import TensorBackup
-from .._trees import tensors_in
+from .._objects.state import TensorBackup
+from .._objects.trees import tensors_in
 from .subject import Subject
 from .surroundings import is_initialised
 

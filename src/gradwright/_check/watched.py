@@ -10,13 +10,13 @@ from .._contract import codes, misuse, source
 from .._contract.call import is_differentiable
 from .._contract.input_on_ctx import input_behind, is_also_saved
 from .._contract.kept import in_bytes, kept_tensors, size_of, stored_at
+from .._contract.late import has_late
 from .._contract.late_advice import ADVICE
 from .._contract.never_runs import has_real_backward
 from .._contract.observe import ForwardCall, observing
 from .._contract.output_on_ctx import closes_cycle
 from .._findings.errors import GradwrightError, summary
 from .._findings.finding import Finding, defined_at
-from .._late import has_late
 from .._torch_private import defines_setup_context
 from .._torch_private import functions as private
 from .isolation import Quiet

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from .._lines import printable
+from .._findings.text import printable
 
 
 def add_to(commands: Any) -> None:
@@ -13,7 +13,7 @@ def add_to(commands: Any) -> None:
 
 
 def _run(options: argparse.Namespace) -> None:
-    from .._backends.native import cache
+    from .._backends.native.libraries import cache
 
     if options.clear:
         cache.clear()

@@ -14,7 +14,7 @@ def add_to(commands: Any) -> None:
 
 
 def _run(options: argparse.Namespace) -> None:
-    from .._inspect import describe_file
+    from .._ship.inspect import describe_file
 
     for line in describe_file(options.file):
         try:

@@ -4,7 +4,7 @@ import contextlib
 import sys
 from collections.abc import Iterator
 
-from .._progress import listening
+from .._report.progress import listening
 
 
 @contextlib.contextmanager

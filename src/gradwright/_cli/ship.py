@@ -31,9 +31,9 @@ def add_to(commands: Any) -> None:
 
 
 def _run(options: argparse.Namespace) -> None:
-    from .._conversion.arguments import check_options
-    from .._files import target_path
-    from .._ship import ship
+    from .._ship.conversion.arguments import check_options
+    from .._ship.files import target_path
+    from .._ship.ship import ship
 
     settings = {"backend": options.backend, "order": options.order, "vjp": options.vjp, "state": options.state}
     target_path(options.out)

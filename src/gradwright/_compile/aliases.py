@@ -16,7 +16,7 @@ import torch
 
 from .. import _torch_private as private
 from .._capture.world import is_library, names_in
-from .._state import Snapshot
+from .._objects.state import Snapshot
 
 
 class _Swap(NamedTuple):

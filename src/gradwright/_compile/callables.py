@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
-from .._op import Op, by_name
+from .op import Op, by_name
 from .router import Router
 
 

@@ -9,9 +9,9 @@ from .._backends.choice import check_backend
 from .._capture.python.calls import uncompiled
 from .._findings import codes
 from .._findings.errors import Unsupported
-from .._op import Op
 from .callables import CompiledCallable
 from .modules import compile_module
+from .op import Op
 
 
 def compile(function: Any = None, *, backend: str = "auto") -> Any:

@@ -20,10 +20,10 @@ from .._capture.signature import Hole, argument_template, holes, positional_argu
 from .._findings import codes
 from .._findings.errors import Unsupported
 from .._ir.graph import Kind
-from .._op import Op, by_name
+from .._objects.trees import tree_map
 from .._torch_private.library import outside_tracing
 from .._torch_private.tracing import example_of
-from .._trees import tree_map
+from .op import Op, by_name
 
 _OPS: weakref.WeakValueDictionary[int, "PythonOp"] = weakref.WeakValueDictionary()
 _numbers = itertools.count(1)

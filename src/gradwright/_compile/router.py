@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from .. import _torch_private as private
-from .._lines import neutral
-from .._op import MAX_RECORDINGS, Op, first_level_outside
+from .._findings.text import neutral
 from .aliases import Aliases
+from .op import MAX_RECORDINGS, Op, first_level_outside
 
 
 class Router:

@@ -13,9 +13,9 @@ import torch
 
 from .. import _torch_private as private
 from .._findings.finding import Location
-from .._late import Late
 from .._torch_private.functions import storage_id
 from . import source
+from .late import Late
 
 # These outlive any one call, or look after what they hold.
 _NOT_FOLLOWED = (type, types.ModuleType, torch.nn.Module, torch.optim.Optimizer, logging.Logger, Late)

@@ -24,7 +24,7 @@ from .schedule import Depth, Schedule
 from .training import Training
 
 _GRADCHECK = os.path.join("autograd", "gradcheck.py")
-_OTHER_TOOLS = tuple(PACKAGE_FOLDER + folder + os.sep for folder in ("_check", "_capture", "_verify"))
+_OTHER_TOOLS = tuple(PACKAGE_FOLDER + folder + os.sep for folder in ("_check", "_capture", "_ship"))
 
 
 @dataclass(eq=False)

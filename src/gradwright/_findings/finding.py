@@ -6,8 +6,8 @@ import traceback
 from dataclasses import dataclass
 from typing import Any
 
-from .._lines import neutral, printable
 from .sources import def_line, doubt_at, line_at, lines_of
+from .text import neutral, printable
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from .._backends.python.call_text import PATTERN
 from .._findings import codes
 from .._findings.errors import GradwrightError
-from .._python_calls import PATTERN
 
 FORMAT = 1
 RECORD = "gradwright.json"

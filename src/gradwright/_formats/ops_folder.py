@@ -9,9 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from .._backends.native import build, cache, loading
-from .._backends.native.build import BuildFailed
-from .._backends.native.library import FUNCTION_FLAGS, RUNTIME_FLAGS, Library, Runtime, target
+from .._backends.native.libraries import build, cache, loading
+from .._backends.native.libraries.build import BuildFailed
+from .._backends.native.libraries.library import FUNCTION_FLAGS, RUNTIME_FLAGS, Library, Runtime, target
 from .._findings import codes
 from .._findings.errors import GradwrightError
 from .manifest import FORMAT, MANIFEST, damage_to_libraries, entry_for, folder_of, read_manifest, read_sources

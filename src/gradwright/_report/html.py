@@ -9,7 +9,7 @@ import jinja2
 
 from .._findings.finding import Finding, Location
 from .._findings.sources import line_at
-from .._lines import neutral
+from .._findings.text import neutral
 from . import drawing
 from .plot import Plot
 from .table import Table

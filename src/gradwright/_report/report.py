@@ -8,7 +8,7 @@ from typing import Any
 
 from .._findings.errors import GradwrightError
 from .._findings.finding import Finding
-from .._lines import neutral
+from .._findings.text import neutral
 from .plot import Plot
 from .table import Table
 

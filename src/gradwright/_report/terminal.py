@@ -2,7 +2,7 @@
 
 from typing import TextIO
 
-from .._lines import neutral
+from .._findings.text import neutral
 
 _STYLES = (
     (r"(?m)^error\[\w+\]", "bold red"),

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from ..._findings.finding import Location
+from ..._findings.text import printable
 from ..._ir.constants import encoded
 from ..._ir.graph import Kind
-from ..._lines import printable
 
 SCALAR_TYPES = {Kind.INT: "int64_t", Kind.FLOAT: "double", Kind.BOOL: "bool", Kind.DTYPE: "int64_t"}
 UNBOX = {Kind.INT: "to_int", Kind.FLOAT: "to_float", Kind.BOOL: "to_bool", Kind.DTYPE: "to_int"}

@@ -18,8 +18,8 @@ from ..._capture.symbols import Symbolic
 from ..._findings import codes
 from ..._findings.errors import GradwrightError, summary
 from ..._ir.graph import Kind
-from ..._python_calls import FORMAT, PREFIX, check_importable, described
 from . import source
+from .call_text import FORMAT, PREFIX, check_importable, described
 
 _local_numbers = itertools.count(1)
 

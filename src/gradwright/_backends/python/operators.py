@@ -15,9 +15,9 @@ import torch
 from ... import _torch_private as private
 from ..._capture.signature import Hole, fill, holes, template_key
 from ..._ir.graph import GUARD_PREFIX
-from ..._state import identical
+from ..._objects.state import identical
+from ..._objects.trees import as_outputs
 from ..._torch_private.library import below_autograd, is_traced
-from ..._trees import as_outputs
 from .calls import PythonCall, from_tensor, known, load
 
 _library = torch.library.Library("gradwright_python", "DEF")

@@ -11,7 +11,7 @@ from ..._capture.signature import can_require_grad, holes, is_plain
 from ..._findings.finding import Location, defined_at
 from ..._ir.graph import Aten, Block, Depends, Kind, Prim, Value
 from ..._ir.program import Opaque, Program
-from ..._trees import leaves
+from ..._objects.trees import leaves
 from . import operators
 from .calls import NUMBER_DTYPES
 from .shapes import Factor

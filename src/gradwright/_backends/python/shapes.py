@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..._trees import tree_map
+from ..._objects.trees import tree_map
 
 # An argument and one of its dimensions. For an integer, the dimension is None.
 Factor = tuple[int, int | None]

@@ -15,15 +15,15 @@ from ..._capture.function_recording import Request
 from ..._capture.signature import Hole, can_require_grad, example_copy, fill, is_ordinary, is_plain
 from ..._capture.symbols import ACTIVE
 from ..._capture.tensors.leaving import ADDRESSES, stop_at_address
-from ..._deadline import MIN_PATIENCE, SLOWDOWN, TooSlow, deadline
+from ..._contract.late import REFUSAL, has_late
 from ..._findings import codes
 from ..._findings.errors import summary
 from ..._findings.finding import blame, defined_at
 from ..._ir.graph import Kind
-from ..._late import REFUSAL, has_late
-from ..._state import Snapshot, identical, neutral_context, preserved
+from ..._objects.deadline import MIN_PATIENCE, SLOWDOWN, TooSlow, deadline
+from ..._objects.state import Snapshot, identical, neutral_context, preserved
+from ..._objects.trees import as_outputs, leaves, tensors_in
 from ..._torch_private.functions import storage_id
-from ..._trees import as_outputs, leaves, tensors_in
 from .calls import PythonCall, pickled, register
 from .shapes import Size, guess, variations
 

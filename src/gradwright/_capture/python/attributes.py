@@ -14,8 +14,8 @@ from ..._findings import codes
 from ..._ir.errors import Anchor
 from ..._ir.graph import Kind
 from ..._ir.primitives import WHOLE_FLOATS, fits
-from ..._state import MISSING, Slot
-from ..._trees import leaves
+from ..._objects.state import MISSING, Slot
+from ..._objects.trees import leaves
 from ..sequences import SymList, SymSeq
 from ..symbols import DeviceType, Maybe, Sym, Symbolic, concrete, convert, negate, usable
 from ..tensors import functions

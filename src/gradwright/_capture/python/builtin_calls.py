@@ -20,8 +20,8 @@ from ... import _torch_private as private
 from ..._findings import codes
 from ..._ir.graph import Kind
 from ..._ir.primitives import MATH
-from ..._state import MISSING
-from ..._trees import leaves
+from ..._objects.state import MISSING
+from ..._objects.trees import leaves
 from ..sequences import SymSeq
 from ..symbols import Sym, Symbolic, common_kind, compute, convert, extreme, negate, number_kind
 from ..tensors import autograd, creation

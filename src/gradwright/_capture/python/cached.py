@@ -8,9 +8,9 @@ import torch
 
 from ..._findings import codes
 from ..._ir.graph import used_in, walk
-from ..._passes.aliases import Aliases
-from ..._state import MISSING
-from ..._trees import leaves, tensors_in
+from ..._ir.passes.aliases import Aliases
+from ..._objects.state import MISSING
+from ..._objects.trees import leaves, tensors_in
 from ..symbols import concrete
 from .attributes import Attributes
 

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 
 from ... import _torch_private as private
+from ..._contract.late import REFUSAL as LATE_REFUSAL
+from ..._contract.late import Late
 from ..._findings import codes
 from ..._findings.finding import NOWHERE, defined_at
-from ..._late import REFUSAL as LATE_REFUSAL
-from ..._late import Late
-from ..._named import NamedCallable, Naming, naming_of, op
-from ..._state import MISSING, python_random_state
-from ..._trees import leaves
+from ..._objects.state import MISSING, python_random_state
+from ..._objects.trees import leaves
+from ..named import NamedCallable, Naming, naming_of, op
 from ..recorder import Refused
 from ..regions import record_region
 from ..signature import is_plain

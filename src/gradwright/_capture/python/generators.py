@@ -12,7 +12,7 @@ import types
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
-from ..._trees import tensors_in
+from ..._objects.trees import tensors_in
 from ..policy import Site
 from ..sequences import SymIter
 from ..symbols import Sym, usable

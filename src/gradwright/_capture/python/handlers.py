@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from ..._state import MISSING
+from ..._objects.state import MISSING
 from ..policy import Restart
 from ..recorder import Refused
 from .builtin_calls import Mode, as_mode

@@ -18,9 +18,9 @@ from ..._findings import codes
 from ..._findings.finding import NOWHERE, Location
 from ..._ir.errors import Mirror
 from ..._ir.graph import Node
+from ..._ir.passes.raising import keep_errors, protect
 from ..._ir.program import UNHANDLED
-from ..._passes.raising import keep_errors, protect
-from ..._state import MISSING, Snapshot
+from ..._objects.state import MISSING, Snapshot
 from ..policy import Restart, Site
 from ..recorder import Recorder
 from ..staging import Stager

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..._trees import is_sequence
+from ..._objects.trees import is_sequence
 from ..symbols import Symbolic
 from .attributes import Attributes
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..._findings import codes
-from ..._state import MISSING
+from ..._objects.state import MISSING
 from ..policy import Restart, Site
 from ..symbols import Sym, usable
 from .builtin_calls import Mode

@@ -6,7 +6,7 @@ import torch
 
 from ..._findings import codes
 from ..._ir.graph import Kind
-from ..._trees import is_sequence, leaves, tree_map
+from ..._objects.trees import is_sequence, leaves, tree_map
 from ..recorder import Recorder
 from ..sequences import SymIter, SymList, SymSeq
 from ..signature import can_require_grad

@@ -6,7 +6,7 @@ import torch
 
 from ..._findings import codes
 from ..._ir.graph import Kind
-from ..._trees import is_sequence
+from ..._objects.trees import is_sequence
 from ..recorder import Recorder
 from ..sequences import SymIter, SymSeq
 from ..symbols import Maybe, concrete, negate, number_kind, plain_number

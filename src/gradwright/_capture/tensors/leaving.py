@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..._findings import codes
-from ..._trees import tree_map
+from ..._objects.trees import tree_map
 from ..recorder import Recorder, Refused
 from ..symbols import Sym, Symbolic
 

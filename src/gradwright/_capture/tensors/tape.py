@@ -14,8 +14,8 @@ import torch
 
 from ..._ir.effects import written
 from ..._ir.graph import Aten, Block, Kind, Node, Prim, Value, used_in, uses, values_in, walk
-from ..._passes.aliases import Aliases
-from ..._passes.linearity import METADATA
+from ..._ir.passes.aliases import Aliases
+from ..._ir.passes.linearity import METADATA
 from ..recorder import Recorder
 from ..signature import can_require_grad
 from .binding import call

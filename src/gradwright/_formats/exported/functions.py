@@ -5,16 +5,16 @@ from collections.abc import Mapping
 import torch
 
 from ..._backends.choice import Lowered
-from ..._backends.native import loading
-from ..._backends.native.library import Library
+from ..._backends.native.libraries import loading
+from ..._backends.native.libraries.library import Library
 from ..._ir.graph import Call, Kind
 from ..._ir.program import Opaque
+from ..._objects.trees import tree_map
 from ..._torch_private.tracing import quiet_no_grad
-from ..._tracing.calls import Applied, Site, Style
-from ..._tracing.numbers import Held, hold
-from ..._trees import tree_map
 from .portable import portable_call
 from .python import python_call
+from .replay.calls import Applied, Site, Style
+from .replay.numbers import Held, hold
 
 
 def _native_call(site: Site, library: Library) -> Applied:

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from ..._capture.members import tensors_of
 from ..._capture.model_recording import Example
-from ..._explicit_state import state_names, unwrapped
 from ..._ir.text import identifier
-from ..._state import preserved
+from ..._objects.members import tensors_of
+from ..._objects.state import preserved
+from ..._objects.trees import as_recorded, tensors_in, tree_map
 from ..._torch_private import tracing as private
-from ..._trees import as_recorded, tensors_in, tree_map
+from .explicit_state import state_names, unwrapped
 
 
 def argument_names(model: Any, example: Example, cotangents: int) -> list[str]:

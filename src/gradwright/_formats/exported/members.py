@@ -6,18 +6,18 @@ from typing import Any
 
 import torch
 
-from ..._capture.members import Path, attribute_of, tensors_of, whole_name
 from ..._capture.model_recording import OptionalOutput, Trace
 from ..._capture.signature import Hole
-from ..._explicit_state import unwrapped
 from ..._findings import codes
 from ..._findings.errors import Unsupported
 from ..._findings.finding import method_at
 from ..._ir.graph import Block, Kind, Value, used_in
-from ..._passes.dead_code import prune
+from ..._ir.passes.dead_code import prune
+from ..._objects.members import Path, attribute_of, tensors_of, whole_name
+from ..._objects.trees import leaves
 from ..._torch_private.tracing import is_certain
-from ..._tracing.numbers import DTYPES
-from ..._trees import leaves
+from .explicit_state import unwrapped
+from .replay.numbers import DTYPES
 from .shape_only import shapes_that_cannot_matter
 
 _NUMBER_TYPES = {Kind.INT: int, Kind.FLOAT: float, Kind.BOOL: bool}

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from ... import _torch_private as private
-from ..._capture.members import Path, identity
 from ..._ir.text import identifier
+from ..._objects.members import Path, identity
 
 
 class _Mirror:

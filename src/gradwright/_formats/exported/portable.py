@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from ..._backends.portable import Higher, Plan
+from ..._backends.portable.plan import Higher, Plan
 from ..._ir.graph import GUARD_PREFIX, Aten, Value
-from ..._passes.linear_terms import last_put, last_scattered, none_of, tripwire, watching
+from ..._ir.passes.linear_terms import last_put, last_scattered, none_of, tripwire, watching
 from ..._torch_private.tracing import shares_memory
-from ..._tracing.calls import Applied, Site, through_autograd
-from ..._tracing.flow import NEVER, OWN_LEAF
-from ..._tracing.gradients import negated_zero, once_differentiable_zero, with_gradient_of
-from ..._tracing.numbers import Held
+from .replay.calls import Applied, Site, through_autograd
+from .replay.flow import NEVER, OWN_LEAF
+from .replay.gradients import negated_zero, once_differentiable_zero, with_gradient_of
+from .replay.numbers import Held
 
 
 def _keep_last(node: Aten, args: list[Any]) -> None:

@@ -13,26 +13,26 @@ import torch
 
 from ..._capture.model_recording import Example, OptionalOutput, Trace
 from ..._capture.signature import Hole, holes
-from ..._explicit_state import state_names, unwrapped
 from ..._findings import codes
 from ..._findings.errors import GradwrightError, Unsupported, summary
 from ..._findings.finding import Location, method_at
 from ..._ir.graph import GUARD_PREFIX, Call, Kind, Prim, Value, values_in, walk
-from ..._passes.aliases import Aliases, overwritten_inputs
+from ..._ir.passes.aliases import Aliases, overwritten_inputs
+from ..._objects.trees import as_outputs, leaves, plain_containers, tensors_in, tree_map
 from ..._torch_private import tracing as private
-from ..._tracing.attempts import Notes, Retry, untraceable
-from ..._tracing.calls import Style, calling, through_autograd
-from ..._tracing.gradients import without_gradient
-from ..._tracing.memory import Ref
-from ..._tracing.numbers import Held, hold, is_symbolic
-from ..._tracing.sources import Sources
-from ..._tracing.tracer import Tracer
-from ..._trees import as_outputs, leaves, plain_containers, tensors_in, tree_map
 from ..loaded.layout import LAYOUT, Layout
 from ..loaded.survey import layout_of
+from .explicit_state import state_names, unwrapped
 from .interface import argument_names, assumed_inputs, eager_output, every_size
 from .members import Members, state_refusal
 from .mirror import mirror_of
+from .replay.attempts import Notes, Retry, untraceable
+from .replay.calls import Style, calling, through_autograd
+from .replay.gradients import without_gradient
+from .replay.memory import Ref
+from .replay.numbers import Held, hold, is_symbolic
+from .replay.sources import Sources
+from .replay.tracer import Tracer
 from .stateless import Writes
 
 

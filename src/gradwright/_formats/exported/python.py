@@ -6,11 +6,11 @@ import torch
 
 from ..._ir.graph import Kind
 from ..._ir.program import Opaque
+from ..._objects.trees import tensors_in
 from ..._torch_private.tracing import quiet_no_grad
-from ..._tracing.attempts import untraceable
-from ..._tracing.calls import Applied, Site
-from ..._tracing.numbers import hold
-from ..._trees import tensors_in
+from .replay.attempts import untraceable
+from .replay.calls import Applied, Site
+from .replay.numbers import hold
 
 
 def _as_tensor(kind: Kind, value: Any) -> Any:

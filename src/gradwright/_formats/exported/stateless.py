@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ..._state import identical
+from ..._objects.state import identical
 from ..._torch_private.tracing import assert_true
 
 aten = torch.ops.aten

@@ -10,7 +10,7 @@ import torch
 
 from ..._findings import codes
 from ..._findings.errors import Unsupported
-from ..._state import MISSING
+from ..._objects.state import MISSING
 from ..._torch_private.modules import global_hooks
 from .layout import Layout, ModuleLayout
 from .state_dicts import check_saving, rename_loaded, rename_saved

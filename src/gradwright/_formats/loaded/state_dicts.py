@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from ... import _torch_private as private
-from ..._capture.members import Path, modules_of, places_of, tensors_of
 from ..._findings import codes
 from ..._findings.errors import Unsupported
 from ..._ir.graph import NUMBERS
-from ..._state import Snapshot, identical, preserved
+from ..._objects.members import Path, modules_of, places_of, tensors_of
+from ..._objects.state import Snapshot, identical, preserved
 from ..._torch_private.modules import customises_state_dict
 from .layout import StateDictLayout
 

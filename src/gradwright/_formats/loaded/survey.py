@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from ... import _torch_private as private
-from ..._capture.members import Path, has_mode, identity, modules_of, places_of, whole_name
 from ..._capture.model_recording import Trace
 from ..._capture.world import is_library
-from ..._passes.aliases import Aliases
+from ..._ir.passes.aliases import Aliases
+from ..._objects.members import Path, has_mode, identity, modules_of, places_of, whole_name
 from ..._torch_private.modules import BARE_ATTRIBUTES, TABLES
 from .layout import ATTRIBUTE, BUFFER, NON_PERSISTENT, NUMBER, PARAMETER, Layout, ModuleLayout
 from .state_dicts import survey_state_dict

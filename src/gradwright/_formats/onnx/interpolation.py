@@ -12,8 +12,8 @@ import torch
 
 from ..._torch_private import Overload, overloads, schema
 from ..._torch_private.tracing import is_certain
-from ..._tracing.gradients import attach
-from ..._tracing.kernels import has_gradient
+from ..exported.replay.gradients import attach
+from ..exported.replay.kernels import has_gradient
 
 NAMES = [
     *(f"upsample_nearest{count}d" for count in (1, 2, 3)),

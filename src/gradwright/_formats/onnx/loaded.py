@@ -8,7 +8,7 @@ import torch
 from ..._findings import codes
 from ..._findings.errors import GradwrightError
 from ..._ir.graph import GUARD_PREFIX
-from ..._state import MISSING
+from ..._objects.state import MISSING
 from ..archive import RECORD, record_from
 from ..loaded.guards import Place
 from ..loaded.layout import LAYOUT, Layout, ModuleLayout, read_layout

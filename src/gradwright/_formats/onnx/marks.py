@@ -17,14 +17,14 @@ from ..._capture.model_recording import Trace
 from ..._capture.signature import Hole, fill
 from ..._findings.finding import Location
 from ..._ir.graph import Aten, Block, Call, Kind, Node, Prim, Region, Value, uses, values_in, walk
+from ..._objects.trees import is_sequence, leaves
 from ..._torch_private.onnx import keep_in_graphs, pass_by_shortcuts
-from ..._tracing.calls import Applied, Site
-from ..._tracing.empty import guard_against_empty
-from ..._tracing.kernels import FORMS, run_form
-from ..._tracing.memory import Ref
-from ..._tracing.numbers import Held, hold, is_symbolic
-from ..._tracing.tracer import Tracer
-from ..._trees import is_sequence, leaves
+from ..exported.replay.calls import Applied, Site
+from ..exported.replay.empty import guard_against_empty
+from ..exported.replay.kernels import FORMS, run_form
+from ..exported.replay.memory import Ref
+from ..exported.replay.numbers import Held, hold, is_symbolic
+from ..exported.replay.tracer import Tracer
 from .interpolation import INTERPOLATIONS
 
 DOMAIN = "gradwright"

@@ -12,14 +12,14 @@ from onnx import helper
 from torch.export.graph_signature import InputKind
 
 from ..._capture.model_recording import Example, Trace
-from ..._explicit_state import unwrapped
 from ..._findings.errors import summary
 from ..._findings.finding import method_at
 from ..._ir.graph import GUARD_PREFIX, Aten, walk
 from ..._torch_private import onnx as private
-from ..._tracing.attempts import untraceable
 from ..._version import __version__
+from ..exported.explicit_state import unwrapped
 from ..exported.program import Exported, Target, export_trace, quietly
+from ..exported.replay.attempts import untraceable
 from . import sizes
 from .graph import IR_VERSION, Graph, Lacking, Tensor, described, every_node, finished, pruned, rename, unique
 from .marks import Marks, Named

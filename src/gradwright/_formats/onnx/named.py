@@ -11,7 +11,7 @@ import torch
 from onnx import AttributeProto, helper
 
 from ..._ir.text import identifier
-from ..._trees import is_sequence
+from ..._objects.trees import is_sequence
 from .graph import OPSET, Graph, Tensor, described, every_node, finished, rename, tensor_proto, unique
 from .marks import Named
 

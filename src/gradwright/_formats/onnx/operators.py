@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from ..._findings.errors import summary
+from ..._objects.trees import leaves, tree_map
 from ..._torch_private import Overload, schema
 from ..._torch_private import onnx as private
-from ..._tracing.operators import overwritten
-from ..._trees import leaves, tree_map
+from ..exported.replay.operators import overwritten
 from . import stock
 from .graph import Graph, Lacking, Tensor, onnx_type, raw_bytes, tensor_proto
 from .rules import CONDITIONS, DECOMPOSITIONS, RULES

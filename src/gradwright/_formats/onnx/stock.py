@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from ..._objects.trees import leaves, tree_map
 from ..._torch_private import Overload, schema
 from ..._torch_private import onnx as private
 from ..._torch_private.zero_sizes import is_never_zero
-from ..._trees import leaves, tree_map
 from .graph import OPSET, Graph, Tensor, onnx_type
 
 # The table promises nothing for NaN and infinities. With these, it gives eager's results on them.

@@ -11,12 +11,12 @@ import torch
 from onnx import helper
 
 from ..._capture.signature import fill
-from ..._compare import difference
 from ..._findings.errors import summary
-from ..._probe import onnx_loader
+from ..._objects.compare import difference
+from ..._objects.trees import leaves, tensors_in
 from ..._torch_private.onnx import real_tensors
 from ..._torch_private.tracing import example_of
-from ..._trees import leaves, tensors_in
+from ..trial_runner import onnx_loader
 from .graph import IR_VERSION, OPSET, Graph, Lacking, Tensor, onnx_type
 from .marks import Named
 from .named import imports

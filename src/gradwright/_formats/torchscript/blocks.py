@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ..._findings.text import Lines
 from ..._ir.effects import has_effect, written
 from ..._ir.errors import Protected
 from ..._ir.graph import Aten, Block, Call, Guard, If, Kind, Loop, Node, Prim, Value, values_in
 from ..._ir.primitives import MATH
 from ..._ir.text import Names
-from ..._lines import Lines
 from ..._torch_private import schema
 from .source import literal, tuple_of
 

@@ -12,11 +12,11 @@ import torch
 from ... import _torch_private as private
 from ..._backends.choice import Lowered
 from ..._capture.function import Captured
-from ..._capture.members import modules_of, places_of
 from ..._capture.model import CapturedModel
 from ..._ir.errors import Anchor
 from ..._ir.graph import guards, walk
 from ..._ir.text import program_text
+from ..._objects.members import modules_of, places_of
 from . import helpers
 from .arithmetic import make_exact
 from .functions import define_function

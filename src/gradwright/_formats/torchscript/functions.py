@@ -3,13 +3,13 @@
 import torch
 
 from ..._backends.choice import Lowered
-from ..._backends.native import loading
-from ..._backends.native.library import Library
-from ..._backends.portable import Higher, Plan
+from ..._backends.native.libraries import loading
+from ..._backends.native.libraries.library import Library
+from ..._backends.portable.plan import Higher, Plan
+from ..._findings.text import Lines
 from ..._ir.graph import Aten, Kind, Value, values_in
 from ..._ir.program import Opaque, Program
 from ..._ir.text import Names, identifier
-from ..._lines import Lines
 from .blocks import BlockWriter
 from .python import define_python
 from .short_form import short_form

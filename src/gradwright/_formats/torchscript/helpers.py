@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from ..._passes.linear_terms import last_put as last_put
-from ..._passes.linear_terms import last_scattered as last_scattered
-from ..._passes.linear_terms import none_of as none_of
-from ..._passes.linear_terms import tripwire, watching
+from ..._ir.passes.linear_terms import last_put as last_put
+from ..._ir.passes.linear_terms import last_scattered as last_scattered
+from ..._ir.passes.linear_terms import none_of as none_of
+from ..._ir.passes.linear_terms import tripwire, watching
 
 
 def guard(holds: bool, message: str) -> None:

@@ -1,9 +1,9 @@
 """Writes the call of a Function that runs as Python."""
 
+from ..._findings.text import Lines
 from ..._ir.graph import Kind
 from ..._ir.program import Opaque, Program
 from ..._ir.text import identifier
-from ..._lines import Lines
 from .source import TYPES, Namespace, literal, tuple_of
 
 _AS_TENSOR = {

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from ..._capture.members import Path, attribute_of, modules_of, places_of
 from ..._capture.model import CapturedModel
 from ..._capture.streaming import stream_state
+from ..._findings.text import Lines
 from ..._ir.graph import Kind
-from ..._lines import Lines
+from ..._objects.members import Path, attribute_of, modules_of, places_of
 from ..._torch_private import module_parts
 from ..loaded.layout import Layout
 from ..loaded.survey import layout_of

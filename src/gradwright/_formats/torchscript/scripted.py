@@ -14,16 +14,16 @@ import torch
 
 from ... import _torch_private as private
 from ..._capture.function import Captured
-from ..._capture.members import modules_of
 from ..._capture.model_recording import Use
+from ..._capture.named import NamedCallable, unnamed
 from ..._capture.python.calls import applied_function
 from ..._capture.python.source import is_edited, source_of
 from ..._capture.signature import holes
 from ..._capture.world import in_torch, is_library, names_in
+from ..._findings.text import Lines
 from ..._ir.text import identifier
-from ..._lines import Lines
-from ..._named import NamedCallable, unnamed
-from ..._state import MISSING, Slot
+from ..._objects.members import modules_of
+from ..._objects.state import MISSING, Slot
 from ..loaded.layout import LAYOUT
 from .reset import Reset
 from .source import Inexpressible, Namespace

@@ -3,10 +3,10 @@
 The general form runs backward on a dummy and calls the autograd engine, in every forward.
 """
 
-from ..._backends.portable import Higher, Plan
+from ..._backends.portable.plan import Higher, Plan
+from ..._findings.text import Lines
+from ..._ir.passes.linear_graph import Add, LinearGraph, Scale, Step, Sum, linear_graph
 from ..._ir.text import Names, identifier
-from ..._lines import Lines
-from ..._passes.linear_graph import Add, LinearGraph, Scale, Step, Sum, linear_graph
 from .blocks import BlockWriter
 from .source import TYPES, Namespace
 

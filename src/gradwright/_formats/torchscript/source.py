@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
+from ..._findings.text import printable
 from ..._ir.constants import encoded
 from ..._ir.graph import GUARD_PREFIX, Kind
-from ..._lines import printable
 from . import helpers, python_numbers
 
 TYPES = {Kind.TENSOR: "Tensor", Kind.INT: "int", Kind.FLOAT: "float", Kind.BOOL: "bool", Kind.DTYPE: "int"}

@@ -9,13 +9,13 @@ import torch
 
 from ... import _torch_private as private
 from ..._capture.function import Captured
-from ..._capture.members import Path, attribute_of, has_mode, identity, modules_of, places_of, tensors_of
 from ..._capture.model import CapturedModel
 from ..._capture.model_recording import Trace
 from ..._capture.signature import is_plain
+from ..._findings.text import Lines
 from ..._ir.graph import Kind
 from ..._ir.text import Names, block_text, identifier
-from ..._lines import Lines
+from ..._objects.members import Path, attribute_of, has_mode, identity, modules_of, places_of, tensors_of
 from ..loaded.layout import LAYOUT
 from .blocks import BlockWriter
 from .loaded import MOVES_BUFFERS

@@ -10,10 +10,10 @@ import torch
 
 from ..._capture.model_recording import OptionalOutput
 from ..._capture.signature import Hole
+from ..._findings.text import Lines
 from ..._ir.graph import NUMBERS, Kind
 from ..._ir.text import identifier
-from ..._lines import Lines
-from ..._trees import is_sequence
+from ..._objects.trees import is_sequence
 from .source import TYPES, Inexpressible, Namespace, assuming, literal, tuple_of, union
 
 

@@ -1,0 +1,1 @@
+"""Decides which nodes one kernel computes together, whatever the device."""

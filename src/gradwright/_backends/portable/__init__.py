@@ -1,0 +1,1 @@
+"""The portable back end: a Function's gradient in stock operators."""

@@ -1,0 +1,1 @@
+"""Reading, comparing and restoring the user's objects: containers, modules, functions and state."""
