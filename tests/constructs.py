@@ -6,6 +6,7 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -13,8 +14,8 @@ from support import Clip, Spike, assert_equal, function, observe, rand
 from torch import nn
 
 import gradwright as gw
-from gradwright._ship import files as _files
-from gradwright._ship import ship as _ship
+from gradwright._formats.table import FORMATS
+from gradwright._ship.verify.oracle import Oracle
 
 PAGE = Path(__file__).parent.parent / "docs" / "formats.md"
 HEADER = (
@@ -217,13 +218,14 @@ CONSTRUCTS = [
 
 def _converted(model, example, suffix, vjp, folder):
     """The loaded file, and whether it has native operators. This spares the fresh process that `ship` starts."""
-    if suffix == ".pt":
-        conversion = _ship._scripted(model, example, None, "auto", 1)
-    else:
-        conversion, _ = _ship._exported(model, example, None, "auto", 1, (), vjp=vjp, foreign=suffix == ".onnx")
-    with _files.writing(conversion.result, None, folder / f"model{suffix}"):
-        pass
-    return gw.load(folder / f"model{suffix}"), any(each.backend == "native" for each in conversion.functions)
+    path = folder / f"model{suffix}"
+
+    def verify_here(oracle, staged):
+        return oracle.verify_saved(FORMATS[suffix], str(staged))
+
+    with mock.patch.object(Oracle, "verify_fresh", verify_here):
+        shipment = gw.ship(model, example, path, vjp=vjp)
+    return gw.load(path), any(each.backend == "native" for each in shipment.functions)
 
 
 def cell(construct, suffix, vjp, folder):

@@ -6,7 +6,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from gradwright._capture.model_recording import Example
-from gradwright._formats.exported.program import Target, quietly
+from gradwright._formats.exported.forward import Target
+from gradwright._formats.exported.program import quietly
 from gradwright._formats.onnx import files
 from gradwright._formats.onnx.marks import Marks
 from gradwright._formats.onnx.model import build, export
@@ -28,7 +29,7 @@ def runner(source, options=None):
 
 def translated(model, example, vjp=False):
     """The bytes of a file that has not been verified, so that a test sees the fault and not a refusal."""
-    source = Source(model, [Example(example, {})], 1, Target(vjp=vjp, foreign=True))
+    source = Source(model, [Example(example, {})], 1, Target(vjp=vjp), is_flat=True)
     marks = Marks(source.trace, general=True)
     exported = export(model, source.trace, source.examples[0], source.target, marks)
     with quietly():

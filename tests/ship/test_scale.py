@@ -45,7 +45,7 @@ def test_large_gradients_are_compared_with_no_temporary_of_their_size():
     actual = expected.clone()
     actual[3999, 1234] = 2
     with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
-        assert "1 of 8000000 elements differ" in difference(actual, expected)
+        assert "1 of 8000000 elements differ" in str(difference({"gradients": actual}, {"gradients": expected}))
     assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) < expected.nbytes / 10
 
 

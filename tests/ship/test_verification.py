@@ -54,14 +54,16 @@ def test_a_planted_fault_is_caught(message):
 def test_a_guard_that_stops_a_trial_is_reported(tmp_path):
     shipment = gw.ship(lambda x: x * {3: 2.0, 4: 3.0}[len(x)], rand(3), tmp_path / "model.pt")
     (assumption,) = shipment.assumptions
-    assert assumption.startswith("x.size(0) is 3 (test_oracle.py")
+    assert assumption.startswith("x.size(0) is 3 (test_verification.py")
     assert shipment.verified.guarded == (f"other sizes: [4] (it assumes that {assumption})",)
 
 
 def test_rounding_noise_is_no_difference_but_nan_is():
     expected = {"gradients": [torch.tensor([1e-8]), torch.tensor([3.0])]}
     assert difference({"gradients": [torch.tensor([-2e-8]), torch.tensor([3.0])]}, expected) is None
-    assert "nan instead of 3" in difference({"gradients": [torch.tensor([1e-8]), torch.tensor([torch.nan])]}, expected)
+    assert "nan instead of 3" in str(
+        difference({"gradients": [torch.tensor([1e-8]), torch.tensor([torch.nan])]}, expected)
+    )
 
 
 def test_a_trial_on_which_eager_never_ends_is_dropped(monkeypatch):

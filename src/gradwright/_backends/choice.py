@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from .._findings import codes
 from .._findings.errors import GradwrightError, Unsupported
 from .._findings.finding import Location
+from .._ir.facts import runs_autograd
 from .._ir.graph import walk
 from .._ir.program import Opaque, Program
 from .native.host.generate import generate
@@ -25,12 +26,12 @@ class Lowered:
     # What the parts were made from, where that is not those programs.
     sources: tuple[Program, ...] = ()
 
-    @property
-    def assumptions(self) -> list[str]:
+    def assumptions(self, stopper: str) -> list[str]:
+        """`stopper` is the operator by which the format makes a portable Function's second derivative raise."""
         found = [text for program in self.sources or dict(self.parts) for text in program.assumptions]
         for _, part in self.parts:
             if isinstance(part, portable.Plan):
-                found += portable.HIGHER_ASSUMPTIONS[part.higher]
+                found += portable.higher_assumptions(part.higher, stopper)
         return list(dict.fromkeys(found))
 
 
@@ -55,7 +56,7 @@ def _portable(programs: Sequence[Program], order: int, overwrites: Overwrites) -
             codes.NOT_PORTABLE(f"the backward of {first.name} raises, and would do so in forward", first.location)
         )
     for node in (node for program in programs for node in walk(program.forward)):
-        if node.grad_mode or getattr(node, "name", "") in ("gradients", "requires_grad_"):
+        if runs_autograd(node):
             raise Unsupported(codes.NOT_PORTABLE(f"the forward of {first.name} uses autograd", node.location))
     plans = [portable.plan(program, order) for program in programs]
     if overwrites.anyhow and any(plan.misses_writes for plan in plans):

@@ -247,6 +247,7 @@ class _Capture:
         def recorded(values: list[Any]) -> Any:
             return fill(captured.output_template, interpret.apply(program, [*values, *captured.lifted]))
 
+        problem: object
         try:
             problem = difference(observe(recorded, request, flags, captured.identities), expected)
         except Exception as error:

@@ -15,7 +15,7 @@ from .._findings import codes
 from .._findings.finding import defined_at
 from .._ir.graph import Block, Depends, Kind, Value, walk
 from .._ir.passes.dead_code import prune, prune_program
-from .._ir.program import UNHANDLED, UNHANDLED_IN_BACKWARD, Program
+from .._ir.program import UNHANDLED, Program
 from .._ir.text import block_text
 from .._objects.members import identity
 from .._objects.state import MISSING, Snapshot
@@ -99,6 +99,9 @@ class _FunctionRecorder(Recorder):
         self.imported: dict[Value, Value] = {}
         self.tape = Tape(self, self.origin, self.check_local)
         self.outputs: list[Value] = []
+        # The notes on handlers that are left out.
+        self.lost_in_forward: list[str] = []
+        self.lost_in_backward: list[str] = []
 
     @property
     def in_backward(self) -> bool:
@@ -109,8 +112,9 @@ class _FunctionRecorder(Recorder):
             help = f'{help or code.help} Or keep it as Python, with backend="python".'
         super().refuse(code, message, help)
 
-    def note(self, text: str) -> None:
-        super().note(UNHANDLED_IN_BACKWARD if text == UNHANDLED and self.in_backward else text)
+    def note_lost_handler(self) -> None:
+        self.note(f"{UNHANDLED}, in backward" if self.in_backward else UNHANDLED)
+        (self.lost_in_backward if self.in_backward else self.lost_in_forward).append(self.notes[-1])
 
     def add_lifted(self, tensor: torch.Tensor) -> Value:
         value = Value(Kind.TENSOR)
@@ -350,6 +354,8 @@ class FunctionRecording(ItemReads):
             once_differentiable=private.is_once_differentiable(backward_of(request.function)),
             nested_call=self.nested_call,
             notes=tuple(dict.fromkeys(recorder.notes)),
+            lost_in_forward=tuple(recorder.lost_in_forward),
+            lost_in_backward=tuple(recorder.lost_in_backward),
         )
         # The examples are as large as the user's tensors, and the cycles that hold this object would keep them.
         recorder.examples.clear()

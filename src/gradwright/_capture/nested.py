@@ -17,7 +17,6 @@ from .sequences import SymSeq
 from .signature import argument_template, can_require_grad, fill, is_plain, positional_arguments
 from .symbols import Sym, negate, usable
 from .tensors.binding import call
-from .transparency import REAL
 from .world import Read
 
 # Given a Function, a template and its examples: what the Function reads if it is transparent, and otherwise None.
@@ -98,7 +97,9 @@ class NestedCalls(Interpreter):
         for read in reads:
             self.world.read(read.owner, read.name, read.value, is_global=read.is_global)
         for tensor in filter(torch.is_tensor, holders):
-            self.recorder.guard(negate(self.recorder.fact("is_complex", tensor)), REAL)
+            self.recorder.guard(
+                negate(self.recorder.fact("is_complex", tensor)), "a Function inside another gets no complex numbers"
+            )
         return True
 
     def _as_call(self, function: Any, args: Sequence[Any]) -> Any:

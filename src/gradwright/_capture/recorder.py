@@ -14,6 +14,7 @@ from .._ir.graph import Aten, Block, Call, Depends, Guard, Kind, Node, Prim, Val
 from .._ir.interpret import Evaluator
 from .._ir.passes.aliases import overwritten_inputs
 from .._ir.primitives import PRIMITIVES
+from .._ir.program import UNHANDLED
 from .._objects.state import TensorBackup
 from .._objects.trees import is_sequence
 from .._torch_private import Overload, schema
@@ -137,6 +138,9 @@ class Recorder:
 
     def note(self, text: str) -> None:
         self.notes.append(f"{text} ({self.locate().brief})")
+
+    def note_lost_handler(self) -> None:
+        self.note(UNHANDLED)
 
     # Values.
 

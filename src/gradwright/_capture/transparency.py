@@ -7,7 +7,8 @@ maps, and it carries over to other sizes only for elementwise ones. So the opera
 import torch
 
 from .._ir import interpret
-from .._ir.graph import Aten, Block, Kind, Prim
+from .._ir.facts import name_of
+from .._ir.graph import Aten, Block, Kind, Prim, Value
 from .._ir.program import Program
 
 _ANALYTIC = frozenset(
@@ -18,6 +19,8 @@ _ARITHMETIC = frozenset(("add", "sub", "mul", "truediv", "neg"))
 
 
 def _is_analytic(block: Block) -> bool:
+    # A transparent Function inside this one leaves a guard against complex numbers.
+    about_complex: set[Value] = set()
     for node in block.nodes:
         if isinstance(node, Aten):
             exponent = node.args[1] if node.name == "pow" else None
@@ -25,17 +28,11 @@ def _is_analytic(block: Block) -> bool:
             plain = node.name in _ANALYTIC and not (node.named.get("rounding_mode") or node.named.get("dtype"))
             if node.grad_mode is False or not (whole or plain):
                 return False
-        elif not (isinstance(node, Prim) and node.name in _ARITHMETIC) and not _asks_if_complex(node):
+        elif name_of(node) == "is_complex" or (not node.blocks and node.args and node.args[0] in about_complex):
+            about_complex.update(node.results)
+        elif not (isinstance(node, Prim) and node.name in _ARITHMETIC):
             return False
     return True
-
-
-def _asks_if_complex(node: object) -> bool:
-    """The guard of a transparent Function inside this one."""
-    return getattr(node, "name", "") in ("is_complex", "not") or getattr(node, "message", "").startswith(REAL)
-
-
-REAL = "a Function inside another gets no complex numbers"
 
 
 def is_transparent(program: Program) -> bool:

@@ -35,7 +35,7 @@ from .._ir.effects import draws
 from .._ir.graph import Depends, Kind, Prim, guards, walk
 from .._ir.interpret import GuardFailed, choose
 from .._ir.passes.aliases import overwritten_inputs
-from .._ir.program import UNHANDLED, UNHANDLED_IN_BACKWARD, Program
+from .._ir.program import Program
 from .._torch_private import autocast_active, forward_mode_active, function_mode_active, pack_hook, transforms_active
 from .._torch_private.nodes import dispatch_modes
 from .matcher import Matcher, Watch, late_watch, matcher
@@ -342,10 +342,9 @@ def _check_general(captured: Captured, repeatable: bool) -> None:
         for guard in guards(program.backward) if repeatable else program.guards:
             if getattr(guard.args[0], "depends", None) is Depends.DATA:
                 raise Unsupported(codes.CONSTRUCT(f"this holds for some values only: {guard.message}", guard.location))
-        for note in program.notes:
-            if note.startswith(UNHANDLED_IN_BACKWARD if repeatable else UNHANDLED):
-                advice = "Test for the case with an `if` instead."
-                raise Unsupported(codes.CONSTRUCT(note, program.location, help=advice))
+        if lost := program.lost_in_backward if repeatable else program.lost_in_forward + program.lost_in_backward:
+            advice = "Test for the case with an `if` instead."
+            raise Unsupported(codes.CONSTRUCT(lost[0], program.location, help=advice))
         if program.nested_call:
             raise Unsupported(
                 codes.CONSTRUCT("a Function in backward would lose its second derivative", program.nested_call)

@@ -1,4 +1,4 @@
-"""Reads what a `.pt` or `.pt2` file says about itself, without torch and without running any of it."""
+"""What a `.pt` or `.pt2` file says about itself. It is read without torch and without running any of it."""
 
 import io
 import json
@@ -19,7 +19,6 @@ from .._findings.errors import GradwrightError
 FORMAT = 1
 RECORD = "gradwright.json"
 HASHES = "gradwright_ops.json"
-FORMATS = {".pt": "TorchScript", ".pt2": "torch.export", ".onnx": "ONNX"}
 # What each loaded or converted model says about itself, for when it is saved again.
 RECORDS: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
 _OPERATOR = re.compile(
@@ -88,6 +87,15 @@ def read_archive(data: bytes, path: Path) -> Archive:
     operators = tuple(dict.fromkeys(name for text in code for name in _OPERATOR.findall(text)))
     python = tuple(dict.fromkeys(call for text in code for call in PATTERN.findall(text)))
     return Archive(operators, record, "models/model.json" in members, python, hashes)
+
+
+def add_extras(path: Path, extras: dict[str, str]) -> None:
+    """Appends small files of ours to an archive that PyTorch wrote. What it has already stays byte for byte."""
+    with zipfile.ZipFile(path, "a") as archive:
+        root = archive.namelist()[0].partition("/")[0]
+        for name, text in extras.items():
+            # With the date that ZipInfo has by default, equal models give equal files.
+            archive.writestr(zipfile.ZipInfo(f"{root}/extra/{name}"), text)
 
 
 def record_from(text: str, path: Path) -> dict[str, Any]:

@@ -77,7 +77,7 @@ def staged_write(
     operator_files: dict[str, bytes],
     weight_files: Mapping[str, Iterable[bytes | memoryview]] | None = None,
 ) -> Iterator[Path]:
-    """Yields a copy to examine. It takes the place of `path` only if the block ends without an error.
+    """Yields a copy to examine and complete. It takes the place of `path` only if the block ends without an error.
 
     A link is replaced, and what it led to is left alone. `weight_files` go beside it, and are named
     `<its name>.<16 hex digits of a hash>.data`.
@@ -93,6 +93,8 @@ def staged_write(
             for name, chunks in weight_files.items():
                 _write(staged.with_name(name), chunks)
             yield staged
+            with staged.open("rb+") as file:
+                os.fsync(file.fileno())
             with exclusive(scratch):
                 for name in weight_files:
                     os.replace(staged.with_name(name), path.with_name(name))

@@ -2,7 +2,7 @@
 
 As a program, it does that to a shipped file in a process that has torch and nothing else of ours or the user's:
 
-    python _probe.py MODEL TRIALS CALL
+    python trial_runner.py MODEL TRIALS CALL
 
 So it imports nothing from gradwright, and trials and results are plain data. Only for a file that runs Functions as
 Python does it import their code, and gradwright to load them.
@@ -12,6 +12,7 @@ import contextlib
 import dataclasses
 import functools
 import importlib
+import io
 import json
 import os
 import random
@@ -24,6 +25,8 @@ import torch
 
 # What the program prints when it has written a call to its file, and when a trial has no more calls.
 CALL_DONE, TRIAL_DONE = b"gradwright: call done\n", b"gradwright: trial done\n"
+# Its exit status if the file can't be loaded.
+UNLOADABLE = 3
 
 
 def _map(function: Callable[[torch.Tensor], Any], tree: Any, *, plain: bool = False) -> Any:
@@ -183,19 +186,9 @@ def observe_file(load: Callable[[], Any], trial: dict[str, Any]) -> Iterator[dic
         yield seen
 
 
-def retied(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
-    """A tied weight is loaded as several parameters in one memory, of which the graph uses one."""
-    first: dict[Any, torch.Tensor] = {}
-    for name, tensor in program.state_dict.items():
-        if tensor.numel():
-            key = tensor.data_ptr(), tensor.device, tensor.shape, tensor.stride(), tensor.dtype, type(tensor)
-            program.state_dict[name] = first.setdefault(key, tensor)
-    return program
-
-
 def exported_loader(source: Any) -> Callable[[], Any]:
     """Loading is slow, so all trials get one module, with its tensors put back as they were saved."""
-    module = retied(torch.export.load(source)).module()
+    module = torch.export.load(source).module()
     tables = [
         (owner, owner.named_parameters(recurse=False), owner.named_buffers(recurse=False)) for owner in module.modules()
     ]
@@ -215,8 +208,10 @@ def exported_loader(source: Any) -> Callable[[], Any]:
 
 
 def onnx_loader(source: str | bytes) -> Callable[[], Any]:
+    import onnx
     import onnxruntime
 
+    onnx.checker.check_model(source)
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
     session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
@@ -226,6 +221,22 @@ def onnx_loader(source: str | bytes) -> Callable[[], Any]:
         return tuple(map(torch.as_tensor, session.run(None, feeds)))
 
     return lambda: run
+
+
+def loader(suffix: str, source: str | bytes) -> Callable[[], Any]:
+    """A function that gives the model as it was saved. `source` is a file's path, or its bytes."""
+
+    def opened() -> Any:
+        return io.BytesIO(source) if isinstance(source, bytes) else source
+
+    if suffix == ".onnx":
+        return onnx_loader(source)
+    return exported_loader(opened()) if suffix == ".pt2" else lambda: torch.jit.load(opened())
+
+
+def why_unloadable(error: Exception, path: str = "the file") -> str:
+    reason = str(error).replace(path, "the file").strip().partition("\n")[0]
+    return f"{type(error).__name__}: {reason}"
 
 
 def main(path: str, trials_path: str, call_path: str) -> None:
@@ -244,8 +255,11 @@ def main(path: str, trials_path: str, call_path: str) -> None:
             sys.exit(error.findings[0].message)
     else:
         sys.modules["gradwright"] = None  # type: ignore[assignment]
-    loaders: dict[str, Any] = {".pt2": exported_loader, ".onnx": onnx_loader}
-    load = loaders.get(os.path.splitext(path)[1], lambda _: lambda: torch.jit.load(path))(path)
+    try:
+        load = loader(os.path.splitext(path)[1], path)
+    except Exception as error:
+        print(why_unloadable(error, path), file=sys.stderr)
+        sys.exit(UNLOADABLE)
     for trial in job["trials"]:
         for seen in observe_file(load, trial):
             torch.save(seen, call_path)

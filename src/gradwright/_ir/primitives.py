@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from . import linear_terms
 from .graph import Depends, Kind
 
 
@@ -118,6 +119,15 @@ PRIMITIVES: dict[str, Primitive] = {
     "from_floats": Primitive(lambda items: torch.tensor(items, dtype=torch.float64), Kind.TENSOR, stable=False),
     "from_ints": Primitive(lambda items: torch.tensor(items, dtype=torch.int64), Kind.TENSOR, stable=False),
     "mask_fill_": Primitive(_mask_fill, stable=False, writes=True),
+    # The transposition of a backward.
+    "transposed": Primitive(linear_terms.transposed, Kind.TENSORS, stable=False, writes=True),
+    "last_scattered": Primitive(linear_terms.last_scattered, Kind.TENSOR),
+    "last_put": Primitive(linear_terms.last_put, Kind.TENSOR),
+    "expanded": Primitive(torch.Tensor.expand, Kind.TENSOR),
+    "reduced": Primitive(torch.Tensor.sum_to_size, Kind.TENSOR),
+    "broadcast_sizes": Primitive(lambda first, second: list(torch.broadcast_shapes(first, second)), Kind.INTS),
+    "summed_sizes": Primitive(linear_terms.summed_sizes, Kind.INTS),
+    "summed_count": Primitive(linear_terms.summed_count, Kind.INT),
     # Autograd, in a model. The first may also be in a backward.
     "gradients": Primitive(_gradients, Kind.TENSORS, stable=False, writes=True),
     "backward": Primitive(_backward, stable=False, writes=True),

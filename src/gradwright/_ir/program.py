@@ -9,7 +9,6 @@ from .graph import Block, Guard, Value, guards
 
 # Starts the note on a handler that a recording leaves out. Where eager would run it, the recording raises.
 UNHANDLED = "no error inside `try` or `with` needs its handler"
-UNHANDLED_IN_BACKWARD = f"{UNHANDLED}, in backward"
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +49,9 @@ class Program:
     # Where backward calls another Function, whose own backward is not recorded: second derivatives must raise.
     nested_call: Location | None = None
     notes: tuple[str, ...] = ()
+    # Those of `notes` that are about a handler which was left out, in forward and in backward.
+    lost_in_forward: tuple[str, ...] = ()
+    lost_in_backward: tuple[str, ...] = ()
     # For one with a `nested_call`: the same with a `Call` in backward for each, if that could be recorded.
     with_calls: "Program | None" = None
     # With this, the blocks only call its operators.

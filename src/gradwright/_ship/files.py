@@ -1,12 +1,10 @@
 """`gw.load` and `gw.save`."""
 
-import contextlib
 import errno
-import importlib
 import json
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +14,11 @@ from .._backends.python.call_text import check_importable
 from .._findings import codes
 from .._findings.errors import GradwrightError, Unsupported, summary
 from .._formats import ops_folder
-from .._formats.archive import FORMAT, FORMATS, HASHES, RECORD, Archive, read_archive, read_file
+from .._formats.archive import FORMAT, HASHES, RECORD, Archive, read_archive, read_file
 from .._formats.archive import RECORDS as RECORDS
 from .._formats.atomic import staged_write
 from .._formats.loaded.layout import LAYOUT, Layout
+from .._formats.table import EXPORTED, FORMATS, ONNX, TORCHSCRIPT, Format, Unstorable
 
 
 def _as_path(path: Any) -> Path:
@@ -66,40 +65,46 @@ def target_path(path: str | os.PathLike[str]) -> Path:
     return target
 
 
-def _format(suffix: str) -> Any:
-    """The module that reads and writes such files. Only TorchScript's may touch `torch.jit`."""
-    name = {".pt": "torchscript.convert", ".pt2": "exported.files", ".onnx": "onnx.files"}[suffix]
-    return importlib.import_module(f".._formats.{name}", __package__)
+def serialised(model: Any, kind: Format, *weight_files: str) -> bytes:
+    try:
+        data: bytes = kind.files.save(model, *weight_files)
+    except GradwrightError:
+        raise
+    except Exception as error:
+        raise Unstorable(codes.FILE(f"saving it fails ({summary(error)})")) from error
+    return data
 
 
-@contextlib.contextmanager
-def writing(model: Any, record: dict[str, Any] | None, path: Path, layout: Layout | None = None) -> Iterator[Path]:
-    """`layout` is for a format whose models don't carry their own."""
-    files = _format(path.suffix)
-    weights = files.weight_files(model, path) if path.suffix == ".onnx" else {}
-    extras = {RECORD: json.dumps(record)} if record else {}
-    if layout is not None:
-        extras[LAYOUT] = layout.as_text()
-    data = files.save(model, extras, *weights)
-    archive = None if path.suffix == ".onnx" else read_archive(data, path)
-    check_importable(archive.python if archive else ())
-    folder = ops_folder.contents(archive.operators) if archive and archive.operators else {}
-    if folder:
-        # Only the saved model tells which operators it has, so it is saved again with their hashes.
-        del data
-        data = files.save(
-            model, {**extras, HASHES: json.dumps({"format": FORMAT, "sha256": ops_folder.hashes(folder)})}
-        )
+def write(
+    model: Any, path: Path, record_for: Callable[[Path], dict[str, Any] | None], layout: Layout | None = None
+) -> None:
+    """Writes `model` atomically, with its operators or weights.
+
+    `record_for` is given a complete copy to examine, and returns the record that is then added to it. If it raises,
+    `path` is left as it was. `layout` is for a format whose models don't carry their own.
+    """
+    kind, folder = FORMATS[path.suffix], {}
+    weights = kind.files.weight_files(model, path) if kind is ONNX else {}
+    data = serialised(model, kind, *weights)
+    extras = {} if layout is None else {LAYOUT: layout.as_text()}
+    if kind is not ONNX:
+        archive = read_archive(data, path)
+        check_importable(archive.python)
+        if archive.operators:
+            folder = ops_folder.contents(archive.operators)
+            extras[HASHES] = json.dumps({"format": FORMAT, "sha256": ops_folder.hashes(folder)})
     with staged_write(path.absolute(), data, folder, weights) as staged:
-        yield staged
+        if record := record_for(staged):
+            extras[RECORD] = json.dumps(record)
+        kind.files.add_extras(staged, extras)
 
 
 def _guarded(data: bytes, archive: Archive, device: torch.device | None) -> Any:
     if archive.exported:
-        return _format(".pt2").load_guarded(data, device, archive.record is not None)
+        return EXPORTED.files.load_guarded(data, device, archive.record is not None)
     from .._formats.torchscript.loaded import guarded
 
-    return guarded(_format(".pt").load(data, device), (archive.record or {}).get("method") == "traced")
+    return guarded(TORCHSCRIPT.files.load(data, device), (archive.record or {}).get("method") == "traced")
 
 
 def load(path: str | os.PathLike[str], device: torch.device | str | None = None) -> Any:
@@ -110,7 +115,7 @@ def load(path: str | os.PathLike[str], device: torch.device | str | None = None)
     runs its code, so open only files that you trust.
     """
     source, device = _as_path(path), _as_device(device)
-    if source.suffix == ".onnx":
+    if source.suffix == ONNX.suffix:
         from .._formats.onnx.loaded import LoadedOnnx
 
         return LoadedOnnx(source, device)
@@ -145,10 +150,9 @@ def save(loaded: Any, path: str | os.PathLike[str]) -> None:
             f"gw.save takes a .pt or .pt2 model from gw.load, gw.script or gw.export, not a {type(loaded).__name__}"
         )
         raise GradwrightError(codes.USAGE(message, help="Use gw.ship(model, inputs, path)."))
-    target, suffix = target_path(path), ".pt2" if exported else ".pt"
-    if target.suffix != suffix:
-        message = f"can't write {target}: this is a {FORMATS[suffix]} model"
-        raise Unsupported(codes.USAGE(message, help=f"End the name in {suffix}, or ship the original again."))
+    target, kind = target_path(path), EXPORTED if exported else TORCHSCRIPT
+    if target.suffix != kind.suffix:
+        message = f"can't write {target}: this is a {kind.title} model"
+        raise Unsupported(codes.USAGE(message, help=f"End the name in {kind.suffix}, or ship the original again."))
     model = program_of(loaded) if isinstance(loaded, LoadedProgram) else loaded
-    with writing(model, RECORDS.get(loaded), target):
-        pass
+    write(model, target, lambda staged: RECORDS.get(loaded))

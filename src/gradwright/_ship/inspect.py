@@ -17,12 +17,13 @@ from .._formats.manifest import damage_to_libraries, entry_for, folder_of, read_
 from .._formats.onnx.describe import read_contents
 from .._formats.onnx.integrity import check_intact
 from .._formats.onnx.session import open_session
+from .._formats.table import EXPORTED, ONNX, TORCHSCRIPT, Format
 from .shipment import description, from_record, loading_lines
 
 
-def _recorded(path: Path, kind: str, record: dict[str, Any] | None) -> list[str]:
+def _recorded(path: Path, kind: Format, record: dict[str, Any] | None) -> list[str]:
     if record is None:
-        return [f"{path}: {kind}, with no record of how it was shipped"]
+        return [f"{path}: {kind.title}, with no record of how it was shipped"]
     try:
         return description(from_record(path, record), kind)
     except (LookupError, TypeError) as error:
@@ -31,7 +32,7 @@ def _recorded(path: Path, kind: str, record: dict[str, Any] | None) -> list[str]
 
 def _describe_onnx(path: Path) -> Iterator[str]:
     contents = read_contents(path)
-    yield from _recorded(path, "ONNX", contents.record)
+    yield from _recorded(path, ONNX, contents.record)
     if contents.nodes:
         yield from ("", "Named nodes:")
     for signature, count in contents.nodes.items():
@@ -41,7 +42,7 @@ def _describe_onnx(path: Path) -> Iterator[str]:
     check_intact(path)
     with contextlib.suppress(ImportError):
         open_session(path, optimised=False)
-    yield from loading_lines(path, "ONNX", False)
+    yield from loading_lines(path, ONNX, False)
 
 
 def _seems_built_for_this_host(entry: dict[str, Any]) -> bool:
@@ -74,7 +75,7 @@ def describe_file(path: Path) -> Iterator[str]:
         yield from _describe_onnx(path)
         return
     archive = read_archive(read_file(path), path)
-    kind = "torch.export" if archive.exported else "TorchScript"
+    kind = EXPORTED if archive.exported else TORCHSCRIPT
     yield from _recorded(path, kind, archive.record)
     if archive.operators:
         yield from ("", "Native operators:")

@@ -2,59 +2,93 @@
 
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from .. import _torch_private as private
+from .._capture.python.calls import uncompiled
 from .._findings import codes
-from .._findings.errors import GradwrightError, Mismatch, Unsupported
-from .._formats.loaded.layout import Layout
+from .._findings.errors import GradwrightError, Unsupported
 from .._formats.onnx import extra
+from .._formats.table import EXPORTED, FORMATS, ONNX, TORCHSCRIPT, Format
 from .._objects.members import modules_of, places_of
 from .._objects.state import neutral_context
 from .._report.progress import report
 from .conversion.arguments import check_options, examples_from, model_as_written
-from .conversion.common import Conversion
-from .files import RECORDS, target_path, writing
+from .conversion.attempts import Attempts, Candidate
+from .files import RECORDS, serialised, target_path, write
 from .shipment import Shipment, to_record
 
 
-def _scripted(model: Any, inputs: Any, kwargs: dict[str, Any] | None, backend: str, order: int) -> Conversion:
-    # Each format's code is imported on use, so that the others outlive `torch.jit`.
-    from .conversion.scripted import to_script
+@dataclass(frozen=True)
+class Options:
+    """What the user has asked for, besides the model and its inputs."""
 
+    kwargs: dict[str, Any] | None = None
+    backend: str = "auto"
+    order: int = 1
+    vjp: bool = False
+    state: Sequence[str] = ()
+    dynamic_shapes: Any = None
+
+    def check(self, kind: Format) -> None:
+        check_options(self.backend, self.order, self.vjp, self.state)
+        if kind is TORCHSCRIPT and (self.vjp or self.state):
+            message = f"{'vjp' if self.vjp else 'state'} is for .pt2 and .onnx"
+            raise Unsupported(codes.USAGE(message, help="Leave it out: a .pt file has autograd, and keeps its state."))
+        if self.backend == "python" and kind is ONNX:
+            advice = "Ship to .pt or .pt2, or write the Function with torch operations."
+            raise Unsupported(codes.USAGE("an ONNX engine can't run a Function's Python", help=advice))
+        if self.order > 1 and (self.vjp or kind is ONNX):
+            advice = "Take the other derivatives in the model, with torch.autograd.grad."
+            raise Unsupported(codes.USAGE(f"`order` is {self.order}, and this file has no autograd", help=advice))
+        if isinstance(self.dynamic_shapes, str | int | float | torch.Tensor):
+            message = f"`dynamic_shapes` is a {type(self.dynamic_shapes).__name__}"
+            raise GradwrightError(codes.USAGE(message, help="Give a dict or a tuple, as torch.export.export takes."))
+
+
+def _convert(
+    model: Any, inputs: Any, kind: Format, options: Options, verify: Callable[[Candidate], Shipment]
+) -> tuple[Candidate, Shipment]:
+    """The first conversion that passes `verify`. Each format's code is imported only when it is used."""
+    options.check(kind)
+    model, attempts = model_as_written(model), Attempts(verify)
     with neutral_context(own_hooks=False):
-        return to_script(model, examples_from(model, inputs, kwargs), backend, order)
+        examples = examples_from(model, inputs, options.kwargs)
+        if kind is TORCHSCRIPT:
+            from .conversion.scripted import to_script
 
+            to_script(model, examples, options.backend, options.order, attempts)
+            return attempts.outcome()
+        from .._formats.exported.forward import Target
+        from .conversion.state import with_state
 
-def _exported(
-    model: Any, inputs: Any, kwargs: dict[str, Any] | None, backend: str, order: int, state: Sequence[str], **kind: Any
-) -> tuple[Conversion, Layout]:
-    from .._formats.exported.program import Target
-    from .conversion.exported import to_program
-    from .conversion.state import with_state
-
-    target = Target(**kind)
-    if backend == "python" and target.foreign:
-        advice = "Ship to .pt or .pt2, or write the Function with torch operations."
-        raise Unsupported(codes.USAGE("an ONNX engine can't run a Function's Python", help=advice))
-    if order > 1 and not target.differentiable:
-        message = f"`order` is {order}, and this file has no autograd"
-        raise Unsupported(
-            codes.USAGE(message, help="Take the other derivatives in the model, with torch.autograd.grad.")
-        )
-    with neutral_context(own_hooks=False):
-        model, examples = with_state(model, examples_from(model, inputs, kwargs), state, target.vjp)
-        if target.foreign:
+        model, examples = with_state(model, examples, options.state, options.vjp)
+        target = Target(options.vjp, options.dynamic_shapes)
+        if kind is ONNX:
             from .conversion.onnx import to_onnx
 
-            conversion = to_onnx(model, examples, backend, target)
+            to_onnx(model, examples, target, attempts)
         else:
-            conversion = to_program(model, examples, backend, order, target)
-    return conversion, target.layouts[-1]
+            from .conversion.exported import to_program
+
+            to_program(model, examples, options.backend, options.order, target, attempts)
+        return attempts.outcome()
+
+
+def _in_this_process(model: Any, inputs: Any, kind: Format, options: Options) -> tuple[Any, Shipment]:
+    """A converted model whose saved bytes have been loaded and verified here."""
+
+    def verify(candidate: Candidate) -> Shipment:
+        report("Comparing with eager")
+        return candidate.shipment(Path(), candidate.oracle.verify_saved(kind, serialised(candidate.result, kind)))
+
+    candidate, shipment = _convert(model, inputs, kind, options, verify)
+    return candidate.result, shipment
 
 
 def script(
@@ -67,10 +101,9 @@ def script(
     """
     from .._formats.torchscript.loaded import guarded
 
-    check_options(backend, order)
-    model = model_as_written(model)
-    conversion = _scripted(model, inputs, kwargs, backend, order)
-    module: torch.jit.ScriptModule = conversion.result
+    module: torch.jit.ScriptModule
+    module, shipment = _in_this_process(model, inputs, TORCHSCRIPT, Options(kwargs, backend, order))
+    model = uncompiled(model)
     places = places_of(model)
     for first, original in modules_of(model):
         parts = private.module_parts(original)
@@ -78,8 +111,8 @@ def script(
             for name, tensor in {**parts.parameters, **parts.buffers}.items():
                 if tensor is not None and hasattr(copy, name) and name not in parts.non_persistent:
                     setattr(copy, name, tensor)
-    module = guarded(module, conversion.method == "traced")
-    RECORDS[module] = to_record(conversion.shipment(Path()))
+    module = guarded(module, shipment.method == "traced")
+    RECORDS[module] = to_record(shipment)
     return module
 
 
@@ -100,16 +133,10 @@ def export(
     `model`, except the buffers that `model` assigns anew, and has been compared with eager in this process.
     `torch.export.save` writes it; `gw.save` also writes its native operators, if it has any.
     """
-    check_options(backend, order, vjp, state)
-    if isinstance(dynamic_shapes, str | int | float | torch.Tensor):
-        message = f"`dynamic_shapes` is a {type(dynamic_shapes).__name__}"
-        raise GradwrightError(codes.USAGE(message, help="Give a dict or a tuple, as torch.export.export takes."))
-    conversion, _ = _exported(
-        model_as_written(model), inputs, kwargs, backend, order, state, vjp=vjp, dynamic_shapes=dynamic_shapes
-    )
-    program: torch.export.ExportedProgram = conversion.result
-    RECORDS[program] = to_record(conversion.shipment(Path()))
-    return program
+    options = Options(kwargs, backend, order, vjp, state, dynamic_shapes)
+    program, shipment = _in_this_process(model, inputs, EXPORTED, options)
+    RECORDS[program] = to_record(shipment)
+    return cast(torch.export.ExportedProgram, program)
 
 
 def ship(
@@ -146,20 +173,19 @@ def ship(
     if target.suffix == ".pt" and any("\ud800" <= c <= "\udfff" for c in str(target.absolute())):
         message = f"torch.jit.load can't open {target.absolute()}, since that path isn't UTF-8"
         raise GradwrightError(codes.FILE(message, help="Choose another path."))
-    if target.suffix == ".onnx":
+    kind = FORMATS[target.suffix]
+    if kind is ONNX:
         extra.require()
-    check_options(backend, order, vjp, state)
-    model, is_onnx, layout = model_as_written(model), target.suffix == ".onnx", None
-    if target.suffix != ".pt":
-        conversion, layout = _exported(model, inputs, kwargs, backend, order, state, vjp=vjp, foreign=is_onnx)
-    elif vjp or state:
-        message = f"{'vjp' if vjp else 'state'} is for .pt2 and .onnx"
-        raise Unsupported(codes.USAGE(message, help="Leave it out: a .pt file has autograd, and keeps its state."))
-    else:
-        conversion = _scripted(model, inputs, kwargs, backend, order)
-    shipment = conversion.shipment(target)
-    with writing(conversion.result, to_record(shipment), target, layout if is_onnx else None) as staged:
-        report("Verifying in a fresh process")
-        if conversion.oracle.verify_fresh(staged) != shipment.verified:
-            raise Mismatch(codes.MISMATCH("the file's guards decide otherwise in a fresh process than in this one"))
-    return shipment
+
+    def write_if_verified(candidate: Candidate) -> Shipment:
+        shipments = []
+
+        def record_for(staged: Path) -> dict[str, Any]:
+            report("Verifying in a fresh process")
+            shipments.append(candidate.shipment(target, candidate.oracle.verify_fresh(staged)))
+            return to_record(shipments[0])
+
+        write(candidate.result, target, record_for, candidate.layout)
+        return shipments[0]
+
+    return _convert(model, inputs, kind, Options(kwargs, backend, order, vjp, state), write_if_verified)[1]

@@ -6,26 +6,34 @@ from pathlib import Path
 from typing import Any
 
 from .._findings.text import printable
-from .._formats.archive import FORMAT, FORMATS
+from .._formats.archive import FORMAT
+from .._formats.table import FORMATS, ONNX, TORCHSCRIPT, Format
+from .._pickles import as_fields
 from .._version import __version__
 
 
 @dataclass(frozen=True)
 class ShippedFunction:
+    """One Function of a shipped model."""
+
     name: str
     backend: str
     assumptions: tuple[str, ...]
 
+    __reduce__ = as_fields
+
 
 @dataclass(frozen=True)
 class Verification:
-    """Each of `matched` is a trial in which the file equalled eager. In those of `guarded`, a guard raised instead."""
+    """What was compared with eager. In the `matched` trials the file equalled it, and in the `guarded` it raised."""
 
     order: int
     devices: tuple[str, ...]
     torch: str
     matched: tuple[str, ...]
     guarded: tuple[str, ...]
+
+    __reduce__ = as_fields
 
 
 @dataclass(frozen=True)
@@ -41,10 +49,12 @@ class Shipment:
     # The names of the inputs and outputs, where they are not the model's own.
     signature: str = ""
 
+    __reduce__ = as_fields
+
     def __str__(self) -> str:
         native = any(function.backend == "native" for function in self.functions)
         python = any(function.backend == "python" for function in self.functions)
-        kind = FORMATS.get(self.path.suffix, "TorchScript")
+        kind = FORMATS.get(self.path.suffix, TORCHSCRIPT)
         return "\n".join([*description(self, kind), "", *loading_lines(self.path, kind, native, python)])
 
 
@@ -64,24 +74,21 @@ def from_record(path: Path, record: dict[str, Any]) -> Shipment:
     )
 
 
-def description(shipment: Shipment, kind: str) -> list[str]:
-    verified = shipment.verified
-    lines = [f"{shipment.path}: {kind}" + f", {shipment.method}" * (shipment.method != "exported")]
-    lines += [f"  {shipment.signature}"] * bool(shipment.signature)
+def description(shipment: Shipment, kind: Format) -> list[str]:
+    verified, method = shipment.verified, "" if shipment.method == "exported" else f", {shipment.method}"
+    lines = [f"{shipment.path}: {kind.title}{method}"]
+    if shipment.signature:
+        lines.append(f"  {shipment.signature}")
     lines += [f"  assumes: {text}" for text in shipment.assumptions]
     for function in shipment.functions:
         lines += [f"  {function.name}: {function.backend}", *(f"    assumes: {text}" for text in function.assumptions)]
     if not shipment.functions:
         lines.append("  The examples reach no torch.autograd.Function.")
-    what = (
-        ["outputs", "outputs and gradients"][verified.order]
-        if verified.order < 2
-        else f"outputs and derivatives up to order {verified.order}"
+    what = {0: "outputs", 1: "outputs and gradients"}.get(
+        verified.order, f"outputs and derivatives up to order {verified.order}"
     )
-    lines += [
-        "",
-        f"Verified against eager: {what}, with torch {verified.torch}, on {' and '.join(verified.devices)} only",
-    ]
+    devices = " and ".join(verified.devices)
+    lines += ["", f"Verified against eager: {what}, with torch {verified.torch}, on {devices} only"]
     lines += [f"  equal: {trial}" for trial in verified.matched]
     lines += [f"  raises: {trial}" for trial in verified.guarded]
     return [printable(line) for line in lines]
@@ -92,9 +99,9 @@ def _cpp_string(path: str) -> str:
     return f'"{"".join(spelled)}"'
 
 
-def loading_lines(path: Path, kind: str, native: bool, imports: bool = False) -> list[str]:
+def loading_lines(path: Path, kind: Format, native: bool, imports: bool = False) -> list[str]:
     python, cpp = repr(str(path)), _cpp_string(str(path))
-    if kind == "ONNX":
+    if kind is ONNX:
         return [
             "Load it in Python, or in any other ONNX engine:",
             f"  session = onnxruntime.InferenceSession({python})",
@@ -104,11 +111,11 @@ def loading_lines(path: Path, kind: str, native: bool, imports: bool = False) ->
             "Load it in Python, with gradwright and the Functions' own code. C++ and stock torch can't:",
             f"  model = gradwright.load({python})",
         ]
-    scripted = kind == "TorchScript"
+    scripted = kind is TORCHSCRIPT
     stock = f"  model = torch.jit.load({python})" if scripted else f"  model = torch.export.load({python}).module()"
     if not native:
         in_cpp = ["Load it in C++:", f"  auto model = torch::jit::load({cpp});"]
-        return ["Load it in Python, with nothing but torch:", stock, *in_cpp * scripted]
+        return ["Load it in Python, with nothing but torch:", stock, *(in_cpp if scripted else ())]
     folder = f"{path}.ops/"
     in_cpp = [
         'Load it in C++, for each name under "libraries" in the manifest:',
@@ -122,5 +129,5 @@ def loading_lines(path: Path, kind: str, native: bool, imports: bool = False) ->
         f"  for name in json.load(open({folder + 'manifest.json'!r}))['libraries']:",
         f"      torch.ops.load_library({folder!r} + name)",
         stock,
-        *in_cpp * scripted,
+        *(in_cpp if scripted else ()),
     ]

@@ -1,7 +1,7 @@
 """Decides whether stock operators can carry a Function's gradient, and what that takes.
 
-The recipe: run forward with no gradient. Run backward on a dummy gradient and transpose it with autograd, which gives
-a term whose gradient is the Function's. Then put forward's values into that term. It works for any backward that is
+A file runs forward with no gradient. It then runs the transpose of backward (`_ir/passes/transpose.py`), which gives
+a term whose gradient is the Function's, and puts forward's values into that term. This works for any backward that is
 linear in its gradient, and does no more than compute.
 """
 
@@ -13,29 +13,14 @@ import torch
 from ..._findings import codes
 from ..._findings.errors import Unsupported
 from ..._findings.finding import Location
+from ..._ir.builder import rewritten
 from ..._ir.effects import is_random, written
+from ..._ir.facts import asks_metadata, is_elementwise, runs_autograd, stops_gradient
 from ..._ir.graph import Aten, Block, Guard, Kind, Node, Prim, Value, uses, walk
 from ..._ir.passes.aliases import Aliases
 from ..._ir.passes.dead_code import prune_program
-from ..._ir.passes.linearity import METADATA, Nonlinear, gradient_degrees
+from ..._ir.passes.linearity import Nonlinear, gradient_degrees
 from ..._ir.program import Program
-
-# Elementwise, though not tagged so.
-_ELEMENTWISE = frozenset(
-    (
-        "to",
-        "type_as",
-        "where",
-        "masked_fill",
-        "mask_fill",
-        "clone",
-        "contiguous",
-        "zeros_like",
-        "ones_like",
-        "full_like",
-    )
-)
-_ELEMENTWISE |= {"softplus", "gelu", "silu", "elu", "hardtanh", "leaky_relu", "special_expit", "multiply", "divide"}
 
 
 class Higher(enum.Enum):
@@ -47,16 +32,19 @@ class Higher(enum.Enum):
     SECOND = "second"
 
 
-# What a file assumes in each case. A format fills in the operator that raises in its own files.
-HIGHER_ASSUMPTIONS = {
-    Higher.EXACT: [],
-    Higher.RAISES: ["second derivatives raise an error about hardsigmoid_backward; ship with order=2 to get them"],
-    Higher.SECOND: ["third derivatives, and an incoming gradient that isn't finite, raise an error about linalg_eigh"],
-}
+def higher_assumptions(higher: Higher, stopper: str) -> list[str]:
+    """What a file says about it. `stopper` is the operator without a derivative that the format uses to raise."""
+    if higher is Higher.RAISES:
+        return [f"second derivatives raise an error about {stopper}; ship with order=2 to get them"]
+    if higher is Higher.SECOND:
+        return ["third derivatives, and an incoming gradient that isn't finite, raise an error about linalg_eigh"]
+    return []
 
 
 @dataclass(frozen=True)
 class Plan:
+    """A program that stock operators can carry, with what a format must add to keep it exact."""
+
     program: Program
     # Residuals that share memory with an input or output, and must be copied in case that is overwritten later.
     copied: frozenset[int]
@@ -81,30 +69,23 @@ def _first_write(block: Block) -> Node | None:
 
 
 def _cuts_gradient(node: Node) -> bool:
-    return node.grad_mode is False or (isinstance(node, Aten | Prim) and node.name in ("detach", "data"))
+    return node.grad_mode is False or stops_gradient(node)
 
 
-def _without_cuts(block: Block) -> Block:
+def _without_cut(node: Node) -> list[Node]:
     """The transposition must see through `detach` and `no_grad`, which only concern second derivatives."""
-    nodes = []
-    for node in block.nodes:
-        if isinstance(node, Aten | Prim) and node.name in ("detach", "data"):
-            node = Aten(node.args, node.results, node.location, torch.ops.aten.alias.default)
-        inner = {name: _without_cuts(value) for name, value in vars(node).items() if isinstance(value, Block)}
-        nodes.append(replace(node, grad_mode=None, **inner))  # type: ignore[arg-type]
-    return Block(block.params, nodes, block.results)
+    if stops_gradient(node):
+        return [Aten(node.args, node.results, node.location, torch.ops.aten.alias.default)]
+    return [replace(node, grad_mode=None)]
 
 
 def _is_elementwise(block: Block, sources: list[Value]) -> bool:
     """Whether each element that is computed from `sources` depends on their matching elements only."""
     derived = set(sources)
     for node in block.nodes:
-        if not derived.intersection(uses(node)) or (isinstance(node, Prim) and node.name in METADATA):
+        if not derived.intersection(uses(node)) or asks_metadata(node):
             continue
-        if not isinstance(node, Aten | Prim):
-            return False
-        tagged = isinstance(node, Aten) and torch.Tag.pointwise in node.op.tags
-        if not tagged and node.name.removesuffix("_") not in _ELEMENTWISE:
+        if not is_elementwise(node):
             return False
         derived.update(node.results, written(node))
     aliases = Aliases(block)
@@ -131,9 +112,8 @@ def _higher(program: Program, sources: list[int], order: int) -> Higher:
 
 
 def _check(program: Program) -> None:
-    for inner in walk(program.backward):
-        if inner.grad_mode or getattr(inner, "name", "") in ("gradients", "requires_grad_"):
-            raise _refusal(program, "backward uses autograd", inner.location)
+    if inner := next(filter(runs_autograd, walk(program.backward)), None):
+        raise _refusal(program, "backward uses autograd", inner.location)
     if drawing := next(filter(is_random, walk(program.backward)), None):
         raise _refusal(program, "backward draws random numbers, which would be drawn in forward", drawing.location)
     for block, what in (
@@ -171,9 +151,7 @@ def plan(program: Program, order: int) -> Plan:
     program = prune_program(replace(program, saved=tuple(on and versions.overlap(v, shared) for v, on in pairs)))
     _check(program)
     aliases = Aliases(program.forward)
-    read = {
-        value for node in walk(program.backward) if getattr(node, "name", "") not in METADATA for value in uses(node)
-    }
+    read = {value for node in walk(program.backward) if not asks_metadata(node) for value in uses(node)}
     copied = [
         index
         for index, (value, param) in enumerate(zip(program.residuals, program.residual_params, strict=True))
@@ -186,7 +164,7 @@ def plan(program: Program, order: int) -> Plan:
     is_kept = any(not program.saved[index] for index in copied)
     is_view = any(aliases.overlap(output, program.inputs) for output in program.outputs)
     return Plan(
-        replace(program, backward=_without_cuts(program.backward)),
+        replace(program, backward=rewritten(program.backward, _without_cut)),
         frozenset(copied),
         tuple((value, other) for value in saved for other in dict.fromkeys(shared) if versions.overlap(value, [other])),
         tuple(i for i, v in enumerate(program.inputs) if aliases.overlap(v, [program.residuals[s] for s in sources])),

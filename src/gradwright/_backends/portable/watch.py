@@ -11,9 +11,9 @@ import torch
 from ... import _torch_private as private
 from ..._findings import codes
 from ..._findings.errors import Unsupported
+from ..._ir.facts import asks_metadata
 from ..._ir.graph import Kind, Value, uses, walk
 from ..._ir.passes.aliases import Aliases
-from ..._ir.passes.linearity import METADATA
 from ..._ir.program import Program
 from ..._objects.state import identical
 
@@ -21,7 +21,7 @@ from ..._objects.state import identical
 def _exposed(program: Program) -> tuple[set[int], set[int]]:
     """By position among the inputs and then the outputs: the tensors whose version, and whose values, eager sees."""
     aliases, tensors = Aliases(program.forward), program.inputs + program.outputs
-    nodes = [node for node in walk(program.backward) if getattr(node, "name", "") not in METADATA]
+    nodes = [node for node in walk(program.backward) if not asks_metadata(node)]
     read = {value for node in nodes for value in uses(node)} | set(program.backward.results)
 
     def sharing(values: list[Value]) -> set[int]:

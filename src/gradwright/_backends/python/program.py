@@ -9,7 +9,8 @@ from ..._capture.function import Captured
 from ..._capture.function_recording import Request
 from ..._capture.signature import can_require_grad, holes, is_plain
 from ..._findings.finding import Location, defined_at
-from ..._ir.graph import Aten, Block, Depends, Kind, Prim, Value
+from ..._ir.builder import Builder
+from ..._ir.graph import Block, Depends, Kind, Value
 from ..._ir.program import Opaque, Program
 from ..._objects.trees import leaves
 from . import operators
@@ -20,17 +21,12 @@ from .survey import Survey, survey
 aten = torch.ops.aten
 
 
-class _Builder:
+class _Builder(Builder):
+    """Builds one block, with the conversions that the operators' arguments need."""
+
     def __init__(self, params: list[Value], where: Location) -> None:
-        self.block, self.where = Block(params), where
-
-    def prim(self, name: str, *args: Any, kind: Kind = Kind.INT) -> Value:
-        self.block.nodes.append(Prim(args, [result := Value(kind)], self.where, name))
-        return result
-
-    def aten(self, op: Any, *args: Any, kind: Kind = Kind.TENSOR) -> Value:
-        self.block.nodes.append(Aten(args, [result := Value(kind)], self.where, op))
-        return result
+        super().__init__(where)
+        self.result = Block(params, self.nodes)
 
     def scalar(self, number: Any, dtype: Any, device: Any = None) -> Value:
         return self.aten(aten.scalar_tensor.default, number, dtype, None, device, None)
@@ -46,25 +42,25 @@ class _Builder:
         return self.scalar(0, value) if value.kind is Kind.DTYPE else self.scalar(0, None, value)
 
     def size(self, factor: Factor) -> Value:
-        value = self.block.params[factor[0]]
+        value = self.result.params[factor[0]]
         return value if factor[1] is None else self.prim("size", value, factor[1])
 
 
 def _forward(request: Request, found: Survey, out: _Builder) -> tuple[Opaque, list[Value]]:
     """Fills in the block. The second result is the residuals."""
-    inputs, like = out.block.params, []
+    inputs, like = out.result.params, []
     args = tuple(map(out.as_tensor, inputs))
     for example, sizes, source in zip(found.results, found.sizes, found.devices, strict=True):
         device = source if isinstance(source, torch.device) else out.prim("device", inputs[source], kind=Kind.DEVICE)
-        shape = tuple(size.of(out.size, out.prim) for size in sizes)
+        shape = tuple(size.of(out.size, functools.partial(out.prim, kind=Kind.INT)) for size in sizes)
         like.append(out.aten(aten.expand.default, out.scalar(0, example.dtype, device), shape, False))
-    operands = Block(inputs, list(out.block.nodes), like)
+    operands = Block(inputs, list(out.result.nodes), like)
     needs = tuple(index in request.tracked and can_require_grad(e) for index, e in enumerate(request.examples))
     results = out.aten(operators.FORWARD, found.text, tuple(like), args, needs, 0, kind=Kind.TENSORS)
     count = len(found.call.differentiable)
     for position, index in enumerate(found.call.overwritten, count):
         changed = out.prim("get", results, position, kind=Kind.TENSOR)
-        out.block.nodes.append(Aten((inputs[index], changed, False), [], out.where, aten.copy_.default))
+        out.aten(aten.copy_.default, inputs[index], changed)
     for position in range(count):
         if position in found.dirty:
             output = inputs[found.dirty[position]]
@@ -77,7 +73,7 @@ def _forward(request: Request, found: Survey, out: _Builder) -> tuple[Opaque, li
         example = found.results[position]
         output.dtype, output.shape = example.dtype, tuple(example.shape)
         output.depends = Depends.SIZES if all(size.fits for size in found.sizes[position]) else Depends.DATA
-        out.block.results.append(output)
+        out.result.results.append(output)
     opaque = Opaque(found.text, functools.partial(operators.run, found.call), operands)
     return opaque, [out.prim("get", results, -1, kind=Kind.TENSOR), *args]
 
@@ -89,8 +85,8 @@ def _backward(request: Request, found: Survey, where: Location) -> Block:
     results = out.aten(operators.BACKWARD, found.text, token, tuple(args), tuple(grads), kind=Kind.TENSORS)
     for index, example in enumerate(request.examples):
         flows = index in request.tracked and can_require_grad(example) and index not in found.call.without_gradient
-        out.block.results.append(out.prim("get", results, index, kind=Kind.TENSOR) if flows else None)
-    return out.block
+        out.result.results.append(out.prim("get", results, index, kind=Kind.TENSOR) if flows else None)
+    return out.result
 
 
 def as_operator(request: Request) -> Captured:
@@ -104,7 +100,7 @@ def as_operator(request: Request) -> Captured:
             inputs[-1].dtype, inputs[-1].shape = example.dtype, tuple(example.shape)
     out = _Builder(inputs, where)
     opaque, residuals = _forward(request, found, out)
-    out.block.results += residuals
+    out.result.results += residuals
     notes = (
         f"loading imports {function.__module__}.{function.__qualname__}, so it needs Python and that code, unchanged",
         "the globals and libraries that it uses are those of the loading process",
@@ -113,7 +109,7 @@ def as_operator(request: Request) -> Captured:
     program = Program(
         function.__name__,
         where,
-        out.block,
+        out.result,
         _backward(request, found, where),
         found.call.differentiable,
         saved=(True,) * len(residuals),

@@ -245,7 +245,7 @@ class Machine:
         """A handler at `where` would catch the errors of `nodes`. Only the path of the example is recorded."""
         if protect(nodes, f"{UNHANDLED} ({where.brief})", catches_operators=catches_operators):
             inner, self.unseen_at = self.unseen_at, where
-            self.recorder.note(UNHANDLED)
+            self.recorder.note_lost_handler()
             self.unseen_at = inner
 
     def assume_no_unseen_error(self, nodes: list[Node], running: Iterable[types.CodeType]) -> None:

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 
 from ..._ir.effects import written
+from ..._ir.facts import asks_metadata, shape_only_argument, stops_gradient
 from ..._ir.graph import Aten, Block, Kind, Node, Prim, Value, used_in, uses, values_in, walk
 from ..._ir.passes.aliases import Aliases
-from ..._ir.passes.linearity import METADATA
 from ..recorder import Recorder
 from ..signature import can_require_grad
 from .binding import call
@@ -190,8 +190,9 @@ def _is_real(value: Value) -> bool:
 
 
 def _passes_gradient(node: Node, default: bool) -> bool:
-    name = node.name if isinstance(node, Aten | Prim) else ""
+    if asks_metadata(node) or stops_gradient(node):
+        return False
     if isinstance(node, Prim):
-        return bool(node.args[4]) if name == "gradients" else name not in (*METADATA, "data")
-    like = name.endswith("_like") or name.startswith("new_")
-    return (default if node.grad_mode is None else node.grad_mode) and name != "detach" and not like
+        return node.name != "gradients" or bool(node.args[4])
+    takes_only_shape = isinstance(node, Aten) and shape_only_argument(node) == "self" and not written(node)
+    return (default if node.grad_mode is None else node.grad_mode) and not takes_only_shape

@@ -78,7 +78,9 @@ class Births:
         large = max([peak, *map(abs, numbers)]) > torch.finfo(gradient.dtype).max ** 0.5 / 100
         exact = 0 in numbers or (name in ("acos", "asin", "atanh") and at_pole)
         domain = (at_pole and (exact or not large)) or (what == "NaN" and not large)
-        origin = Origin(what, "domain" if domain else "overflow", name, stack, run.step, text, True, dtype=dtype)
+        origin = Origin(
+            what, "domain" if domain else "overflow", name, stack, run.step, text, True, dtype=dtype, numbers=numbers
+        )
         if function is not None and function.__module__.startswith("torch."):
             origin.reason, origin.operands = "unknown", ""
             origin.operation = "compiled code" if "Compiled" in name else name

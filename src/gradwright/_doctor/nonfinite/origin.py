@@ -74,6 +74,13 @@ class Origin:
     # A Function of the user's, and where its backward is.
     function: Location | None = None
     dtype: str = ""
+    # The numbers from `operand_values`.
+    numbers: Sequence[float] = ()
+
+    @property
+    def first_operand(self) -> float:
+        """NaN if it isn't known."""
+        return self.numbers[0] if self.numbers and self.operands else math.nan
 
     @property
     def root(self) -> "Origin":
@@ -130,7 +137,7 @@ def _domain_advice(origin: Origin) -> str:
 
     if origin.function is not None:
         return "Run gw.check on this Function with such values. Guard its backward where the derivative isn't finite."
-    if name in (*_LOGS, "sqrt", "rsqrt", "pow") and origin.operands.startswith("(-") and not origin.hidden_by:
+    if name in (*_LOGS, "sqrt", "rsqrt", "pow") and origin.first_operand < 0 and not origin.hidden_by:
         return (
             "The operand is negative. If it is learnt, pass it through softplus or exp: a clamp would stop it for good."
         )
@@ -142,7 +149,7 @@ def _domain_advice(origin: Origin) -> str:
     if name in ("acos", "asin", "atanh", "erfinv"):
         edit = guard(0, lambda x: f"{x}.clamp(-1 + {near}, 1 - {near})")
         return with_code("Keep the operand strictly between -1 and 1.", edit)
-    if name in ("div", "reciprocal") and not origin.operands.startswith("(0,"):
+    if name in ("div", "reciprocal") and not (len(origin.numbers) > 1 and origin.first_operand == 0):
         return "Skip the case of a zero divisor. For a count, use .clamp(min=1): an epsilon gives a huge result."
     if name == "div":
         edit = guard(1, lambda x: f"({x} + {'1e-4' if origin.dtype == 'float16' else '1e-8'})")

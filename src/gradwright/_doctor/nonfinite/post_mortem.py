@@ -99,7 +99,7 @@ class _Search:
             text = " of nothing"
         reason = classify(name, what, numbers, result.dtype)
         dtype = str(result.dtype).removeprefix("torch.")
-        return Origin(what, reason, name, stack, run.step, text, parent=inherited, dtype=dtype)
+        return Origin(what, reason, name, stack, run.step, text, parent=inherited, dtype=dtype, numbers=numbers)
 
 
 def origin_in(run: Run, trails: Trails, graph: Graph, tensor: torch.Tensor) -> Origin:

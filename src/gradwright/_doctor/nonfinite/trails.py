@@ -112,4 +112,6 @@ class Trails:
             reason = "constant"
         parent = self._source(op, *bad[0]) if bad else None
         dtype = str(output.dtype).removeprefix("torch.")
-        self.mark(output, Origin(what, reason, op.name, stack, run.step, text, parent=parent, dtype=dtype))
+        self.mark(
+            output, Origin(what, reason, op.name, stack, run.step, text, parent=parent, dtype=dtype, numbers=numbers)
+        )

@@ -6,15 +6,16 @@ from typing import Any
 import torch
 from torch.export.passes import move_to_device_pass
 
+from ..archive import add_extras as add_extras
 from ..loaded.layout import LAYOUT, Layout, ModuleLayout, read_layout
 from .loaded import LoadedProgram, guarded
 from .program import quietly
 
 
-def save(program: torch.export.ExportedProgram, extra_files: dict[str, str] | None = None) -> bytes:
+def save(program: torch.export.ExportedProgram) -> bytes:
     buffer = io.BytesIO()
     with quietly():
-        torch.export.save(program, buffer, extra_files=extra_files)
+        torch.export.save(program, buffer)
     return buffer.getvalue()
 
 

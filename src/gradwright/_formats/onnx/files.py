@@ -42,7 +42,7 @@ def weight_files(model: "Model", path: Path) -> dict[str, Iterator[bytes | memor
     return {f"{path.name}.{digest.hexdigest()[:16]}.data": _chunks(external)} if external else {}
 
 
-def save(model: "Model", extra_files: dict[str, str] | None = None, weight_file: str = "") -> bytes:
+def save(model: "Model", weight_file: str = "") -> bytes:
     """`weight_file` is the name from `weight_files`."""
     import onnx
 
@@ -50,7 +50,6 @@ def save(model: "Model", extra_files: dict[str, str] | None = None, weight_file:
 
     proto, external, offset = onnx.ModelProto(), _external(model), 0
     proto.CopyFrom(model.proto)
-    onnx.helper.set_model_props(proto, {**(extra_files or {}), CHECKSUM: BLANK})
     for name, tensor in model.weights.items():
         stored = proto.graph.initializer.add(name=name, data_type=onnx_type(tensor.dtype), dims=tensor.shape)
         if name in external:
@@ -60,4 +59,14 @@ def save(model: "Model", extra_files: dict[str, str] | None = None, weight_file:
             offset += tensor.nbytes + -tensor.nbytes % _PAGE
         else:
             stored.raw_data = bytes(raw_bytes(tensor))
-    return signed(proto.SerializeToString())
+    data: bytes = proto.SerializeToString()
+    return data
+
+
+def add_extras(path: Path, extras: dict[str, str]) -> None:
+    """Adds metadata and the checksum to a saved model. Protobuf merges two messages that follow each other."""
+    import onnx
+
+    entries = onnx.ModelProto()
+    onnx.helper.set_model_props(entries, {**extras, CHECKSUM: BLANK})
+    path.write_bytes(signed(path.read_bytes() + entries.SerializeToString()))

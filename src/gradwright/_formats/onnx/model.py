@@ -18,9 +18,11 @@ from ..._ir.graph import GUARD_PREFIX, Aten, walk
 from ..._torch_private import onnx as private
 from ..._version import __version__
 from ..exported.explicit_state import unwrapped
-from ..exported.program import Exported, Target, export_trace, quietly
+from ..exported.forward import Target
+from ..exported.program import Exported, export_trace, quietly
 from ..exported.replay.attempts import untraceable
 from . import sizes
+from .forward import EngineForward
 from .graph import IR_VERSION, Graph, Lacking, Tensor, described, every_node, finished, pruned, rename, unique
 from .marks import Marks, Named
 from .named import imports
@@ -100,7 +102,7 @@ def export(model: Any, trace: Trace, example: Example, target: Target, marks: Ma
     """Raises `Unsupported`."""
     recurrent = any(isinstance(node, Aten) and node.name in ("lstm", "gru") for node in walk(trace.block))
     with private.any_length() if recurrent and not target.vjp else contextlib.nullcontext():
-        exported = export_trace(model, trace, example, marks.style, replace(target, tracer=marks.tracer))
+        exported = export_trace(model, trace, example, marks.style, replace(target, tracer=marks.tracer), EngineForward)
     try:
         with quietly():
             return _functional(exported)

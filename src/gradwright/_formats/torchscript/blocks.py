@@ -54,7 +54,16 @@ _PRIMITIVES |= {
     "has_grad": "helpers.has_grad({0})",
     "grad_of": "{0}.grad",
 }
+_PRIMITIVES |= {
+    name: f"helpers.{name}({{0}}, {{1}})" for name in ("expanded", "reduced", "broadcast_sizes", "summed_count")
+}
+_PRIMITIVES |= {name: f"helpers.{name}({{0}}, {{1}}, {{2}})" for name in ("transposed", "last_put", "summed_sizes")}
+_PRIMITIVES["last_scattered"] = "helpers.last_scattered({0}, {1}, {2}, {3})"
 _LIST_TYPES = {
+    "transposed": ["List[Tensor]"] * 3,
+    "last_put": ["", "List[Optional[Tensor]]"],
+    "summed_sizes": ["", "List[int]"],
+    "summed_count": ["", "List[int]"],
     "ints": ["List[int]"],
     "from_ints": ["List[int]"],
     "from_floats": ["List[float]"],
@@ -70,7 +79,7 @@ def _remark(node: Node) -> str:
 
 
 class BlockWriter:
-    """`callee` names the function that stands for a `Call`."""
+    """Writes IR nodes as TorchScript statements. `callee` names the function that stands for a `Call`."""
 
     def __init__(self, out: Lines, names: Names, callee: Callable[[Call], str] | None = None) -> None:
         self.out, self.names, self.callee = out, names, callee
@@ -149,8 +158,4 @@ class BlockWriter:
             plain = formal.type[9:-1] if formal.type.startswith("Optional[") else formal.type
             text = self.arg(arg, plain.replace("SymInt", "int"))
             args.append(f"{formal.name}={text}" if formal.keyword_only else text)
-        self.adjust(node, args)
         return f"aten.{node.name}({', '.join(args)})"
-
-    def adjust(self, node: Aten, args: list[str]) -> None:
-        """A chance to change the text of an operator's arguments."""

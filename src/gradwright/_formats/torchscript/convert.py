@@ -1,9 +1,6 @@
 """The two ways from a captured model to a script module."""
 
-import io
-import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +16,7 @@ from ..._ir.text import program_text
 from ..._objects.members import modules_of, places_of
 from . import helpers
 from .arithmetic import make_exact
+from .files import quietly, save
 from .functions import define_function
 from .reset import define_reset
 from .scripted import define_apply, script_model
@@ -28,20 +26,14 @@ from .traced import trace_model
 
 @dataclass
 class Converted:
+    """A script module, and what it assumes."""
+
     module: Any
     # "scripted" or "traced".
     method: str
     assumptions: list[str] = field(default_factory=list)
     # What the call sites add to each Function's own assumptions.
     argument_assumptions: dict[Any, list[str]] = field(default_factory=dict)
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """`torch.jit` warns that it is deprecated, and about attributes that it doesn't need."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        yield
 
 
 def _callees(lowered: Mapping[Captured, Lowered], space: Namespace) -> dict[Captured, str]:
@@ -139,15 +131,3 @@ def function(lowered: Lowered) -> tuple[Any, str]:
     space = Namespace()
     with quietly():
         return _finished(torch.jit.script(space.names[define_function(lowered, space)])), "\n\n".join(space.sources)
-
-
-def save(module: Any, extra_files: dict[str, str] | None = None) -> bytes:
-    buffer = io.BytesIO()
-    with quietly():
-        torch.jit.save(module, buffer, extra_files or {})
-    return buffer.getvalue()
-
-
-def load(data: bytes, device: Any = None) -> Any:
-    with quietly():
-        return torch.jit.load(io.BytesIO(data), map_location=device)

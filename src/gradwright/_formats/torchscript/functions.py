@@ -1,18 +1,18 @@
 """Writes a lowered Function as a TorchScript function from its varying arguments to a tuple of tensors."""
 
-import torch
+from dataclasses import replace
 
 from ..._backends.choice import Lowered
 from ..._backends.native.libraries import loading
 from ..._backends.native.libraries.library import Library
 from ..._backends.portable.plan import Higher, Plan
 from ..._findings.text import Lines
-from ..._ir.graph import Aten, Kind, Value, values_in
+from ..._ir.graph import Block, Kind, Value
+from ..._ir.passes.transpose import by_autograd, short_form, sources_of
 from ..._ir.program import Opaque, Program
 from ..._ir.text import Names, identifier
 from .blocks import BlockWriter
 from .python import define_python
-from .short_form import short_form
 from .source import TYPES, Namespace, assuming, tuple_of
 
 
@@ -24,23 +24,13 @@ def _returns(program: Program) -> str:
     return f"Tuple[{', '.join(['Tensor'] * len(program.outputs))}]"
 
 
-class _BackwardWriter(BlockWriter):
-    def adjust(self, node: Aten, args: list[str]) -> None:
-        name, named = node.name.removesuffix("_"), node.named
-        if name == "scatter" and "src" in named and "reduce" not in named:
-            args[3] = f"helpers.last_scattered({', '.join(args[:4])})"
-        by_number = any(index.dtype is not torch.bool for index in values_in(named.get("indices")))
-        if name == "index_put" and by_number and named["accumulate"] is False:
-            args[2] = f"helpers.last_put({', '.join(args[:3])})"
-
-
-def _backward(plan: Plan, flowing: list[int], space: Namespace) -> str:
-    name, out, names = space.unique(f"{identifier(plan.program.name)}_backward"), Lines("    "), Names()
-    block = plan.program.backward
-    with out.nested(_header(name, block.params, names, "List[Tensor]")):
-        writer = _BackwardWriter(out, names)
-        writer.nodes(block)
-        out.add(f"return {writer.arg(tuple(block.results[index] for index in flowing), 'List[Tensor]')}")
+def _define_block(stem: str, block: Block, space: Namespace) -> str:
+    """The name of a new function in `space` that runs `block`, and returns its results as a tuple."""
+    name, out, names = space.unique(stem), Lines("    "), Names()
+    returns = f"Tuple[{', '.join(TYPES[value.kind] for value in block.results)}]"
+    with out.nested(_header(name, block.params, names, returns)):
+        BlockWriter(out, names).nodes(block)
+        out.add(f"return {tuple_of(names[value] for value in block.results)}")
     space.define(name, str(out))
     return name
 
@@ -73,35 +63,46 @@ def _watched(plan: Plan, given: Names, names: Names) -> str:
     return _joined(lists)
 
 
+def _add_curvature(plan: Plan, given: Names, names: Names, out: Lines, space: Namespace) -> None:
+    """Gives the one term of an elementwise Function its second derivative, which is left in `curve`."""
+    program, position = plan.program, plan.program.differentiable.index(True)
+    (source,) = sources_of(program)
+    slope_only = replace(program.backward, results=[program.backward.results[source]])
+    slope = _define_block(f"{identifier(program.name)}_slope", slope_only, space)
+    leaves = {program.inputs[source]: "leaf", program.outputs[position]: "output_leaf"}
+    out.add(*(f"{leaf} = {names[value]}.detach().requires_grad_()" for value, leaf in leaves.items()))
+    args = [leaves.get(value, names[value]) for value in program.residuals]
+    args += [f"torch.{'ones' if i == position else 'zeros'}_like(output{i})" for i in range(len(program.outputs))]
+    out.add(f"curve = helpers.curvature({slope}({', '.join(args)})[0], leaf, output_leaf)")
+    out.add(f"term{position} = helpers.bend(term{position}, {given[program.inputs[source]]}, curve)")
+
+
 def _attach_gradient(plan: Plan, given: Names, names: Names, out: Lines, space: Namespace) -> None:
-    """Replace each differentiable `output<i>` by a tensor with its values and the Function's gradient."""
-    program = plan.program
-    flowing = [index for index, grad in enumerate(program.backward.results) if grad is not None]
-    carriers = [index for index, flows in enumerate(program.differentiable) if flows]
-    backward, inputs = _backward(plan, flowing, space), [given[program.inputs[index]] for index in flowing]
-    residuals = [names[value] + ".clone()" * (index in plan.copied) for index, value in enumerate(program.residuals)]
-    out.add(f"probes = [{', '.join(f'helpers.probe(output{index})' for index in carriers)}]")
+    """Replaces each differentiable `output<i>` by a tensor with its values and the Function's gradient."""
+    program, sources = plan.program, sources_of(plan.program)
+    flowing = [index for index, flows in enumerate(program.differentiable) if flows]
+    terms = tuple_of(f"term{index}" for index in flowing)
 
-    def call(residuals: list[str], grad: str) -> str:
-        grads = [
-            grad.format(carriers.index(i)) if i in carriers else f"torch.zeros_like(output{i})"
-            for i in range(len(program.outputs))
-        ]
-        return f"{backward}({', '.join(residuals + grads)})"
+    def call(kind: str, block: Block, copied: frozenset[int]) -> str:
+        args = [given[program.inputs[index]] for index in sources]
+        args += [f"{names[v]}.clone()" if i in copied else names[v] for i, v in enumerate(program.residuals)]
+        args += [f"output{index}" for index in range(len(program.outputs))]
+        return f"{_define_block(f'{identifier(program.name)}_{kind}', block, space)}({', '.join(args)})"
 
+    general = f"{terms} = {call('transposed', by_autograd(program, sources), plan.copied)}"
+    if short := short_form(program, sources):
+        out.add(f"term{flowing[0]}, usable = {call('short', short.block, plan.copied & short.kept)}")
+        with out.nested("if not usable:"):
+            out.add(general)
+    else:
+        out.add(general)
     once = str(plan.higher is Higher.RAISES)
     if plan.higher is Higher.SECOND:
-        leaves = {program.inputs[flowing[0]]: "leaf", program.outputs[carriers[0]]: "output_leaf"}
-        out.add(*(f"{leaf} = {names[value]}.detach().requires_grad_()" for value, leaf in leaves.items()))
-        slope = call([leaves.get(value, names[value]) for value in program.residuals], "torch.ones_like(output_leaf)")
-        out.add(f"curve = helpers.curvature({slope}[0], leaf, output_leaf)")
+        _add_curvature(plan, given, names, out, space)
         once = "curve.dtype == torch.bool"
-    sources = f"annotate(List[Tensor], [{', '.join(inputs)}])"
-    out.add(f"terms = helpers.transpose({sources}, {call(residuals, 'probes[{}]')}, probes)")
-    if plan.higher is Higher.SECOND:
-        out.add(f"terms[0] = helpers.bend(terms[0], {inputs[0]}, curve)")
-    for number, index in enumerate(carriers):
-        out.add(f"output{index} = helpers.carrying(terms[{number}], output{index}, {once}, watched)")
+    out.add(f"watched = {_watched(plan, given, names)}")
+    for index in flowing:
+        out.add(f"output{index} = helpers.carrying(term{index}, output{index}, {once}, watched)")
 
 
 def _portable(plan: Plan, space: Namespace) -> str:
@@ -112,24 +113,14 @@ def _portable(plan: Plan, space: Namespace) -> str:
     with out.nested(_header(name, program.inputs, given, _returns(program))):
         tracked = ", ".join(f"input{index}" for index in sorted(program.tracked))
         out.add(f"helpers.refuse_transforms(annotate(List[Tensor], [{tracked}]))")
-        out.add(*(f"{names[v]} = {given[v]}" + ".detach()" * (v.kind is Kind.TENSOR) for v in program.inputs))
+        for value in program.inputs:
+            out.add(f"{names[value]} = {given[value]}{'.detach()' if value.kind is Kind.TENSOR else ''}")
         BlockWriter(out, names).nodes(program.forward)
         out.add(*(f"output{index} = {names[value]}" for index, value in enumerate(program.outputs)))
         if program.tracked and any(program.differentiable):
             needed = " or ".join(f"input{index}.requires_grad" for index in sorted(program.tracked))
             with out.nested(f"if torch.is_grad_enabled() and ({needed}):"):
-                out.add(f"watched = {_watched(plan, given, names)}")
-                short = short_form(plan, given, names, space)
-                if short is None:
-                    _attach_gradient(plan, given, names, out, space)
-                else:
-                    position, call = short
-                    out.add(f"short = {call}")
-                    with out.nested("if short is None:"):
-                        _attach_gradient(plan, given, names, out, space)
-                    with out.nested("else:"):
-                        once = plan.higher is Higher.RAISES
-                        out.add(f"output{position} = helpers.carrying(short, output{position}, {once}, watched)")
+                _attach_gradient(plan, given, names, out, space)
                 for index, value in enumerate(program.outputs):
                     if program.differentiable[index] and (own := _sharing(plan, value, f"output{index}", names)):
                         out.add(f"helpers.watch_own({_joined(own)})")

@@ -3,10 +3,13 @@
 import torch
 from torch import Tensor
 
-from ..._ir.passes.linear_terms import last_put as last_put
-from ..._ir.passes.linear_terms import last_scattered as last_scattered
-from ..._ir.passes.linear_terms import none_of as none_of
-from ..._ir.passes.linear_terms import tripwire, watching
+from ..._ir.linear_terms import last_put as last_put
+from ..._ir.linear_terms import last_scattered as last_scattered
+from ..._ir.linear_terms import none_of as none_of
+from ..._ir.linear_terms import summed_count as summed_count
+from ..._ir.linear_terms import summed_sizes as summed_sizes
+from ..._ir.linear_terms import transposed as transposed
+from ..._ir.linear_terms import tripwire, watching
 
 
 def guard(holds: bool, message: str) -> None:
@@ -77,40 +80,6 @@ def follow(tensor: Tensor, anchor: Tensor, anchor_dtype: int) -> Tensor:
     return tensor.to(anchor.device, anchor.dtype if recast else tensor.dtype)
 
 
-def probe(output: Tensor) -> Tensor:
-    """The gradient that backward is run on. It is linear, so the values don't matter."""
-    return torch.zeros_like(output, memory_format=torch.contiguous_format).requires_grad_()
-
-
-def transpose(inputs: list[Tensor], grads: list[Tensor], probes: list[Tensor]) -> list[Tensor]:
-    """For each probe, a tensor that passes its gradient to `inputs` as backward passed the probe to `grads`."""
-    outputs: list[Tensor] = []
-    seeds: list[Tensor | None] = []
-    zeros: list[Tensor] = []
-    for index in range(len(inputs)):
-        tensor, grad = inputs[index], grads[index]
-        if tensor.requires_grad and grad.dtype != torch.bool:
-            if grad.requires_grad:
-                outputs.append(grad)
-                seeds.append(tensor.to(grad.dtype).expand_as(grad))
-            else:
-                zeros.append(none_of(tensor).sum())
-    terms = list(probes)
-    if len(outputs) > 0:
-        found = torch.autograd.grad(outputs, probes, seeds, create_graph=True, allow_unused=True)
-        for index in range(len(probes)):
-            term = found[index]
-            if term is not None:
-                terms[index] = term
-    if len(terms) > 1:
-        # Eager runs backward with zeros for an output that isn't used.
-        for other in terms:
-            zeros.append(none_of(other).sum())
-    for zero in zeros:
-        terms = [each + zero for each in terms]
-    return terms
-
-
 def curvature(slope: Tensor, tensor: Tensor, output: Tensor) -> Tensor:
     """The derivative of an elementwise `slope`, which was computed from `tensor` and `output`. Absent if unusable."""
     total = torch.zeros_like(tensor)
@@ -146,7 +115,7 @@ def with_values(term: Tensor, output: Tensor) -> Tensor:
     return result
 
 
-def broadcast_size(first: list[int], second: list[int]) -> list[int]:
+def broadcast_sizes(first: list[int], second: list[int]) -> list[int]:
     """If the two don't broadcast, the operator that is then applied to them raises."""
     if first == second:
         return first
@@ -154,21 +123,6 @@ def broadcast_size(first: list[int], second: list[int]) -> list[int]:
     for back in range(max(len(first), len(second)), 0, -1):
         size = first[-back] if back <= len(first) else 1
         sizes.append(second[-back] if size == 1 and back <= len(second) else size)
-    return sizes
-
-
-def summed_size(size: list[int], dims: list[int], keepdim: bool) -> list[int]:
-    """The size of a sum over `dims`. None at all stands for every dimension."""
-    sizes: list[int] = []
-    found = 0
-    for dim in range(len(size)):
-        if len(dims) > 0 and dim not in dims and dim - len(size) not in dims:
-            sizes.append(size[dim])
-        else:
-            found += 1
-            if keepdim:
-                sizes.append(1)
-    guard(found == len(dims) or len(dims) == 0 or len(size) == 0, "a dimension of a sum in backward is out of range")
     return sizes
 
 
@@ -181,17 +135,6 @@ def reduced(term: Tensor, size: list[int]) -> Tensor:
     return term if list(term.size()) == size else term.sum_to_size(size)
 
 
-def spread(term: Tensor, size: list[int], dims: list[int], is_mean: bool) -> Tensor:
-    """The transpose of a sum or mean of something of `size`."""
-    kept = summed_size(size, dims, True)
-    if is_mean:
-        count = 1
-        for dim in range(len(size)):
-            count *= size[dim] if kept[dim] != size[dim] else 1
-        term = term / count
-    return (term if list(term.size()) == kept else term.reshape(kept)).expand(size)
-
-
 def if_shared(saved: Tensor, source: Tensor, tensor: Tensor) -> list[Tensor]:
     """`tensor` if forward has saved the memory of `source`, which stood for it there. A cast may have made a copy."""
     same = saved.as_strided([0], [1], 0).is_set_to(source.as_strided([0], [1], 0))
@@ -200,6 +143,9 @@ def if_shared(saved: Tensor, source: Tensor, tensor: Tensor) -> list[Tensor]:
 
 def carrying(term: Tensor, output: Tensor, once: bool, watched: list[Tensor]) -> Tensor:
     """As `with_values`. Backward raises if one of `watched` is overwritten. With `once`, its derivative does."""
+    if not term.requires_grad:
+        # The inputs that need a gradient get None. The output has a history all the same.
+        term = torch.zeros_like(term).requires_grad_()
     if not once and len(watched) == 0:
         return with_values(term, output)
     rows = term if term.dim() > 0 else term.unsqueeze(0)

@@ -1,9 +1,8 @@
 """Whether a program's guards can tell two values of a float argument apart."""
 
-import torch
-
 from ..effects import written
-from ..graph import Aten, Block, Guard, Kind, Value, guards, uses
+from ..facts import is_elementwise
+from ..graph import Block, Guard, Kind, Value, guards, uses
 from ..program import Program
 
 
@@ -23,7 +22,7 @@ def _reaches_guard(block: Block, reached: set[Value]) -> bool:
     """Adds to `reached` each number, and each tensor's shape, that may depend on one in it."""
     for node in block.nodes:
         sources = reached.intersection(uses(node))
-        if isinstance(node, Aten) and torch.Tag.pointwise in node.op.tags:
+        if is_elementwise(node):
             sources = {value for value in sources if value.kind is Kind.TENSOR}
         if not sources:
             continue

@@ -7,27 +7,29 @@ they can be applied to the inputs from the last to the first, and autograd then 
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
+from ..._torch_private import Overload, schema
 from ..effects import draws, written
-from ..graph import Aten, Block, Kind, Node, Prim, Value, uses, values_in, walk
+from ..facts import data_read_by, makes_zeros, name_of
+from ..graph import Aten, Block, Kind, Node, Prim, Value, used_in, uses, values_in, walk
 from ..program import Program
 from .aliases import Aliases
 
-# What may be asked of the gradient, which has the answers of the output.
-_SHAPE_ONLY = ("dim", "dtype", "device", "numel", "size", "sizes", "zeros_like", "ones_like", "new_zeros")
-_ZEROS = ("zeros", "zeros_like", "new_zeros")
+aten = torch.ops.aten
 
 
 @dataclass(eq=False)
 class Step:
-    """This class itself stands for the incoming gradient."""
+    """One linear operation on the gradient. An instance of this class itself stands for the incoming gradient."""
 
 
 @dataclass(eq=False)
 class Scale(Step):
-    """`aten.<name>(*args)`, where None stands for `source`. It scales or masks each element."""
+    """`op(*args)`, where None stands for `source`. It scales or masks each element."""
 
     source: Step
-    name: str
+    op: Overload
     args: tuple[Any, ...]
     # A mask that means this only if it has the shape of `source`.
     whole: Value | None = None
@@ -55,6 +57,8 @@ class Sum(Step):
 
 @dataclass(frozen=True)
 class LinearGraph:
+    """A backward as linear steps, and the code that computes their factors."""
+
     # The rest of backward.
     factors: Block
     # Each comes after its sources. The first is the incoming gradient.
@@ -66,23 +70,25 @@ class LinearGraph:
 
 
 def _scale(node: Aten | Prim, linear: Value, source: Step, zeros: set[Value]) -> Scale | None:
-    name, args = node.name.removesuffix("_"), tuple(None if arg is linear else arg for arg in node.args)
+    name, args = name_of(node), tuple(None if arg is linear else arg for arg in node.args)
 
     def is_zero(arg: Any) -> bool:
         return arg in zeros if isinstance(arg, Value) else arg == 0
 
     if name == "mask_fill" and args[0] is None and is_zero(args[2]):
-        return Scale(source, "masked_fill", args, whole=args[1])
+        return Scale(source, aten.masked_fill.Scalar, args, whole=args[1])
     scales = (name, len(args)) in (("mul", 2), ("neg", 1)) or ((name, len(args)) == ("div", 2) and args[0] is None)
     masks = name == "masked_fill" and args[0] is None and is_zero(args[2])
     chooses = name == "where" and len(args) == 3 and args[0] is not None and any(map(is_zero, args[1:]))
-    return Scale(source, name, args) if isinstance(node, Aten) and (scales or masks or chooses) else None
+    if not isinstance(node, Aten) or not (scales or masks or chooses):
+        return None
+    return Scale(source, getattr(getattr(aten, name), schema(node.op).overload or "default"), args)
 
 
 def _step(node: Node, linear: list[Value], steps: dict[Value, Step], zeros: set[Value]) -> Step | None:
     if not isinstance(node, Aten | Prim):
         return None
-    name, sources = node.name.removesuffix("_"), [steps[value] for value in linear]
+    name, sources = name_of(node), [steps[value] for value in linear]
     if len(linear) > 1:
         adds = name in ("add", "sub") and node.args == (*linear, 1) and len(linear) == 2
         return Add(sources[0], sources[1], name == "sub") if adds else None
@@ -99,25 +105,30 @@ def linear_graph(program: Program) -> LinearGraph | None:
     """None unless the Function has one differentiable output, and its gradient goes through such steps only."""
     backward, aliases = program.backward, Aliases(program.backward)
     grads = [grad for grad, flows in zip(program.grad_params, program.differentiable, strict=True) if flows]
-    if len(grads) != 1 or draws(backward):
+    # The gradients of the other outputs are zeros, for which no output can stand.
+    others = set(program.grad_params) - set(grads)
+    if len(grads) != 1 or draws(backward) or others.intersection(used_in(backward)):
         return None
     # An in-place operator changes which step a value stands for.
     current = {grads[0]: Step()}
     steps, zeros, rest, factors = [*current.values()], set[Value](), [], list[Value]()
     for node in backward.nodes:
-        linear, name = [value for value in uses(node) if value in current], getattr(node, "name", "")
-        if not linear or (linear == grads and name in _SHAPE_ONLY):
+        linear = [value for value in uses(node) if value in current]
+        # The output has the shape and type of its gradient, and can answer for it.
+        asks_only = linear == grads and not node.blocks and grads[0] not in (*data_read_by(node), *written(node))
+        if not linear or asks_only:
             # The steps are applied last, so their factors must stay as they were.
             if any(aliases.overlap(value, factors) for inner in walk(Block([], [node])) for value in written(inner)):
                 return None
             rest.append(node)
-            zeros.update(value for value in node.results if name in _ZEROS and not aliases.is_written(value))
+            zeros.update(value for value in node.results if makes_zeros(node) and not aliases.is_written(value))
             continue
         step = _step(node, linear, current, zeros)
         if step is None or written(node) not in ([], linear[:1]):
             return None
         current[(node.results or linear)[0]] = step
-        steps += [step] * (step not in steps)
+        if step not in steps:
+            steps.append(step)
         factors += step.tensors if isinstance(step, Scale) else []
     results = {index: result for index, result in enumerate(backward.results) if result is not None}
     if not results or any(result not in current for result in results.values()):

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..._torch_private import schema
 from ..effects import written
+from ..facts import asks_metadata, leaves_uninitialised, makes_zeros, name_of, shape_only_argument
 from ..graph import Aten, Block, Guard, If, Kind, Loop, Node, Prim, Value, values_in
 from ..program import Program
 from .aliases import Aliases
@@ -73,17 +74,7 @@ _MULTIPLICATIVE = _table(
         "addmv": "mat vec",
     }
 )
-_ZEROS = frozenset(("zeros", "zeros_like", "new_zeros", "zero", "empty", "empty_like", "new_empty"))
 _FILLS = frozenset(("full", "full_like", "new_full", "scalar_tensor"))
-# Only the shape or dtype of these is read.
-_SHAPE_ONLY = _table(
-    {
-        "ones_like new_ones full_like new_full rand_like randn_like copy fill": "self",
-        "expand_as reshape_as view_as type_as": "other",
-    }
-)
-METADATA = frozenset(("dim", "dtype", "device", "is_floating_point", "is_complex", "size", "sizes", "numel", "length"))
-METADATA |= {"is_contiguous"}
 _PASSED_ON = frozenset(("data", "get", "slice", "concat", "tensors"))
 
 
@@ -164,7 +155,7 @@ class _Analysis:
             return self.of(node.args if node.name == "concat" else node.args[0])
         if node.name == "mask_fill_" and not self.varies(node.args[1]):
             return self.checked(node, _join(self.of(node.args[0]), self.of(node.args[2])))
-        if node.name not in METADATA and self.varies(node.args):
+        if not asks_metadata(node) and self.varies(node.args):
             raise Nonlinear(node)
         return Degree.CONSTANT
 
@@ -174,13 +165,13 @@ class _Analysis:
         return degree
 
     def aten(self, node: Aten) -> Degree:
-        name, args = node.name.removesuffix("_"), node.named
-        if name in _ZEROS:
+        name, args = name_of(node), node.named
+        if makes_zeros(node) or leaves_uninitialised(node):
             return Degree.ZERO
         if name in _FILLS:
             return self.of(args.get("fill_value", args.get("s")))
-        for formal in _SHAPE_ONLY.get(name, ()):
-            del args[formal]
+        if unread := shape_only_argument(node):
+            del args[unread]
         terms = [formal for formal in _ADDITIVE.get(name, ()) if formal in args]
         factors = _MULTIPLICATIVE.get(name, [])
         if not self.varies(tuple(args.values())):

@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
-from ..._torch_private import Overload, schema
+from ..._torch_private import Overload
+from ..builder import Builder
 from ..effects import has_effect
 from ..errors import Anchor, Mirror, Protected, checks_values, divides_integers
-from ..graph import Aten, Block, Call, Depends, Guard, If, Kind, Node, Prim, Value, values_in, walk
-from ..primitives import PRIMITIVES
+from ..facts import data_read_by, is_elementwise
+from ..graph import Aten, Block, Call, Guard, If, Kind, Node, Prim, Value, values_in, walk
 
 aten = torch.ops.aten
 # An operator that raises for a matrix, and its twin that reports the same in `info`.
@@ -23,38 +24,27 @@ _REPORTING |= {"linalg_lu_factor": aten.linalg_lu_factor_ex.default}
 _ITERATIVE = ("linalg_svd", "svd", "linalg_eig", "linalg_pinv", "pinverse", "linalg_lstsq", "linalg_matrix_rank")
 
 
-class _Writer:
-    """Makes nodes that stand beside `subject`."""
+class _Writer(Builder):
+    """Makes the guards that stand beside the node `subject`."""
 
     def __init__(self, subject: Node) -> None:
-        self.subject, self.nodes = subject, list[Node]()
+        super().__init__(subject.location, subject.grad_mode, subject.region)
+        self.subject = subject
 
-    def _add(self, node: Node) -> Value:
-        node.grad_mode, node.region = self.subject.grad_mode, self.subject.region
-        self.nodes.append(node)
-        return node.results[-1] if node.results else Value(Kind.BOOL)
-
-    def aten(self, op: Overload, *args: Any, dtype: torch.dtype = torch.bool, shape: Any = None) -> Value:
-        """The last result of `op`."""
-        signature = schema(op)
-        args += tuple(self.named(formal.name, formal.default) for formal in signature.formals[len(args) :])
-        shape = args[0].shape if shape is None else shape
-        results = [Value(Kind.TENSOR, args[0].depends, "", args[0].dtype, args[0].shape) for _ in signature.returns]
-        results[-1].dtype, results[-1].shape = dtype, shape
-        return self._add(Aten(args, results, self.subject.location, op))
-
-    def named(self, name: str, default: Any = None) -> Any:
-        return self.subject.named.get(name, default) if isinstance(self.subject, Aten) else default
-
-    def prim(self, name: str, *args: Any) -> Value:
-        kind = PRIMITIVES[name].kind or args[0].kind
-        return self._add(Prim(args, [Value(kind, Depends.DATA)], self.subject.location, name))
+    def tensor(self, op: Overload, *args: Any, dtype: torch.dtype = torch.bool, shape: Any = None) -> Value:
+        """The last result of `op`, with hints for the kernels. Missing arguments are the subject's own, by name."""
+        own = self.subject.named if isinstance(self.subject, Aten) else {}
+        last = self.aten(op, *args, **{name: arg for name, arg in own.items() if name != "self"})
+        for result in self.nodes[-1].results:
+            result.depends, result.dtype, result.shape = args[0].depends, args[0].dtype, args[0].shape
+        last.dtype, last.shape = dtype, args[0].shape if shape is None else shape
+        return last
 
     def count(self, mask: Value) -> Value:
-        return self.prim("item_int", self.aten(aten.sum.default, mask, None, dtype=torch.int64, shape=()))
+        return self.prim("item_int", self.tensor(aten.sum.default, mask, None, dtype=torch.int64, shape=()))
 
     def guard(self, kind: type[Guard], holds: Value, message: str) -> None:
-        self._add(kind((holds,), [], self.subject.location, message, True))
+        self.add(kind((holds,), [], self.subject.location, message, True))
 
     def assume(self, holds: Value) -> None:
         assert isinstance(self.subject.location, Protected)
@@ -62,7 +52,7 @@ class _Writer:
 
     def anchor(self, kind: type[Guard], value: Value) -> None:
         if value.kind is Kind.TENSOR:
-            value = self.count(self.aten(aten.ne.Tensor, value, value))
+            value = self.count(self.tensor(aten.ne.Tensor, value, value))
         elif value.kind in (Kind.INTS, Kind.TENSORS):
             value = self.prim("length", value)
         elif value.kind is Kind.BOOL:
@@ -72,8 +62,8 @@ class _Writer:
 
     def outside(self, index: Value, length: Value, *, from_end: bool) -> list[Value]:
         return [
-            self.aten(aten.lt.Scalar, index, self.prim("neg", length) if from_end else 0),
-            self.aten(aten.ge.Scalar, index, length),
+            self.tensor(aten.lt.Scalar, index, self.prim("neg", length) if from_end else 0),
+            self.tensor(aten.ge.Scalar, index, length),
         ]
 
     def faults(self, node: Aten) -> list[Value]:
@@ -84,12 +74,12 @@ class _Writer:
                 # On floats, so that an exported graph checks it with this message.
                 rows, columns = (self.prim("float", self.prim("size", first, dim)) for dim in (-2, -1))
                 self.assume(self.prim("eq", rows, columns))
-            info = self.aten(_REPORTING[name], first, dtype=torch.int32, shape=node.args[0].shape[:-2])
-            return [self.aten(aten.ne.Scalar, info, 0)]
+            info = self.tensor(_REPORTING[name], first, dtype=torch.int32, shape=node.args[0].shape[:-2])
+            return [self.tensor(aten.ne.Scalar, info, 0)]
         if name.startswith(_ITERATIVE):
-            return [self.aten(aten.logical_not.default, self.aten(aten.isfinite.default, first))]
+            return [self.tensor(aten.logical_not.default, self.tensor(aten.isfinite.default, first))]
         if divides_integers(node) and node.args[1].kind is Kind.TENSOR:
-            return [self.aten(aten.eq.Scalar, node.args[1], 0)]
+            return [self.tensor(aten.eq.Scalar, node.args[1], 0)]
         if name in ("index", "index_put") and all(index.dtype is not torch.bool for index in values_in(node.args[1])):
             pairs = [(index, self.prim("size", first, dim)) for dim, index in enumerate(node.args[1]) if index]
             return [mask for index, length in pairs for mask in self.outside(index, length, from_end=True)]
@@ -117,14 +107,6 @@ def name_errors(block: Block) -> None:
     block.nodes[:] = nodes
 
 
-def _reads_data(node: Node) -> list[Value]:
-    """What `node` needs more of than its shape, which an exported graph knows without computing it."""
-    if isinstance(node, Prim) and PRIMITIVES[node.name].reads is not None and not node.name.startswith("item"):
-        return []
-    takes_shape = isinstance(node, Aten) and (node.name.endswith("_like") or node.name.startswith("new_"))
-    return list(values_in(node.args[1:] if takes_shape else node.args))
-
-
 def _wanted(node: Node, block: Block, live: set[Value]) -> set[Value]:
     """The results of a block of `node` that the `live` values need."""
     pairs = zip(node.results, block.results, strict=True)
@@ -137,7 +119,7 @@ class _Keeper:
         # The integers that come from the values of tensors.
         self.items: set[Value] = set()
         for node in walk(root):
-            if isinstance(node, Prim) and (node.name.startswith("item") or self.items.intersection(_reads_data(node))):
+            if isinstance(node, Prim) and (node.name.startswith("item") or self.items.intersection(data_read_by(node))):
                 self.items.update(value for value in node.results if value.kind not in (Kind.TENSOR, Kind.TENSORS))
         # What the user's code reads at all, if only on one side of a branch or for its shape.
         self.read = set(values_in(root.results))
@@ -158,7 +140,7 @@ class _Keeper:
             inner = [each for program in node.programs for each in walk(program.forward)]
             return any(isinstance(each, Aten) and checks_values(each) for each in inner)
         indexes = any(value.kind is Kind.INT and value in self.items for value in values_in(node.args))
-        is_lookup = isinstance(node, Aten) and torch.Tag.pointwise not in node.op.tags
+        is_lookup = isinstance(node, Aten) and not is_elementwise(node)
         return indexes and (is_lookup or getattr(node, "name", "") == "get")
 
     def block(self, block: Block, live: set[Value]) -> set[Value]:
@@ -183,7 +165,7 @@ class _Keeper:
             elif node.blocks:
                 live |= self.block(node.blocks[0], _wanted(node, node.blocks[0], live))
             if not isinstance(node, Mirror) and (has_effect(node) or live.intersection(node.results)):
-                live.update(_reads_data(node))
+                live.update(data_read_by(node))
         block.nodes[:] = nodes[::-1]
         return live
 

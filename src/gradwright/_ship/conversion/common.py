@@ -1,8 +1,6 @@
 """What the conversions to all formats share."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,24 +11,9 @@ from ..._capture.model import CapturedModel, capture_model
 from ..._capture.model_recording import Example
 from ..._findings.errors import Unsupported
 from ..._report.progress import report
-from ..shipment import Shipment, ShippedFunction, Verification
-from ..verify.oracle import Oracle, check_runs
+from ..shipment import ShippedFunction
+from ..verify.oracle import check_runs
 from .overwrites import overwrites_in
-
-
-@dataclass
-class Conversion:
-    # A script module, an exported program, or the bytes of an ONNX model.
-    result: Any
-    method: str
-    functions: tuple[ShippedFunction, ...]
-    assumptions: Sequence[str]
-    oracle: Oracle
-    verified: Verification
-    signature: str = ""
-
-    def shipment(self, path: Path) -> Shipment:
-        return Shipment(path, self.method, self.functions, tuple(self.assumptions), self.verified, self.signature)
 
 
 def capture(model: Any, examples: list[Example], backend: str = "auto") -> tuple[CapturedModel, list[torch.Tensor]]:

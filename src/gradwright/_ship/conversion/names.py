@@ -36,7 +36,7 @@ def keyword_name(model: Any) -> Finding | None:
     return _first(model, keyword.iskeyword, why, "Rename it.", persistent=False)
 
 
-def foreign_name(model: Any) -> Finding | None:
+def non_ascii_name(model: Any) -> Finding | None:
     why = "has letters outside ASCII, which TorchScript can't save in the name of an attribute"
     advice = "Rename it, or ship to .pt2, which keeps such names."
     return _first(model, lambda name: not name.isascii(), why, advice, persistent=False)

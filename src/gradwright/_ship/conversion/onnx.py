@@ -3,37 +3,30 @@
 import contextlib
 import functools
 import re
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
-
-import onnx
 
 from ..._capture.model_recording import Example
 from ..._findings import codes
-from ..._findings.errors import Mismatch, Unsupported, summary
-from ..._findings.finding import Location, method_at
-from ..._formats.atomic import staged_write
+from ..._findings.errors import Unsupported, summary
+from ..._findings.finding import Finding, Location, method_at
 from ..._formats.exported.explicit_state import unwrapped
+from ..._formats.exported.forward import Target
 from ..._formats.exported.interface import assumed_inputs
-from ..._formats.exported.program import Target, quietly
-from ..._formats.onnx import files, symbolic
+from ..._formats.exported.program import quietly
+from ..._formats.onnx import symbolic
 from ..._formats.onnx.graph import Lacking
 from ..._formats.onnx.marks import Marks
 from ..._formats.onnx.model import Model, build, export
 from ..._formats.onnx.operators import Random
-from ..._formats.trial_runner import onnx_loader
 from ..._ir.effects import is_random
 from ..._ir.graph import Aten, Block, Call, Node, walk
 from ..._objects.state import preserved
 from ..._report.progress import report
-from ..shipment import Verification
-from .common import Conversion
-from .exported import Source, first_that_works
+from .attempts import Attempts, Candidate
+from .exported import Source
 
-_CANNOT = "an ONNX file can't hold this: "
 _OTHER_FORMATS = "Write it with other operators, or ship to .pt2 or .pt."
 
 
@@ -62,78 +55,60 @@ def _line_of(source: Source, lack: Lacking) -> Location:
     return lack.inside.location if lack.inside else method_at(unwrapped(source.model)[0])
 
 
-def _refusal(source: Source, lack: Lacking) -> Unsupported:
+def _refusal(source: Source, lack: Lacking, besides: str = "") -> Unsupported:
     advice = "Pass the random numbers as an input, call eval() to switch dropout off, or ship to .pt2 or .pt."
-    message = f"{_CANNOT}{lack}"
+    message = f"an ONNX file can't hold this: {lack}{besides}"
     return Unsupported(
         codes.CONSTRUCT(message, _line_of(source, lack), help=advice if isinstance(lack, Random) else _OTHER_FORMATS)
     )
 
 
-def _verify(source: Source, model: Model) -> Verification:
-    with tempfile.TemporaryDirectory() as scratch:
-        path = Path(scratch, "model.onnx")
-        beside = files.weight_files(model, path)
-        with staged_write(path, files.save(model, None, *beside), {}, beside):
-            pass
-        try:
-            onnx.checker.check_model(path)
-            load = onnx_loader(str(path))
-        except Exception as error:
-            reason = str(error).replace(str(path), "the file").strip().partition("\n")[0]
-            message = f"stock ONNX Runtime can't load the converted model: {reason}"
-            where = method_at(unwrapped(source.model)[0])
-            advice = f"It has the most operators for float32. Otherwise: {_OTHER_FORMATS}"
-            raise Unsupported(codes.CONSTRUCT(message, where, help=advice)) from error
-        return source.oracle.verify_here(load)
+def _unstorable(source: Source, reason: str) -> Finding:
+    message = f"stock ONNX Runtime can't load the converted model: {reason}"
+    advice = f"It has the most operators for float32. Otherwise: {_OTHER_FORMATS}"
+    return codes.CONSTRUCT(message, method_at(unwrapped(source.model)[0]), help=advice)
 
 
-class _Attempt:
-    """One export, which may be translated several times: with and without each Function's own `symbolic`."""
+class _Export:
+    """One export, which may be translated several times: without and with each Function's own `symbolic`."""
 
     def __init__(self, source: Source, example: Example, general: bool) -> None:
         self.source, self.marks = source, Marks(source.trace, general)
-        report("Exporting")
         self.exported = export(source.model, source.trace, example, source.target, self.marks)
         self.inputs = assumed_inputs(self.exported.program)
 
-    def _translated(self, own_bodies: frozenset[Any]) -> tuple[Model, Verification]:
+    def _translated(self, own_bodies: frozenset[Any]) -> Model:
+        """Raises `Lacking`."""
         report("Translating to ONNX")
         try:
             with quietly(), preserved() if own_bodies else contextlib.nullcontext():
                 model = build(self.exported, self.marks.calls, own_bodies)
                 symbolic.check(model.served)
-        except Lacking as lack:
-            raise _refusal(self.source, lack) from lack
+        except Lacking:
+            raise
         except Exception as error:
-            raise _refusal(self.source, Lacking(f"its translation fails ({summary(error)})")) from error
-        report("Comparing with eager")
-        self.source.oracle.refusals = self.exported.notes.refusals
-        return model, _verify(self.source, model)
+            raise Lacking(f"its translation fails ({summary(error)})") from error
+        return model
 
-    def _with_best_bodies(self) -> tuple[Model, Verification]:
+    def _with_best_bodies(self) -> Model:
         """No trials can show that a `symbolic` equals forward, so it stands in only for one that ONNX can't hold."""
-        own: frozenset[Any] = frozenset()
-        refusals: list[Unsupported] = []
+        lacks: dict[Any, Lacking] = {}
         while True:
             try:
-                return self._translated(own)
-            except (Unsupported, Mismatch) as error:
-                lack = error.__cause__
-                function = lack.inside.function if isinstance(lack, Lacking) and lack.inside else None
-                if isinstance(error, Unsupported) and function not in own and hasattr(function, "symbolic"):
-                    own |= {function}
-                    refusals.append(error)
-                elif refusals and (function is None or function in own):
-                    first, reason = refusals[-1].findings[0], error.findings[0].message.removeprefix(_CANNOT)
-                    message = f"{first.message}, and the Function's `symbolic` can't stand in: {reason}"
-                    raise Unsupported(replace(first, message=message)) from error
+                return self._translated(frozenset(lacks))
+            except Lacking as lack:
+                function = lack.inside.function if lack.inside else None
+                if function not in lacks and hasattr(function, "symbolic"):
+                    lacks[function] = lack
+                elif lacks and (function is None or function in lacks):
+                    first = lacks.get(function) or list(lacks.values())[-1]
+                    besides = f", and the Function's `symbolic` can't stand in: {lack}"
+                    raise _refusal(self.source, first, besides) from lack
                 else:
-                    raise
+                    raise _refusal(self.source, lack) from lack
 
-    def conversion(self) -> Conversion:
-        model, verified = self._with_best_bodies()
-        exported = self.exported
+    def candidate(self) -> Candidate:
+        model, exported = self._with_best_bodies(), self.exported
         for call in self.marks.calls:
             notes = []
             if any(call is served.named for served in model.served):
@@ -150,23 +125,25 @@ class _Attempt:
             inputs=[value.name for value in model.proto.graph.input],
             outputs=[value.name for value in model.proto.graph.output],
         )
-        return self.source.conversion(model, exported, verified, {})
+        return self.source.candidate(model, exported, {}, functools.partial(_unstorable, self.source))
 
 
-def to_onnx(model: Any, examples: list[Example], backend: str, target: Target) -> Conversion:
-    """Every `backend` gives the same file: ONNX has no autograd, so stock operators carry any backward."""
-    source = Source(model, examples, 1, target)
+def to_onnx(model: Any, examples: list[Example], target: Target, attempts: Attempts) -> None:
+    """Tries the most general sizes first, and nodes that read their floats before those that have them fixed.
+
+    Every back end gives the same file: ONNX has no autograd, so stock operators carry any backward.
+    """
+    source = Source(model, examples, 1, target, is_flat=True)
     nodes = list(walk(source.trace.block))
     has_floats = any(node.region and node.region.parameters for node in nodes) or any(
         type(arg) is float for use in source.trace.uses.values() for arg in use.examples
     )
 
-    def convert(example: Example, general: bool) -> Conversion:
-        return _Attempt(source, example, general).conversion()
+    def candidate(example: Example, general: bool) -> Candidate:
+        return _Export(source, example, general).candidate()
 
-    def attempts() -> Iterator[Callable[[], Conversion]]:
-        for example in source.sized_examples():
-            for general in (True, False) if has_floats else (True,):
-                yield functools.partial(convert, example, general)
-
-    return first_that_works(attempts())
+    for example in source.sized_examples():
+        for general in (True, False) if has_floats else (True,):
+            way = "exported" if general else "exported, with fixed floats"
+            if attempts.succeeds(way, functools.partial(candidate, example, general)):
+                return

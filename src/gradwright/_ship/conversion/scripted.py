@@ -1,7 +1,7 @@
 """From a model to a script module."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 from ..._backends.choice import Lowered
@@ -10,75 +10,76 @@ from ..._capture.function import Captured
 from ..._capture.model import CapturedModel
 from ..._capture.model_recording import Example
 from ..._findings import codes
-from ..._findings.errors import GradwrightError, Mismatch, Unsupported, summary
+from ..._findings.errors import Unsupported, summary
 from ..._findings.finding import Finding, method_at
 from ..._formats.torchscript import convert
 from ..._formats.torchscript.source import Inexpressible
 from ..._objects.state import preserved
-from ..._report.progress import report
-from ..shipment import ShippedFunction
 from ..verify.oracle import Oracle
-from .common import Conversion, capture, lower_all, shipped_functions
-from .names import check_quotable, foreign_name, keyword_name
+from .attempts import Attempts, Candidate
+from .common import capture, lower_all, shipped_functions
+from .names import check_quotable, keyword_name, non_ascii_name
 
 MANY_CALLS = 20
+# The operator by which a portable Function's second derivative raises.
+_STOPPER = "hardsigmoid_backward"
+_Route = Callable[[Any, CapturedModel, dict[Captured, Lowered]], convert.Converted]
 
 
-def _lowerings(captured: CapturedModel, backend: str, order: int) -> Iterator[dict[Captured, Lowered]]:
-    order += any(trace.differentiates for trace in captured.traces)
-    first = lower_all(captured, backend, order)
-    yield first
-    # Native operators follow eager step by step, so they may match where the transposition did not.
-    if backend == "auto" and any(lowered.backend == "portable" for lowered in first.values()):
-        yield lower_all(captured, "native", order)
+def _inexpressible(model: Any, reason: str, *, by_torch: bool = True) -> Finding:
+    """`by_torch` says that PyTorch raised, perhaps over a name, and not we."""
+    about_a_name = (non_ascii_name(model) or keyword_name(model)) if by_torch else None
+    return about_a_name or codes.SIGNATURE(f"TorchScript can't express this model ({reason})", method_at(model))
 
 
-def _functions(lowered: dict[Captured, Lowered], converted: convert.Converted) -> tuple[ShippedFunction, ...]:
-    return shipped_functions(
-        (captured.function, low.backend, [*converted.argument_assumptions.get(captured.function, ()), *low.assumptions])
-        for captured, low in lowered.items()
-    )
-
-
-def to_script(model: Any, examples: list[Example], backend: str, order: int) -> Conversion:
+def to_script(model: Any, examples: list[Example], backend: str, order: int, attempts: Attempts) -> None:
+    """Tries the model's own source and then its recording, with portable Functions first."""
     check_quotable(model)
     captured, outside = capture(model, examples, backend)
-    oracle: Oracle | None = None
-    failure: GradwrightError | None = None
-    for lowered in _lowerings(captured, backend, order):
-        mismatched = False
-        for route in (convert.scripted, convert.traced)[: 1 if captured.findings else 2]:
-            report(f"Converting ({route.__name__})")
-            try:
-                # TorchScript evaluates a module's properties, and those may have effects.
-                with preserved(model):
-                    converted = route(model, captured, lowered)
-            except BuildFailed:
-                if failure is None:
-                    raise
-                raise failure from None
-            except Exception as error:
-                if route is convert.traced and not mismatched:
-                    failure = Unsupported(_inexpressible(model, error))
-                continue
-            report("Comparing with eager")
-            oracle = oracle or Oracle(model, captured.examples, order, outside, large=len(captured.uses) > MANY_CALLS)
-            try:
-                verified = oracle.verify_here(functools.partial(convert.load, convert.save(converted.module)))
-            except Mismatch as mismatch:
-                failure, mismatched = mismatch, True
-            else:
-                functions = _functions(lowered, converted)
-                return Conversion(
-                    converted.module, converted.method, functions, converted.assumptions, oracle, verified
-                )
-        if not mismatched:
-            break
-    raise Unsupported(*captured.findings) if captured.findings or failure is None else failure
+    # A model that differentiates in its own forward needs one more derivative of its Functions.
+    needed = order + 1 if any(trace.differentiates for trace in captured.traces) else order
 
+    @functools.cache
+    def oracle() -> Oracle:
+        return Oracle(model, captured.examples, order, outside, large=len(captured.uses) > MANY_CALLS)
 
-def _inexpressible(model: Any, error: Exception) -> Finding:
-    if not isinstance(error, Inexpressible) and (finding := foreign_name(model) or keyword_name(model)):
-        return finding
-    where = method_at(model)
-    return codes.SIGNATURE(f"TorchScript can't express this model ({summary(error)})", where)
+    def candidate(route: _Route, lowered: dict[Captured, Lowered]) -> Candidate:
+        try:
+            # TorchScript evaluates a module's properties, and those may have effects.
+            with preserved(model):
+                converted = route(model, captured, lowered)
+        except BuildFailed:
+            raise
+        except Exception as error:
+            by_torch = not isinstance(error, Inexpressible)
+            raise Unsupported(_inexpressible(model, summary(error), by_torch=by_torch)) from error
+        functions = shipped_functions(
+            (
+                each.function,
+                low.backend,
+                [*converted.argument_assumptions.get(each.function, ()), *low.assumptions(_STOPPER)],
+            )
+            for each, low in lowered.items()
+        )
+        explain = functools.partial(_inexpressible, model)
+        return Candidate(converted.module, converted.method, functions, converted.assumptions, oracle(), explain)
+
+    def succeeds(lowered: dict[Captured, Lowered], is_retry: bool = False) -> bool:
+        # A recording with findings has gaps, but TorchScript may still compile the source.
+        routes: list[_Route] = [convert.scripted] if captured.findings else [convert.scripted, convert.traced]
+        for route in routes:
+            way = f"{route.__name__}, native" if is_retry else route.__name__
+            if attempts.succeeds(way, functools.partial(candidate, route, lowered), needs_compiler=is_retry):
+                return True
+        return False
+
+    lowered = lower_all(captured, backend, needed)
+    if succeeds(lowered):
+        return
+    # Native operators follow eager step by step, so they may match where the transposition did not.
+    has_portable = any(low.backend == "portable" for low in lowered.values())
+    may_retry = backend == "auto" and has_portable and attempts.has_mismatch
+    if may_retry and succeeds(lower_all(captured, "native", needed), is_retry=True):
+        return
+    if captured.findings:
+        raise Unsupported(*captured.findings)

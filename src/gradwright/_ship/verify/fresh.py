@@ -14,20 +14,21 @@ import torch
 
 from ..._findings import codes
 from ..._findings.errors import Mismatch
-from ..._formats import trial_runner as probe
+from ..._formats import trial_runner
 from ..._formats.archive import read_archive, read_file
+from ..._formats.table import Unstorable
 
 
 def _start(path: Path, trials: Sequence[dict[str, Any]], folder: Path, errors: IO[bytes]) -> subprocess.Popen[bytes]:
     runs_python = path.suffix != ".onnx" and read_archive(read_file(path), path).python
     job = {
-        "trials": [probe.plain(data) for data in trials],
+        "trials": [trial_runner.plain(data) for data in trials],
         "threads": torch.get_num_threads(),
         "imports": [os.path.abspath(entry) for entry in sys.path] if runs_python else [],
     }
     torch.save(job, folder / "trials")
-    # Run by path, the probe would have its own folder on sys.path.
-    code = Path(probe.__file__).read_text("utf-8")
+    # Run by path, the runner would have its own folder on sys.path.
+    code = Path(trial_runner.__file__).read_text("utf-8")
     # The child may have to find torch where we did.
     home = str(Path(torch.__file__).parent.parent)
     return subprocess.Popen(
@@ -60,12 +61,14 @@ def fresh_process(
             too_slow.set()
             child.kill()
 
-        def failure() -> Mismatch:
+        def failure() -> Mismatch | Unstorable:
             status = child.wait()
             if too_slow.is_set():
                 return Mismatch(codes.MISMATCH(f"a fresh process didn't finish the trials in {seconds:.0f} s"))
             errors.seek(0)
             lines = errors.read().decode(errors="replace").strip().splitlines() or [f"it ended with status {status}"]
+            if status == trial_runner.UNLOADABLE:
+                return Unstorable(codes.FILE(f"loading it fails ({lines[-1]})"))
             message = f"a fresh process can't run the file: {lines[-1]}"
             return Mismatch(codes.MISMATCH(message, help="Check its environment."))
 
@@ -73,9 +76,9 @@ def fresh_process(
             assert child.stdin is not None and child.stdout is not None
             # Any other line is something that the model has printed.
             for line in child.stdout:
-                if line.endswith(probe.TRIAL_DONE):
+                if line.endswith(trial_runner.TRIAL_DONE):
                     return
-                if line.endswith(probe.CALL_DONE):
+                if line.endswith(trial_runner.CALL_DONE):
                     seen = torch.load(Path(scratch, "call"), weights_only=True)
                     with contextlib.suppress(BrokenPipeError):
                         child.stdin.write(b"\n")

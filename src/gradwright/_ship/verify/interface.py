@@ -15,28 +15,30 @@ from .trials import Trial
 
 @dataclass(frozen=True)
 class Interface:
+    """How an exported file is called."""
+
     # The module whose `state_dict` the file has.
     owner: Any
     vjp: bool
     # It takes and returns flat tensors, and overwrites nothing.
-    foreign: bool
+    is_flat: bool
 
     def serves(self, trial: Trial) -> bool:
         """A file without autograd computes the same in any grad mode, and for any `requires_grad` flags."""
-        return not (self.vjp or self.foreign) or (trial.grad == "on" and "gradient" not in trial.label)
+        return not (self.vjp or self.is_flat) or (trial.grad == "on" and not trial.has_other_flags)
 
     def adapt(self, model: Any, trial: Trial) -> tuple["_Eager", Trial]:
         """What computes the file's results, and `trial` with the file's arguments."""
         eager, example = _Eager(self, model, trial.example), trial.example
         args, kwargs = plain((example.args, example.kwargs))
-        if not (self.vjp or self.foreign):
+        if not (self.vjp or self.is_flat):
             return eager, replace(trial, example=Example(args, kwargs))
         generator, outputs = torch.Generator().manual_seed(1), []
         # If the model fails here, it does so again in the trial.
         with contextlib.suppress(Exception), preserved(model):
             outputs = _floats(eager.forward(leaves((args, kwargs)))[0]) if self.vjp else []
         args = (*args, *(torch.randn(output.shape, generator=generator).to(output) for output in outputs))
-        if self.foreign:
+        if self.is_flat:
             args, kwargs = tuple(tensors_in((args, kwargs))), {}
         return eager, replace(trial, example=Example(args, kwargs), grad="no_grad")
 
@@ -74,7 +76,7 @@ class _Eager:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         interface, example = self._interface, self._example
-        if not (interface.vjp or interface.foreign):
+        if not (interface.vjp or interface.is_flat):
             args, kwargs = self._arguments([args, kwargs])
             return self._model(*args, **kwargs)
         tensors, first = tensors_in((args, kwargs)), len(tensors_in(example.args))
@@ -89,7 +91,7 @@ class _Eager:
             if terms and sources:
                 grads = torch.autograd.grad(terms, sources, retain_graph=True, materialize_grads=True)
             output = (*as_outputs(output), *grads)
-        if interface.foreign:
+        if interface.is_flat:
             numbers = {bool: torch.bool, int: torch.int64, float: torch.float64}
             flat = [torch.tensor(x, dtype=numbers[type(x)]) if type(x) in numbers else x for x in leaves(output)]
             return tuple(tensor.cpu() for tensor in tensors_in(flat))

@@ -3,6 +3,7 @@
 import contextlib
 import re
 import time
+import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,8 @@ from ..._capture.model_recording import Example
 from ..._findings import codes
 from ..._findings.errors import GradwrightError, Mismatch, Unsupported, summary
 from ..._findings.finding import Finding, blame, method_at
-from ..._formats import trial_runner as probe
+from ..._formats import trial_runner
+from ..._formats.table import Format, Unstorable
 from ..._ir.graph import GUARD_PREFIX
 from ..._objects.compare import difference
 from ..._objects.deadline import MIN_PATIENCE, SLOWDOWN, TooSlow, deadline
@@ -40,9 +42,13 @@ _STOCK_GUARDS = re.compile(
 _TRIPWIRE = "linalg_eigh_backward: The eigenvectors in the complex case"
 
 
+class _OtherValues(Mismatch):
+    """A tensor has the right shape and dtype, and other values. Rounding could be the cause."""
+
+
 def check_runs(model: Any, example: Example, outside: list[torch.Tensor]) -> None:
     """Raises if the model itself fails on `example`."""
-    args, kwargs = probe.copies((example.args, example.kwargs))
+    args, kwargs = trial_runner.copies((example.args, example.kwargs))
     try:
         with preserved(model, outside):
             example.callee(model)(*args, **kwargs)
@@ -52,7 +58,9 @@ def check_runs(model: Any, example: Example, outside: list[torch.Tensor]) -> Non
 
 
 class Oracle:
-    """`outside` are the tensors that the model reads from elsewhere, and might change.
+    """Eager PyTorch's answers to every trial, against which converted models are judged.
+
+    `outside` are the tensors that the model reads from elsewhere, and might change.
 
     `interface` says how an exported file is called. Without one, the file is called as the model is.
     TorchScript's optimiser would take most of the time on a `large` model, so there it runs on the examples only.
@@ -77,9 +85,9 @@ class Oracle:
         # By the message of a guard: what to tell the user if an example itself breaks it.
         self.refusals: dict[str, Finding] = {}
         start, patience, room = time.monotonic(), MIN_PATIENCE, ROOM
-        paths = [] if interface and interface.foreign else list(members)
+        paths = [] if interface and interface.is_flat else list(members)
         # Another engine's tanh reaches 1 at other values than ATen's, and large ones would tie differently.
-        scale = 4 if interface and interface.foreign else 16
+        scale = 4 if interface and interface.is_flat else 16
         for trial in trials_for(examples, isinstance(model, torch.nn.Module) and not interface, self.exported, scale):
             if interface and not interface.serves(trial):
                 continue
@@ -103,27 +111,30 @@ class Oracle:
                 self.order = min(self.order, answer.order)
         self.seconds = time.monotonic() - start
 
-    def _mismatch(self, trial: Trial, problem: str) -> Mismatch:
+    def _mismatch(self, trial: Trial, problem: str, kind: type[Mismatch] = Mismatch) -> Mismatch:
         message = f"the converted model differs from eager ({trial.label}): {problem}"
-        several = self.exported and trial.required and not trial.label.startswith("the example")
+        several = self.exported and trial.required and trial.is_of_further_example
         advice = "An exported file holds the recording of the first example. Ship a file for each, or to .pt."
-        return Mismatch(codes.MISMATCH(message, self.where, help=advice * several))
+        return kind(codes.MISMATCH(message, self.where, help=advice if several else ""))
 
-    def _raises(self, trial: Trial, expected: _Calls, actual: _Calls) -> str | None:
+    def _compare(self, answer: Answer, actual: _Calls) -> str | None:
         """The guard that stopped the trial, if one did. Raises `Mismatch` on any other difference."""
-        for number, (wanted, got) in enumerate(zip(expected, actual, strict=False), 1):
-            shared = [key for key in wanted if key in got and key != "error"]
-            if problem := difference({key: got[key] for key in shared}, {key: wanted[key] for key in shared}):
-                raise self._mismatch(trial, problem + (f", in call {number}" if number > 1 else ""))
-            if trial.required and number == 1 and "gradients" in got and "gradients" not in wanted:
-                raise self._mismatch(trial, f"it gives gradients, where eager's backward raises {wanted['error']}")
-            if "error" in got and "error" not in wanted:
-                guard = self._guard_in(got["error"])
-                if guard in self.refusals and trial.required:
-                    raise Unsupported(self.refusals[guard])
-                if guard is None or (trial.required and number == 1):
-                    raise self._mismatch(trial, f"it raises {got['error']}")
-                return guard
+        trial = answer.trial
+        with contextlib.closing(answer.calls()) as expected:
+            for number, (wanted, got) in enumerate(zip(expected, actual, strict=False), 1):
+                shared = [key for key in wanted if key in got and key != "error"]
+                if problem := difference({key: got[key] for key in shared}, {key: wanted[key] for key in shared}):
+                    text = f"{problem}, in call {number}" if number > 1 else str(problem)
+                    raise self._mismatch(trial, text, _OtherValues if problem.in_values else Mismatch)
+                if trial.required and number == 1 and "gradients" in got and "gradients" not in wanted:
+                    raise self._mismatch(trial, f"it gives gradients, where eager's backward raises {wanted['error']}")
+                if "error" in got and "error" not in wanted:
+                    guard = self._guard_in(got["error"])
+                    if guard in self.refusals and trial.required:
+                        raise Unsupported(self.refusals[guard])
+                    if guard is None or (trial.required and number == 1):
+                        raise self._mismatch(trial, f"it raises {got['error']}")
+                    return guard
         return None
 
     def _guard_in(self, error: str) -> str | None:
@@ -150,7 +161,8 @@ class Oracle:
             return False
         args, kwargs = tree_map(jittered, (answer.data["args"], answer.data["kwargs"]))
         again = list(answer.run({**answer.data, "args": args, "kwargs": kwargs}))
-        return difference(again, list(answer.calls())) is not None
+        before = list(answer.calls())
+        return len(again) != len(before) or any(map(difference, again, before))
 
     def _label(self, answer: Answer) -> str:
         """The trial, and what was not compared in it."""
@@ -164,12 +176,11 @@ class Oracle:
         for answer in self.answers:
             actual = iter(calls_for(answer))
             try:
-                with contextlib.closing(answer.calls()) as expected:
-                    guard = self._raises(answer.trial, expected, actual)
+                guard = self._compare(answer, actual)
             except Mismatch as mismatch:
-                if not (self.exported and "elements differ" in str(mismatch) and self._is_unsteady(answer)):
+                if not (self.exported and isinstance(mismatch, _OtherValues) and self._is_unsteady(answer)):
                     self.differed_at_one |= answer.trial.has_size_one
-                    raise
+                    raise Mismatch(*mismatch.findings) from None
             else:
                 if guard is None:
                     matched.append(self._label(answer))
@@ -183,7 +194,17 @@ class Oracle:
     def verify_here(self, load: Callable[[], Any]) -> Verification:
         """Try the model in this process."""
         with preserved():
-            return self._verdict(lambda answer: probe.observe_file(load, answer.data))
+            return self._verdict(lambda answer: trial_runner.observe_file(load, answer.data))
+
+    def verify_saved(self, kind: Format, source: str | bytes) -> Verification:
+        """Try a saved model in this process. `source` is its path or its bytes."""
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            try:
+                load = trial_runner.loader(kind.suffix, source)
+            except Exception as error:
+                raise Unstorable(codes.FILE(f"loading it fails ({trial_runner.why_unloadable(error)})")) from error
+            return self.verify_here(load)
 
     def verify_fresh(self, path: Path) -> Verification:
         """Try the file in a new process."""

@@ -14,6 +14,8 @@ MAX_SIZES = 4
 
 @dataclass(frozen=True)
 class Trial:
+    """A few calls of a model with the same arguments, in one mode."""
+
     label: str
     example: Example
     # A guard may refuse any trial but these.
@@ -23,6 +25,9 @@ class Trial:
     # Two calls show state. TorchScript optimises a graph only after it has run it twice.
     calls: int = 2
     has_size_one: bool = False
+    # Whether other inputs need a gradient than in the example.
+    has_other_flags: bool = False
+    is_of_further_example: bool = False
 
     def as_data(self, order: int, members: list[tuple[str, ...]]) -> dict[str, Any]:
         inputs = (self.example.args, self.example.kwargs)
@@ -84,10 +89,12 @@ def _variations(example: Example, has_modes: bool, exported: bool, scale: int) -
         yield Trial("perturbed values", _changed(example, perturbed(1, 0.1)))
         yield Trial(f"values {scale} times as large", _changed(example, perturbed(scale, 0)))
     if any(tensor.is_floating_point() and not tensor.requires_grad for tensor in tensors):
-        yield Trial("gradients for every input", _changed(example, torch.clone, all_need_grad=True))
+        yield Trial(
+            "gradients for every input", _changed(example, torch.clone, all_need_grad=True), has_other_flags=True
+        )
     if exported and sum(tensor.requires_grad for tensor in tensors) > 1:
         for number, tensor in enumerate([tensor for tensor in tensors if tensor.requires_grad][:MAX_SIZES], 1):
-            yield Trial(f"no gradient for input {number}", _frozen(example, tensor), calls=1)
+            yield Trial(f"no gradient for input {number}", _frozen(example, tensor), calls=1, has_other_flags=True)
     shapes = set()
     sizes = [size for size in dict.fromkeys(size for tensor in tensors for size in tensor.shape) if size][:MAX_SIZES]
     changes = [(size, True, False) for size in sizes[:1]] + [(size, False, False) for size in sizes]
@@ -105,6 +112,7 @@ def trials_for(examples: list[Example], has_modes: bool, exported: bool = False,
     for number, example in enumerate(examples, 1):
         prefix = f"{example.method}, example {number}: " if len(examples) > 1 else ""
         found += [
-            replace(trial, label=prefix + trial.label) for trial in _variations(example, has_modes, exported, scale)
+            replace(trial, label=prefix + trial.label, is_of_further_example=number > 1)
+            for trial in _variations(example, has_modes, exported, scale)
         ]
     return found

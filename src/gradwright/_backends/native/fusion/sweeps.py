@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ...._ir.effects import has_effect, written
+from ...._ir.facts import asks_shape_or_type
 from ...._ir.graph import Aten, Block, Guard, Kind, Loop, Node, Prim, Value, uses, walk
 from ...._ir.passes.aliases import Aliases
 from .elementwise import Step, as_step
@@ -17,7 +18,6 @@ from .elementwise import Step, as_step
 # A primitive that takes an index for each slice, and then the trip's numbers.
 NOTE_TRIP = "note_trip"
 _HOLDERS = (Kind.TENSOR, Kind.TENSORS)
-_FACTS = ("dim", "dtype", "numel", "size", "sizes")
 
 
 @dataclass(frozen=True)
@@ -139,7 +139,7 @@ class _Reader:
         else:
             _require(isinstance(node, Prim | Guard) and self.hidden.isdisjoint(uses(node)))
             on_numbers = all(value.kind not in _HOLDERS for value in (*uses(node), *node.results))
-            _require(on_numbers or (isinstance(node, Prim) and node.name in _FACTS))
+            _require(on_numbers or asks_shape_or_type(node))
             if isinstance(node, Prim) and node.name == "dtype":
                 self.dtypes[node.results[0]] = node.args[0]
             self.sweep.counting.append(node)

@@ -44,6 +44,7 @@ _PRIMITIVES |= {
 _LISTS = {"int": "ints", "SymInt": "ints", "float": "floats", "bool": "bools", "Tensor": "tensors"}
 _LISTS |= {"Optional[Tensor]": "optional_tensors", "number": "scalars"}
 _LIST_PRIMITIVES = {"ints": "int", "from_ints": "int", "tensors": "Tensor", "from_floats": "float"}
+_LIST_PRIMITIVES["transposed"] = "Tensor"
 _GRADIENTS = ["Tensor", "Tensor", "Optional[Tensor]", "", ""]
 
 

@@ -11,10 +11,11 @@ postponed: the runtime makes them once nobody else holds it, or else in backward
 import enum
 import math
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 
+from ...._ir.builder import Builder
+from ...._ir.facts import asks_shape_or_type, name_of, runs_autograd
 from ...._ir.graph import Block, Kind, Node, Prim, Value, used_in, uses, walk
 from ...._ir.passes.aliases import Aliases, overwritten_inputs
 from ...._ir.passes.dead_code import prune
@@ -22,7 +23,6 @@ from ...._ir.program import Program
 from ..fusion.elementwise import Step, as_step
 
 MAX_MASKS = 2
-_FACTS = ("dim", "dtype", "device", "numel", "size", "sizes")
 
 
 class Keep(enum.Enum):
@@ -69,33 +69,9 @@ class _Residual:
     keep: Keep = Keep.whole
 
 
-def _copied(nodes: list[Node], renamed: dict[Value, Value]) -> list[Node]:
-    """`nodes` over the values in `renamed`, which gains their results."""
-
-    def mapped(arg: Any) -> Any:
-        return tuple(map(mapped, arg)) if isinstance(arg, tuple) else renamed[arg] if isinstance(arg, Value) else arg
-
-    copies = []
-    for node in nodes:
-        args = mapped(node.args)
-        renamed.update((value, replace(value)) for value in node.results)
-        copies.append(
-            replace(node, args=args, results=[renamed[value] for value in node.results], grad_mode=None, region=None)
-        )
-    return copies
-
-
 def _is_about_numbers(node: Node) -> bool:
     """Whether it is arithmetic that gives the same at any time, and never raises."""
     return isinstance(node, Prim) and node.name in ("add", "sub", "neg", "abs", "float", "min", "max")
-
-
-def _is_fact(node: Node) -> bool:
-    return isinstance(node, Prim) and node.name in _FACTS
-
-
-def _uses_autograd(node: Node) -> bool:
-    return bool(node.grad_mode) or getattr(node, "name", "") in ("gradients", "requires_grad_", "requires_grad")
 
 
 def _is_pure(step: Step | None, aliases: Aliases) -> bool:
@@ -141,7 +117,7 @@ class _Rewriter:
             is_step = _is_pure(as_step(node), self.in_backward) and not any(
                 value.dtype is torch.bool for value in uses(node) if node.results[0].dtype is not torch.bool
             )
-            if is_step or _is_fact(node) or _is_about_numbers(node):
+            if is_step or asks_shape_or_type(node) or _is_about_numbers(node):
                 early.append(node)
                 known.update(node.results)
                 derived.update(node.results if derived.intersection(uses(node)) else ())
@@ -150,13 +126,14 @@ class _Rewriter:
         masks = [value for value in read if value.kind is Kind.TENSOR]
         if not 0 < len(masks) <= MAX_MASKS or any(mask.dtype is not torch.bool for mask in masks):
             return
-        nodes = _copied(_needed_for(early, list(read)), renamed)
+        copies = Builder(self.program.location)
+        copies.copy(_needed_for(early, list(read)), renamed)
         if is_input:
             numbers = [r.value for r in self.residuals if r.value.kind is Kind.FLOAT]
-            block = Block([residual.value, *dict.fromkeys(numbers)], nodes, [renamed[value] for value in read])
+            block = Block([residual.value, *dict.fromkeys(numbers)], copies.nodes, [renamed[value] for value in read])
             self.postponed = Postponed(self.program.inputs.index(residual.value), block, list(read))
         else:
-            self.forward += nodes
+            self.forward += copies.nodes
             self.residuals += [_Residual(renamed[v], v, residual.saved and v in masks) for v in read]
         self.backward = rest
         self.residuals.remove(residual)
@@ -187,7 +164,8 @@ def lean(program: Program) -> Lean | None:
         return None
     rewriter = _Rewriter(program)
     # Such a Function may look at the graph of a tensor, or change one that was saved.
-    asks = any(_uses_autograd(node) for block in (program.forward, program.backward) for node in walk(block))
+    nodes = (*walk(program.forward), *walk(program.backward))
+    asks = any(runs_autograd(node) or name_of(node) == "requires_grad" for node in nodes)
     if overwritten_inputs(program) or asks or any(map(rewriter.in_backward.is_written, program.residual_params)):
         return None
     # Only one input is postponed, so the largest comes first.

@@ -115,6 +115,7 @@ Value from_floats(const Value& list);
 Value from_ints(const Value& list);
 void mask_fill_(const Value& tensor, const Value& mask, const Value& number);
 Value gradients(const Value& outputs, const Value& inputs, const Value& seeds, bool retain_graph, bool create_graph);
+Value transposed(const Value& inputs, const Value& grads, const Value& dummies);
 
 // Fused loops.
 

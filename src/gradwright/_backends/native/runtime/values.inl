@@ -201,4 +201,18 @@ Value gradients(const Value& outputs, const Value& inputs, const Value& seeds, b
                                     create_graph));
 }
 
+// For each dummy gradient, a tensor that passes its gradient to `inputs` as a backward passed the dummy to `grads`.
+Value transposed(const Value& inputs, const Value& grads, const Value& dummies) {
+  std::vector<Tensor> sources = boxed(inputs).toTensorVector(), found = boxed(grads).toTensorVector();
+  std::vector<Tensor> leaves = boxed(dummies).toTensorVector(), ends = leaves, seeds;
+  // Each dummy is among the ends too, in case backward ignores it.
+  for (const Tensor& leaf : leaves) seeds.push_back(at::zeros_like(leaf));
+  for (size_t i = 0; i < sources.size(); ++i) {
+    if (!found[i].defined() || !found[i].requires_grad()) continue;
+    ends.push_back(found[i]);
+    seeds.push_back(sources[i].type_as(found[i]).expand_as(found[i]));
+  }
+  return wrap(torch::autograd::grad(ends, leaves, seeds, /*retain_graph=*/true, /*create_graph=*/true));
+}
+
 }  // namespace gw::inline abi3

@@ -93,11 +93,15 @@ class Site:
 
 @dataclass
 class Applied:
+    """What a format has put into the graph for one call."""
+
     outputs: Sequence[torch.Tensor]
     # The new values of the inputs that are overwritten.
     changed: Sequence[torch.Tensor]
     # None if they were not computed.
     residuals: Sequence[Any] | None = None
+    # The inputs for which the graph raises already if they have a tangent of forward mode.
+    stops_tangents: frozenset[int] = frozenset()
 
 
 # If the graph is differentiable, the outputs that this gives must have the Function's gradient.
@@ -169,8 +173,8 @@ def _call(style: Style, tracer: Tracer, node: Call, args: list[Any]) -> list[Ref
     cells = [part for part in parts_of(args) if not isinstance(part, torch.Tensor | torch.SymInt | torch.SymBool)]
     if any(cells.count(ref.place.cell) > 1 for index in site.overwritten for ref in leaves(args[index])):
         raise untraceable(f"{program.name} overwrites a tensor that it gets twice", node.location)
-    tracer.refuse_tangents([args[index] for index in sorted(program.tracked)])
     applied = style(site)
+    tracer.refuse_tangents([args[index] for index in sorted(program.tracked - applied.stops_tangents)])
     if tracer.differentiable:
         applied.outputs = follow_flags(site, args, applied.outputs)
     outputs = applied.outputs

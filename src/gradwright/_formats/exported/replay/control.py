@@ -23,6 +23,7 @@ import torch
 from ...._findings.errors import GradwrightError
 from ...._findings.finding import Location
 from ...._ir.effects import is_random, written
+from ...._ir.facts import is_elementwise
 from ...._ir.graph import Aten, Block, Call, Depends, If, Kind, Loop, Node, Prim, Value, free_values, values_in, walk
 from ...._ir.passes.aliases import Aliases
 from ...._objects.trees import leaves
@@ -183,7 +184,7 @@ def _is_partial(node: Aten) -> bool:
     if node.name in ("index", "index_put", "index_put_"):
         return any(index.dtype is not torch.bool for index in values_in(node.args[1]))
     moves = any(value.kind is Kind.INT and value.depends is Depends.DATA for value in values_in(node.args))
-    return node.name.startswith(_PARTIAL) or (moves and torch.Tag.pointwise not in node.op.tags)
+    return node.name.startswith(_PARTIAL) or (moves and not is_elementwise(node))
 
 
 def _may_run_anyway(block: Block) -> bool:

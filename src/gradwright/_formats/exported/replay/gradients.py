@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ...._ir.graph import GUARD_PREFIX
-from ...._ir.passes.linear_terms import none_of
+from ...._ir.linear_terms import none_of
 from ...._torch_private.tracing import assert_true, reduce_segments
 
 
@@ -17,7 +17,8 @@ def without_gradient(tensor: torch.Tensor) -> torch.Tensor:
 
 def once_differentiable_zero(tensor: torch.Tensor) -> torch.Tensor:
     """A zero that depends on `tensor`, and has neither a second derivative nor one in forward mode."""
-    nothing = none_of(tensor).float().reshape(0)
+    nothing = none_of(tensor).reshape(0)
+    nothing = nothing if nothing.dtype is torch.float32 else nothing.float()
     return reduce_segments(nothing, "sum", offsets=nothing.new_zeros(2, dtype=torch.int64), unsafe=True).sum()
 
 

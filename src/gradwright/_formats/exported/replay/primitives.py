@@ -10,6 +10,7 @@ import torch
 
 from ...._ir.graph import Kind, Prim, values_in
 from ...._ir.primitives import PRIMITIVES
+from ...._torch_private.tracing import is_certain
 from . import operators, questions
 from .attempts import untraceable
 from .flow import NEVER, OWN_LEAF
@@ -53,10 +54,25 @@ def run_primitive(tracer: Tracer, node: Prim, args: list[Any]) -> Any:
         return _mask_fill(tracer, node, *args)
     if name in ("gradients", "backward", "has_grad", "grad_of"):
         return _autograd(tracer, node, args)
+    if name in ("expanded", "reduced", "transposed", "last_scattered", "last_put"):
+        return _transposing(tracer, name, args)
     if name == "autocast_enabled":
         return False
     is_fact = PRIMITIVES[name].reads is not None and args[0] is not None
     return PRIMITIVES[name].run(*([tracer.memory.at(args[0].place), *args[1:]] if is_fact else args))
+
+
+def _transposing(tracer: Tracer, name: str, args: list[Any]) -> Any:
+    """One of the primitives of a transposed backward, whose results are never overwritten."""
+    given = tracer.tensors(args)
+    if name in ("expanded", "reduced"):
+        have, want = given[0].shape, given[1]
+        if len(have) == len(want) and all(is_certain(a == b) for a, b in zip(have, want, strict=True)):
+            return args[0]
+    if name == "transposed":
+        pairs = [(tensor, grad) for tensor, grad in zip(*given[:2], strict=True) if grad is not None]
+        given[:2] = [tensor for tensor, _ in pairs], [grad for _, grad in pairs]
+    return tracer.refs(PRIMITIVES[name].run(*given), tracer.flow(args))
 
 
 def _mask_fill(tracer: Tracer, node: Prim, ref: Ref, chosen: Ref, number: Any) -> None:

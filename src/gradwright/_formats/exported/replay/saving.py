@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ...._ir.graph import Aten, Node
-from ...._ir.passes.linear_terms import none_of
+from ...._ir.linear_terms import none_of
 from ...._objects.trees import leaves, tensors_in, tree_map
 from ...._torch_private import tracing as private
 from . import operators, questions

@@ -11,7 +11,7 @@ import torch
 
 from ...._ir.effects import written
 from ...._ir.graph import Aten, Node
-from ...._ir.passes.linear_terms import none_of
+from ...._ir.linear_terms import none_of
 from ...._objects.trees import leaves, tree_map
 from ...._torch_private import Overload, overloads, schema
 from ...._torch_private.tracing import example_of, is_certain, shares_memory
@@ -48,7 +48,6 @@ def run_operator(tracer: Tracer, node: Aten, args: list[Any]) -> Sequence[Any]:
         tracer.tensors(operands, cut=cut),
         NEVER if cut else tracer.flow(args[0] if node.name.endswith("_as") else args),
     )
-    tracer.adjust(node, given)
     if any(formal.written for formal in formals):
         results = _overwrite(tracer, node, args, [*given], flow)
     elif written(node):

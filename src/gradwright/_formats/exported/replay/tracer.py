@@ -49,8 +49,6 @@ class Tracer:
     taken: Held | None = None
     # Whether this is a backward that is being transposed, which can't give None in some calls only.
     transposes: bool = False
-    # A chance to change the arguments of an operator.
-    adjust: Callable[[Aten, list[Any]], None] = lambda node, args: None
     memory: Memory = field(default_factory=Memory)
     values: dict[Value, Any] = field(default_factory=dict)
     # The outermost block.
