@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from .. import _torch_private as private
 from .._objects.state import neutral_context, preserved
 from .._objects.trees import tensors_in
+from .._torch_private.apply import intercept_apply, stock_apply
+from .._torch_private.modes import pack_hook
 from .function import Captured
 from .function_recording import Request
 from .signature import can_require_grad, example_copy, fill
@@ -30,8 +31,8 @@ def answers_absent_gradient(request: Request, captured: Captured) -> bool:
     """Whether the Function has a gradient in a case where its recording has none."""
     if all(program.materialize_grads or sum(program.differentiable) != 1 for program in captured.programs):
         return False
-    hooked = private.pack_hook() is not None
-    with neutral_context(own_hooks=hooked), private.intercept_apply(None), preserved(captured.lifted):
+    hooked = pack_hook() is not None
+    with neutral_context(own_hooks=hooked), intercept_apply(None), preserved(captured.lifted):
         values, sources = list(request.examples), []
         for index, value in enumerate(values):
             if isinstance(value, torch.Tensor):
@@ -40,8 +41,8 @@ def answers_absent_gradient(request: Request, captured: Captured) -> bool:
                 if leaf.requires_grad:
                     sources.append(leaf)
         try:
-            outputs = tensors_in(private.stock_apply(request.function)(*fill(request.template, values)))
-            ends = [private.stock_apply(_NoGradient)(output) for output in outputs if output.requires_grad]
+            outputs = tensors_in(stock_apply(request.function)(*fill(request.template, values)))
+            ends = [stock_apply(_NoGradient)(output) for output in outputs if output.requires_grad]
             return any(grad is not None for grad in torch.autograd.grad(ends, sources, allow_unused=True))
         except Exception:
             # Most such Functions expect a gradient, and raise.

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from .. import _torch_private as private
 from .._contract.late import REFUSAL, has_late
 from .._findings import codes
 from .._findings.errors import Unsupported, summary
@@ -17,6 +16,8 @@ from .._ir.passes.variants import covers
 from .._ir.program import Program
 from .._objects.compare import difference
 from .._objects.state import MISSING, neutral_context, random_state_preserved
+from .._torch_private.apply import intercept_apply, stock_apply
+from .._torch_private.modes import pack_hook
 from .attempts import settled
 from .cross_check import can_arrange, observe
 from .function_recording import FunctionRecording, Request
@@ -85,7 +86,7 @@ def capture_function(request: Request) -> Captured:
     if has_late(request.template):
         where = defined_at(request.function.forward)
         raise FunctionRefused(codes.CONSTRUCT(REFUSAL[0], where, help=REFUSAL[1]))
-    with _neutral(), private.intercept_apply(None):
+    with _neutral(), intercept_apply(None):
         try:
             return _Capture(request, Policy()).run()
         except _Diverged as first:
@@ -97,7 +98,7 @@ def capture_function(request: Request) -> Captured:
 
 def _neutral() -> contextlib.AbstractContextManager[None]:
     """`torch.func` doesn't run under hooks, so ours are used only to set the caller's aside."""
-    return neutral_context(own_hooks=private.pack_hook() is not None)
+    return neutral_context(own_hooks=pack_hook() is not None)
 
 
 class _Diverged(Exception):
@@ -160,7 +161,7 @@ class _Capture:
             return []
         if key not in self.proofs and len(self.assumed) < MAX_NESTING:
             self.proofs[key] = None
-            with contextlib.suppress(FunctionRefused, _Diverged), _neutral(), private.intercept_apply(None):
+            with contextlib.suppress(FunctionRefused, _Diverged), _neutral(), intercept_apply(None):
                 inner = _Capture(Request(function, template, examples), Policy(), self.assumed | {key}).run()
                 if not inner.identities.outside and all(map(is_transparent, inner.programs)):
                     self.proofs[key] = inner.reads
@@ -229,7 +230,7 @@ class _Capture:
     def _checked(self, program: Program | None, flags: dict[int, bool], failure: Exception | None) -> Program:
         request, captured = self.request, self.captured
         name, where = request.function.__name__, defined_at(request.function.forward)
-        apply = private.stock_apply(request.function)
+        apply = stock_apply(request.function)
         if not can_arrange(flags, captured.identities) and program is not None and failure is None:
             return program
         try:

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from .. import _torch_private as private
 from .._findings import codes
 from .._findings.finding import defined_at
 from .._ir.graph import Block, Depends, Kind, Value, walk
@@ -20,6 +19,7 @@ from .._ir.text import block_text
 from .._objects.members import identity
 from .._objects.state import MISSING, Snapshot
 from .._objects.trees import is_sequence, leaves
+from .._torch_private.functions import defines_setup_context, is_once_differentiable
 from .context import Context, Needs
 from .identities import Identities
 from .items import ItemReads, Items
@@ -259,7 +259,7 @@ class FunctionRecording(ItemReads):
 
     def _arguments(self) -> tuple[Any, ...]:
         request, recorder = self.request, self.recorder
-        skip = 0 if private.defines_setup_context(request.function) else 1
+        skip = 0 if defines_setup_context(request.function) else 1
         parameters = list(inspect.signature(request.function.forward).parameters.values())[skip:]
         names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
         holders: list[Any] = []
@@ -351,7 +351,7 @@ class FunctionRecording(ItemReads):
             dirty=frozenset(i for i, value in enumerate(forward.params) if value in dirty),
             needs=tuple(recorder.flags_read.items()),
             materialize_grads=materialize,
-            once_differentiable=private.is_once_differentiable(backward_of(request.function)),
+            once_differentiable=is_once_differentiable(backward_of(request.function)),
             nested_call=self.nested_call,
             notes=tuple(dict.fromkeys(recorder.notes)),
             lost_in_forward=tuple(recorder.lost_in_forward),
@@ -439,7 +439,7 @@ class FunctionRecording(ItemReads):
     def _gradients(self, context: Context, grads: list[Any]) -> list[Any]:
         request, recorder = self.request, self.recorder
         per_output = [grads[o.index] if type(o) is Hole else None for o in several(self.output_template)]
-        self.may_differentiate = not private.is_once_differentiable(backward_of(request.function))
+        self.may_differentiate = not is_once_differentiable(backward_of(request.function))
         given = self.run_backward(request.function, context, per_output, len(request.template))
         results: list[Any] = [None] * len(request.examples)
         for arg, grad in zip(request.template, given, strict=False):

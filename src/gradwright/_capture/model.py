@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from .. import _torch_private as private
 from .._findings import codes
 from .._findings.errors import summary
 from .._findings.finding import Finding, method_at
 from .._objects.members import Path, attribute_of, modules_of, registered_hooks, set_mode
 from .._objects.state import Snapshot, random_state_preserved
+from .._torch_private.graphs import is_exported
 from .attempts import settled
 from .function import Captured, capture_function
 from .function_recording import Request
@@ -44,7 +44,7 @@ def exported_methods(model: Any) -> list[str]:
     if not isinstance(model, torch.nn.Module):
         return []
     members = {name: inspect.getattr_static(model, name) for name in dir(type(model))}
-    return [name for name, member in members.items() if name != "forward" and private.is_exported(member)]
+    return [name for name, member in members.items() if name != "forward" and is_exported(member)]
 
 
 class _Explorer:

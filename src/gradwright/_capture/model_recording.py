@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from .. import _torch_private as private
 from .._findings import codes
 from .._findings.finding import Finding, Location, method_at
 from .._ir.graph import NUMBERS, Block, Call, Depends, Kind, Value
@@ -16,6 +15,7 @@ from .._ir.passes.dead_code import prune
 from .._objects.members import Path, attribute_of, has_mode, identity, item_name, modules_of, tensors_of
 from .._objects.state import MISSING, Snapshot
 from .._objects.trees import is_sequence, leaves, rebuild
+from .._torch_private.modules import module_parts
 from .function import Captured, FunctionRefused, capture_function
 from .function_recording import Request
 from .policy import Policy
@@ -218,7 +218,7 @@ class ModelRecording(Interpreter):
             return True
         if _is_tuple_of_tensors(value) or path in self.knowledge.tuples:
             return self._write_tuple(module, path, value)
-        parts = private.module_parts(module)
+        parts = module_parts(module)
         state = _widened(self.knowledge.states.get(path), real, value)
         is_buffer = parts.buffers.get(name) is not None and name not in parts.non_persistent
         if state is None or name == "training" or name in parts.parameters or (state.optional and is_buffer):

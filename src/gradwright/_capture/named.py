@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 
-from .. import _torch_private as private
 from .._findings import codes
 from .._findings.errors import GradwrightError
+from .._torch_private.apply import function_of
 
 _MARK = "_gradwright_op"
 
@@ -57,7 +57,7 @@ def op(target: Any = None, /, *, name: str | None = None, domain: str = "gradwri
     if isinstance(target, torch.jit.ScriptModule):
         raise _usage("gw.op can't mark a script module", "Mark the Python module, or a function that calls this one.")
     if name is None:
-        name = _check_name(getattr(private.function_of(target) or target, "__name__", type(target).__name__))
+        name = _check_name(getattr(function_of(target) or target, "__name__", type(target).__name__))
     return _marked(unnamed(target), Naming(name, domain))
 
 

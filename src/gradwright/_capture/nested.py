@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from .. import _torch_private as private
 from .._findings import codes
 from .._findings.finding import Location
 from .._ir.graph import Call, Kind, Value
 from .._ir.program import Program
+from .._torch_private.functions import defines_setup_context, is_once_differentiable
 from .context import Context, Needs
 from .python.attributes import present
 from .python.interpreter import Interpreter
@@ -43,7 +43,7 @@ class NestedCalls(Interpreter):
     first_cut: Location | None = None
 
     def run_forward(self, function: Any, context: Context, args: Sequence[Any]) -> Any:
-        if not private.defines_setup_context(function):
+        if not defines_setup_context(function):
             return self.call(self.load_attribute(function, "forward"), [context, *args], {})
         output = self.call(self.load_attribute(function, "forward"), args, {})
         self.call(self.load_attribute(function, "setup_context"), [context, tuple(args), output], {})
@@ -52,7 +52,7 @@ class NestedCalls(Interpreter):
     def run_backward(self, function: Any, context: Context, grads: Sequence[Any], count: int) -> tuple[Any, ...]:
         """One gradient for each of `count` arguments."""
         backward = backward_of(function)
-        if private.is_once_differentiable(backward):
+        if is_once_differentiable(backward):
             owner = [backward.__self__] if hasattr(backward, "__self__") else []
             given = several(self.call(backward.__wrapped__, [*owner, context, *grads], {}))
         else:
@@ -127,7 +127,7 @@ class NestedCalls(Interpreter):
         marked = list(map(id, context.non_differentiable))
         flowing = [i for i, output in enumerate(outputs) if can_require_grad(output) and id(output) not in marked]
         sources = [i for i, arg in enumerate(args) if can_require_grad(arg)]
-        once = private.is_once_differentiable(backward_of(function))
+        once = is_once_differentiable(backward_of(function))
 
         def pull(found: list[Any]) -> list[Any]:
             if once and recorder.grad_mode:

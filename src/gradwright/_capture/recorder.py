@@ -17,7 +17,7 @@ from .._ir.primitives import PRIMITIVES
 from .._ir.program import UNHANDLED
 from .._objects.state import TensorBackup
 from .._objects.trees import is_sequence
-from .._torch_private import Overload, schema
+from .._torch_private.operators import Overload, schema
 from .examples import Examples
 from .policy import Policy, Site
 from .sequences import SymList, SymSeq

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from .. import _torch_private as private
 from .._ir.graph import Kind
 from .._objects.trees import is_sequence, leaves, tree_map
+from .._torch_private.functions import defines_setup_context
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def template_key(template: Any) -> Any:
 
 def positional_arguments(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
     """The arguments that `function.apply` passes on. With `setup_context`, it fills in the defaults."""
-    modern = private.defines_setup_context(function)
+    modern = defines_setup_context(function)
     if not modern and not kwargs:
         return tuple(args)
     bound = inspect.signature(function.forward).bind(*([] if modern else [None]), *args, **kwargs)

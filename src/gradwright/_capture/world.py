@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from .._objects.state import MISSING, Snapshot
-from .._torch_private import function_of
+from .._torch_private.apply import function_of
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _IMPURE_MODULES = frozenset(("random", "_random", "secrets", "time", "datetime", "_datetime", "uuid"))

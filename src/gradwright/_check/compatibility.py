@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _torch_private as private
 from .._contract.call import as_tuple
 from .._findings.errors import GradwrightError, summary
 from .._findings.finding import Location, blame
 from .._report.progress import report
+from .._torch_private.functions import defines_setup_context
 from .higher_order import Obstacle
 from .jvp import has_jvp, push
 from .mapping import Gradients, Run, leaves_at, noise
@@ -145,7 +145,7 @@ def rows(subject: Subject, second: Obstacle | None) -> Iterator[Row]:
         works = "unknown" if second.undecided else "no"
         yield Row("double backward", works, reason, second.help.partition("\n")[0], second.cause)
     function, trials = subject.function, _Trials(subject)
-    old_style = "" if private.defines_setup_context(function) else "no setup_context"
+    old_style = "" if defines_setup_context(function) else "no setup_context"
     yield _row("torch.func.grad", trials.grad, _SETUP_CONTEXT if old_style else _TORCH_ONLY, old_style)
     has_rule = function.generate_vmap_rule or function.vmap is not torch.autograd.Function.vmap
     needs = [_SETUP_CONTEXT] * bool(old_style) + ["Set generate_vmap_rule = True on the class."] * (not has_rule)

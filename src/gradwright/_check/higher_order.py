@@ -4,12 +4,11 @@ import ast
 from dataclasses import dataclass
 from typing import Any
 
-from .. import _torch_private as private
 from .._contract import codes, source
 from .._contract.kept import stored_at
 from .._findings.errors import summary
 from .._findings.finding import Finding, Location, defined_at
-from .._torch_private.functions import backward_of
+from .._torch_private.functions import backward_of, defines_setup_context, is_once_differentiable
 from .comparison import Comparison
 from .gradient import pairs
 from .mapping import Backward, Mapping
@@ -39,7 +38,7 @@ class Obstacle:
 
 def _once_differentiable(method: Any) -> bool:
     return method is not None and (
-        private.is_once_differentiable(method) or _once_differentiable(getattr(method, "__wrapped__", None))
+        is_once_differentiable(method) or _once_differentiable(getattr(method, "__wrapped__", None))
     )
 
 
@@ -47,7 +46,7 @@ def _blamed(subject: Subject, held: list[Held], name: str) -> Obstacle:
     function = subject.function
     for tensor in held:
         if tensor.cuts_graph:
-            method = function.setup_context if private.defines_setup_context(function) else function.forward
+            method = function.setup_context if defines_setup_context(function) else function.forward
             saves = (n for n in source.nodes(method) if isinstance(n, ast.Attribute) and n.attr == "save_for_backward")
             place = source.at(method, next(saves, None)) if tensor.saved else stored_at(function, tensor.name)
             return Obstacle(f"backward reads {tensor.name}, which has no graph back to {name}", place, _RECOMPUTE, True)

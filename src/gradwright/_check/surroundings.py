@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .._contract.call import is_differentiable
-from .._torch_private import script_attributes
+from .._torch_private.modules import script_attributes
 from .._torch_private.swapping import can_swap, swapped
 from .mapping import noise
 

@@ -17,8 +17,8 @@ from .._contract.observe import ForwardCall, observing
 from .._contract.output_on_ctx import closes_cycle
 from .._findings.errors import GradwrightError, summary
 from .._findings.finding import Finding, defined_at
-from .._torch_private import defines_setup_context
 from .._torch_private import functions as private
+from .._torch_private.functions import defines_setup_context
 from .isolation import Quiet
 from .mapping import noise
 from .raised import raised_at

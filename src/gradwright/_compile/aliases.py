@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import _torch_private as private
 from .._capture.world import is_library, names_in
 from .._objects.state import Snapshot
+from .._torch_private.apply import RoutedApply, function_of
 
 
 class _Swap(NamedTuple):
@@ -127,7 +127,7 @@ def _find(holders: list[Any]) -> list[_Swap]:
         for key, value in _items(holder):
             alias = aliases.get(id(value), value)
             inner = alias.__func__ if type(alias) is staticmethod else alias
-            if type(inner) is types.BuiltinMethodType and (function := private.function_of(inner)) is not None:
-                stand_in = routed.setdefault(id(inner), private.RoutedApply(function))
+            if type(inner) is types.BuiltinMethodType and (function := function_of(inner)) is not None:
+                stand_in = routed.setdefault(id(inner), RoutedApply(function))
                 found.append(_Swap(holder, key, alias, stand_in if inner is alias else staticmethod(stand_in)))
     return found

@@ -21,7 +21,7 @@ from .._ir.graph import Depends, Kind
 from .._ir.passes.floats import assumes_floats
 from .._objects.state import MISSING, Snapshot
 from .._objects.trees import is_sequence
-from .._torch_private import function_of
+from .._torch_private.apply import function_of
 from .._torch_private.functions import base_of
 from .._torch_private.nodes import hook_installer, running_node
 

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from .. import _torch_private as private
 from .._backends.choice import lower
 from .._backends.native.host.generate import generate
 from .._backends.native.libraries import loading
@@ -36,8 +35,17 @@ from .._ir.graph import Depends, Kind, Prim, guards, walk
 from .._ir.interpret import GuardFailed, choose
 from .._ir.passes.aliases import overwritten_inputs
 from .._ir.program import Program
-from .._torch_private import autocast_active, forward_mode_active, function_mode_active, pack_hook, transforms_active
-from .._torch_private.nodes import dispatch_modes
+from .._torch_private.apply import function_of, intercept_apply, is_intercepting
+from .._torch_private.modes import (
+    autocast_active,
+    dispatch_modes,
+    forward_mode_active,
+    function_mode_active,
+    is_tracing,
+    pack_hook,
+    transforms_active,
+)
+from .._torch_private.operators import direct_call
 from .matcher import Matcher, Watch, late_watch, matcher
 
 # A Function that needs a new recording this often, such as for a step counter, is faster as it is.
@@ -97,7 +105,7 @@ class Op:
 
     def __init__(self, function: type[torch.autograd.Function], backend: str = "auto") -> None:
         self._function, self._requested = function, backend
-        self._overrides_apply = private.function_of(function.apply) is None
+        self._overrides_apply = function_of(function.apply) is None
         self._entries: list[_Entry] = []
         self._last: _Entry | None = None
         self._lock = threading.RLock()
@@ -119,7 +127,7 @@ class Op:
         if is_dynamo_compiling() or function_mode_active():
             return self._function.apply(*args, **kwargs)
         if self._overrides_apply:
-            with private.intercept_apply(self._on_apply):
+            with intercept_apply(self._on_apply):
                 return self._function.apply(*args, **kwargs)
         return self._serve(None, args, kwargs)
 
@@ -174,17 +182,17 @@ class Op:
         _set_last(self, _EAGER)
         if real is not None:
             return real(*args)
-        if not private.is_intercepting():
+        if not is_intercepting():
             return self._function.apply(*args)
         # The compiled model around this Op would try again.
-        with private.intercept_apply(None):
+        with intercept_apply(None):
             return self._function.apply(*args)
 
     def _add(self, args: tuple[Any, ...]) -> tuple[_Entry, tuple[Any, ...]]:
         values: list[Any] = []
         template = argument_template(args, _numpy_float, values)
         on_cpu = all(value.is_cpu for value in values if isinstance(value, torch.Tensor))
-        if private.is_tracing() or self._reads_late or (self._requested == "auto" and not on_cpu):
+        if is_tracing() or self._reads_late or (self._requested == "auto" and not on_cpu):
             return _EAGER, ()
         with self._lock:
             self._recordings += 1
@@ -358,7 +366,7 @@ def _runner(captured: Captured, entry: _Entry, example: list[Any]) -> Callable[.
     def native(program: Program) -> Callable[..., Any]:
         library = generate(program)
         entry.source = library.source
-        return private.direct_call(loading.load(library))
+        return direct_call(loading.load(library))
 
     def by_flags(*values: Any) -> Any:
         try:

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from .. import _torch_private as private
 from .._backends.python import operators
 from .._backends.python.calls import as_tensor
 from .._backends.python.shapes import reader
@@ -21,7 +20,9 @@ from .._findings import codes
 from .._findings.errors import Unsupported
 from .._ir.graph import Kind
 from .._objects.trees import tree_map
+from .._torch_private.apply import intercept_apply
 from .._torch_private.library import outside_tracing
+from .._torch_private.modes import is_observed
 from .._torch_private.tracing import example_of
 from .op import Op, by_name
 
@@ -56,10 +57,10 @@ class PythonOp(Op):
     __call__ = apply
 
     def _as_python(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not self._first and not kwargs and _fits_a_graph(args) and not private.is_observed():
+        if not self._first and not kwargs and _fits_a_graph(args) and not is_observed():
             self._first.append(tree_map(lambda leaf: leaf.detach().clone() if torch.is_tensor(leaf) else leaf, args))
         # A compiled model around this Op would try to generate code.
-        with private.intercept_apply(None):
+        with intercept_apply(None):
             return self._function.apply(*args, **kwargs)
 
     def _survey(self, template: tuple[Any, ...], values: list[Any]) -> Survey:

@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
-from .. import _torch_private as private
 from .._findings.text import neutral
+from .._torch_private.apply import INTERCEPTS_ALIASES, intercept_apply
+from .._torch_private.modes import is_observed, is_reentrant_checkpoint, pack_hook, wrap_recomputation
 from .aliases import Aliases
 from .op import MAX_RECORDINGS, Op, first_level_outside
 
@@ -28,26 +29,26 @@ class Router:
 
     def run(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """`call(*args, **kwargs)`, with this thread's Functions compiled."""
-        if private.is_observed():
+        if is_observed():
             return call(*args, **kwargs)
-        handler = functools.partial(self._on_apply, private.pack_hook())
-        aliases = contextlib.nullcontext() if private.INTERCEPTS_ALIASES else self._aliases.intercepted(args)
-        with private.intercept_apply(handler), aliases:
+        handler = functools.partial(self._on_apply, pack_hook())
+        aliases = contextlib.nullcontext() if INTERCEPTS_ALIASES else self._aliases.intercepted(args)
+        with intercept_apply(handler), aliases:
             return call(*args, **kwargs)
 
     def _on_apply(
         self, outer_hook: Any, real: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        if private.is_observed():
+        if is_observed():
             return real(*args, **kwargs)
         op = self.ops.get(function)
-        if op is None and private.is_reentrant_checkpoint(function):
+        if op is None and is_reentrant_checkpoint(function):
             return real(self._resumed(args[0]), *args[1:], **kwargs)
         if op is None and (op := self._add(function)) is None:
             return real(*args, **kwargs)
         # A checkpoint that began inside the model runs that part of it again, after `run` has returned.
-        if (hook := private.pack_hook()) is not outer_hook:
-            private.wrap_recomputation(hook, self._resumed)
+        if (hook := pack_hook()) is not outer_hook:
+            wrap_recomputation(hook, self._resumed)
         return op._serve(real, args, kwargs)
 
     def _resumed(self, call: Callable[..., Any]) -> Callable[..., Any]:

@@ -11,9 +11,8 @@ from typing import Any
 
 import torch
 
-from .. import _torch_private as private
 from .._findings.finding import Location
-from .._torch_private.functions import storage_id
+from .._torch_private.functions import defines_setup_context, storage_id
 from . import source
 from .late import Late
 
@@ -86,7 +85,7 @@ def stored_at(function: Any, name: str) -> Location | None:
         wanted = _steps(ast.parse(name.partition(".<")[0], mode="eval").body)
     except SyntaxError:
         wanted = [name.split(".")[1].partition("[")[0]]
-    method = function.setup_context if private.defines_setup_context(function) else function.forward
+    method = function.setup_context if defines_setup_context(function) else function.forward
     ctx = source.parameter_names(method, 1, 0)[0]
     best, depth = None, 0
     for node in source.nodes(method):

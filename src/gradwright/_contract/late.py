@@ -16,7 +16,7 @@ from .._findings.errors import GradwrightError
 from .._findings.finding import Location
 from .._objects.trees import leaves
 from .._torch_private import functions as private
-from .._torch_private import inside_forward
+from .._torch_private.modes import inside_forward
 from . import codes
 
 # What `ship` and `compile` say, and the way out.

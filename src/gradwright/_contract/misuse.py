@@ -5,8 +5,7 @@ import re
 from typing import Any
 
 from .._findings.finding import Finding, Location, defined_at
-from .._torch_private import is_once_differentiable
-from .._torch_private.functions import backward_of
+from .._torch_private.functions import backward_of, is_once_differentiable
 from . import codes, source
 
 

@@ -13,8 +13,8 @@ import torch
 
 from .._findings.errors import drop_own_frame
 from .._findings.finding import Finding
-from .._torch_private import defines_setup_context
 from .._torch_private import functions as private
+from .._torch_private.functions import defines_setup_context
 from . import (
     gradient_count,
     gradient_overwritten,

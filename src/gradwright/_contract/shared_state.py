@@ -9,9 +9,8 @@ from typing import Any
 
 import torch
 
-from .. import _torch_private as private
 from .._findings.finding import Finding, Location
-from .._torch_private.functions import backward_of
+from .._torch_private.functions import backward_of, defines_setup_context, version
 from . import codes, source
 from .writes import checksum
 
@@ -80,7 +79,7 @@ def shared_reads(function: Any) -> list[Read]:
 
 def stores(function: Any, text: str) -> list[tuple[Any, ast.AST]]:
     """The statements of forward, with its helpers, that assign to the expression `text`."""
-    methods = [function.forward, *[function.setup_context] * private.defines_setup_context(function)]
+    methods = [function.forward, *[function.setup_context] * defines_setup_context(function)]
     return [
         (home, node)
         for method in methods
@@ -103,7 +102,7 @@ def _identity(value: Any) -> Hashable:
     """Changes when the slot is assigned or its tensor written. It holds no tensor."""
     if type(value) in _ATOMS:
         return repr(value)
-    return id(value), private.version(value) if isinstance(value, torch.Tensor) else 0
+    return id(value), version(value) if isinstance(value, torch.Tensor) else 0
 
 
 def _content(value: Any) -> Hashable:

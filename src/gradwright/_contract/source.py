@@ -8,9 +8,9 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from .. import _torch_private as private
 from .._findings.finding import Location, defined_at
 from .._findings.sources import lines_of
+from .._torch_private.functions import defines_setup_context
 
 
 def code_of(method: Any) -> types.CodeType | None:
@@ -131,4 +131,4 @@ def parameter_names(method: Any, count: int, skip: int) -> list[str]:
 
 def argument_names(function: Any, count: int) -> list[str]:
     """The names that forward gives to the arguments of `apply`."""
-    return parameter_names(function.forward, count, 0 if private.defines_setup_context(function) else 1)
+    return parameter_names(function.forward, count, 0 if defines_setup_context(function) else 1)

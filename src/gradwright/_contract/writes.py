@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 
-from .. import _torch_private as private
 from .._findings.finding import Location
-from .._torch_private.functions import never_compile
+from .._torch_private.functions import never_compile, version
 from . import source
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -45,7 +44,7 @@ class Writes:
     ) -> None:
         self._method, self._code, self._guarded = method, source.code_of(method), guarded
         self.tensors = tensors
-        self._before = {name: (private.version(t), checksum(t)) for name, t in tensors.items()}
+        self._before = {name: (version(t), checksum(t)) for name, t in tensors.items()}
         self._lines: dict[str, Location] = {}
         self._running: tuple[str, int] | None = None
         self._budget = _MOST_LINES
@@ -72,7 +71,7 @@ class Writes:
             return None
         with self._guarded():
             for name, tensor in self.tensors.items():
-                if self._running and name not in self._lines and private.version(tensor) != self._before[name][0]:
+                if self._running and name not in self._lines and version(tensor) != self._before[name][0]:
                     self._lines[name] = Location(*self._running)
             if frame.f_code is self._code:
                 self.last_line = frame.f_lineno
@@ -86,7 +85,7 @@ class Writes:
         return {
             name: self._lines.get(name) or source.first_write(self._method)
             for name, tensor in self.tensors.items()
-            if (private.version(tensor), checksum(tensor)) != self._before[name]
+            if (version(tensor), checksum(tensor)) != self._before[name]
         }
 
 

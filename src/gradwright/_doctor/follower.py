@@ -4,8 +4,7 @@ import collections
 
 import torch
 
-from .._torch_private import version
-from .._torch_private.functions import base_of
+from .._torch_private.functions import base_of, version
 from .diagnoses.silent_writes import SilentWrites
 from .evidence import values
 from .nonfinite.origin import HAZARDS, HIDERS, ROWS, finding

@@ -16,8 +16,8 @@ from torch.nn.modules.module import register_module_parameter_registration_hook 
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._findings.finding import Location
-from .._torch_private import module_parts
 from .._torch_private.functions import never_compile, next_node_number
+from .._torch_private.modules import module_parts
 from .evidence import holders, source, values
 from .evidence.holders import Holder
 from .evidence.sites import Stack, UserCode, all_frames, place

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from .._findings.finding import Location
-from .._torch_private import Overload, schema
+from .._torch_private.operators import Overload, schema
 from .graph import Aten, Block, Depends, If, Kind, Loop, Node, Prim, Region, Value, values_in
 from .primitives import PRIMITIVES
 

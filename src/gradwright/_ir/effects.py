@@ -2,7 +2,7 @@
 
 import torch
 
-from .._torch_private import schema
+from .._torch_private.operators import schema
 from .graph import Aten, Block, Call, Guard, Node, Prim, Value, values_in, walk
 from .primitives import PRIMITIVES
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from .._torch_private import schema
+from .._torch_private.operators import schema
 from .graph import Aten, Depends, Node, Prim, Value, values_in
 from .primitives import PRIMITIVES
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from .._findings.finding import Location
-from .._torch_private import Overload, schema
+from .._torch_private.operators import Overload, schema
 
 if TYPE_CHECKING:
     from .program import Program

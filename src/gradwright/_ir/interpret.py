@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .._torch_private import Overload, schema
+from .._torch_private.operators import Overload, schema
 from .constants import dtype_numbered
 from .effects import written
 from .graph import Aten, Block, Call, Guard, If, Kind, Loop, Node, Prim, Value, uses, values_in

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
-from .. import _torch_private as private
 from .._findings import codes
 from .._findings.finding import NOWHERE, Finding, defined_at
+from .._torch_private.functions import tensor_hooks
+from .._torch_private.modules import module_parts, script_attributes
 
 Path = tuple[str, ...]
 _ITEM = "_tuple_item"
@@ -24,7 +25,7 @@ def modules_of(model: Any, path: Path = (), seen: set[int] | None = None) -> Ite
     if isinstance(model, torch.nn.Module) and identity(model) not in seen:
         seen.add(identity(model))
         yield path, model
-        for name, child in private.module_parts(model).children.items():
+        for name, child in module_parts(model).children.items():
             yield from modules_of(child, (*path, name), seen)
 
 
@@ -36,7 +37,7 @@ def places_of(model: Any) -> dict[Path, list[Path]]:
 
     def visit(module: Any, path: Path, above: tuple[int, ...]) -> None:
         places[first[identity(module)]].append(path)
-        for name, child in private.module_parts(module).children.items():
+        for name, child in module_parts(module).children.items():
             if child is not None and id(child) not in above:
                 visit(child, (*path, name), (*above, id(child)))
 
@@ -53,7 +54,7 @@ def tensors_of(model: Any, *, persistent: bool = False) -> dict[Path, torch.Tens
     found: dict[int, tuple[Path, torch.Tensor]] = {}
     for registered in (True,) if persistent else (True, False):
         for path, module in modules_of(model):
-            parts = private.module_parts(module)
+            parts = module_parts(module)
             for name, value in ({**parts.parameters, **parts.buffers} if registered else vars(module)).items():
                 if isinstance(value, torch.Tensor) and not (persistent and name in parts.non_persistent):
                     found.setdefault(id(value), ((*path, name), value))
@@ -82,13 +83,13 @@ def attribute_of(module: Any, name: str, default: Any = None) -> Any:
 
 def has_mode(module: torch.nn.Module) -> bool:
     """False for a module whose `__init__` never ran."""
-    return "training" in vars(module) or "training" in private.script_attributes(module)
+    return "training" in vars(module) or "training" in script_attributes(module)
 
 
 def registered_hooks(model: Any) -> list[Finding]:
     """Gradient hooks that are in place before the model runs. A run wouldn't show them: a hook can be idle."""
-    hooks = [(path, hook) for path, module in modules_of(model) for hook in private.module_parts(module).backward_hooks]
-    hooks += [(path, hook) for path, tensor in tensors_of(model).items() for hook in private.tensor_hooks(tensor)]
+    hooks = [(path, hook) for path, module in modules_of(model) for hook in module_parts(module).backward_hooks]
+    hooks += [(path, hook) for path, tensor in tensors_of(model).items() for hook in tensor_hooks(tensor)]
     findings = []
     for path, hook in hooks:
         where = defined_at(hook)

@@ -9,7 +9,6 @@ from typing import Any, cast
 
 import torch
 
-from .. import _torch_private as private
 from .._capture.python.calls import uncompiled
 from .._findings import codes
 from .._findings.errors import GradwrightError, Unsupported
@@ -18,6 +17,7 @@ from .._formats.table import EXPORTED, FORMATS, ONNX, TORCHSCRIPT, Format
 from .._objects.members import modules_of, places_of
 from .._objects.state import neutral_context
 from .._report.progress import report
+from .._torch_private.modules import module_parts
 from .conversion.arguments import check_options, examples_from, model_as_written
 from .conversion.attempts import Attempts, Candidate
 from .files import RECORDS, serialised, target_path, write
@@ -106,7 +106,7 @@ def script(
     model = uncompiled(model)
     places = places_of(model)
     for first, original in modules_of(model):
-        parts = private.module_parts(original)
+        parts = module_parts(original)
         for copy in (functools.reduce(getattr, path, module) for path in places[first]):
             for name, tensor in {**parts.parameters, **parts.buffers}.items():
                 if tensor is not None and hasattr(copy, name) and name not in parts.non_persistent:

@@ -1,6 +1,7 @@
 """The private APIs that let us stand beside a custom Function's forward and backward."""
 
 import contextlib
+import functools
 import sys
 import threading
 import types
@@ -203,3 +204,29 @@ def hooks_suspended(tensor: torch.Tensor) -> Iterator[None]:
         yield
     finally:
         table.update(hooks)
+
+
+def version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def set_version(tensor: torch.Tensor, number: int) -> None:
+    if not tensor.is_inference():
+        torch._C._autograd._unsafe_set_version_counter((tensor,), (number,))
+
+
+def tensor_hooks(tensor: torch.Tensor) -> list[Any]:
+    return [*(tensor._backward_hooks or {}).values(), *(tensor._post_accumulate_grad_hooks or {}).values()]
+
+
+def defines_setup_context(function: Any) -> bool:
+    return bool(torch.autograd.function._is_setup_context_defined(function.setup_context))
+
+
+@functools.cache
+def _once_differentiable_code() -> types.CodeType:
+    return torch.autograd.function.once_differentiable(lambda ctx: None).__code__
+
+
+def is_once_differentiable(function: Any) -> bool:
+    return getattr(function, "__code__", None) is _once_differentiable_code()

@@ -2,11 +2,10 @@
 
 import copy
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-
-from . import HOOK_TABLES
 
 # The class of a loaded script module.
 CompiledModule = torch.jit._script.RecursiveScriptModule
@@ -76,3 +75,68 @@ def graph_module_like(module: torch.fx.GraphModule, cls: type[torch.fx.GraphModu
     vars(made).update(vars(module))
     made.graph = graph
     return made
+
+
+# The attributes of an `nn.Module` that hold the hooks of its calls.
+HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+
+
+@dataclass(frozen=True)
+class ModuleParts:
+    """The tables inside an `nn.Module`. All are empty if its `__init__` never ran."""
+
+    parameters: dict[str, Any]
+    buffers: dict[str, Any]
+    children: dict[str, Any]
+    non_persistent: set[str]
+    backward_hooks: list[Any]
+    # Each with whether it takes keyword arguments.
+    pre_hooks: list[tuple[Any, bool]]
+    post_hooks: list[tuple[Any, bool]]
+
+
+def module_parts(module: torch.nn.Module) -> ModuleParts:
+    own, shared = vars(module), torch.nn.modules.module
+
+    def hooks(table: str) -> list[tuple[Any, bool]]:
+        keyed = {**getattr(shared, f"_global{table}_with_kwargs", {}), **own.get(f"{table}_with_kwargs", {})}
+        found = [*getattr(shared, f"_global{table}").items(), *own.get(table, {}).items()]
+        return [(hook, key in keyed) for key, hook in found]
+
+    return ModuleParts(
+        dict(own.get("_parameters", {}).items()),
+        dict(own.get("_buffers", {}).items()),
+        dict(own.get("_modules", {}).items()),
+        own.get("_non_persistent_buffers_set", set()),
+        [hook for table in ("_backward_hooks", "_backward_pre_hooks") for hook, _ in hooks(table)],
+        hooks("_forward_pre_hooks"),
+        hooks("_forward_hooks"),
+    )
+
+
+def copy_module(module: torch.nn.Module, cls: type[torch.nn.Module], children: dict[str, Any]) -> torch.nn.Module:
+    """A shallow copy of `module`, of another class and with other children."""
+    copy = object.__new__(cls)
+    vars(copy).update(vars(module), _modules=children)
+    return copy
+
+
+def fill_module(
+    module: torch.nn.Module, parameters: dict[str, Any], buffers: dict[str, Any], children: dict[str, Any]
+) -> None:
+    """Register members without the checks on their names and types."""
+    module._parameters.update(parameters)
+    module._buffers.update(buffers)
+    module._modules.update(children)
+
+
+def python_class(module: torch.nn.Module) -> Any:
+    """The class that `torch.jit.script` compiled into `module`. None for any other module, and for a loaded one."""
+    kind = getattr(vars(module).get("_concrete_type"), "py_class", None)
+    return kind if isinstance(kind, type) and not issubclass(kind, torch.jit.ScriptModule) else None
+
+
+def script_attributes(module: Any) -> dict[str, Any]:
+    """The attributes of a script module, which are not in its `__dict__`. Submodules are left out."""
+    kind = vars(module).get("_concrete_type") if isinstance(module, torch.nn.Module) else None
+    return {name: module._c.getattr(name) for name in kind.get_attributes()} if kind else {}

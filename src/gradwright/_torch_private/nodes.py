@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 running_node: Callable[[], Any] = torch._C._current_autograd_node
 
 

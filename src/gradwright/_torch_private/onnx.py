@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from . import Overload, is_composite
+from .operators import Overload, is_composite
 from .tracing import _shape_environment, any_size
 
 BRANCH, LOOP = torch.ops.higher_order.cond, torch.ops.higher_order.while_loop

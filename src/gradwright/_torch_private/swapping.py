@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from . import set_version, version
+from .functions import set_version, version
 
 # These tables belong to the Python object, so a swap doesn't move them.
 _HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")

@@ -13,7 +13,7 @@ from torch import nn
 
 import gradwright as gw
 from gradwright._ship.files import RECORDS
-from gradwright._torch_private import INTERCEPTS_ALIASES
+from gradwright._torch_private.apply import INTERCEPTS_ALIASES
 
 spike = Spike.apply
 both = pytest.mark.parametrize("backend", ["portable", "native"])

@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 
-from ... import _torch_private as private
 from ..._capture.signature import Hole, fill, holes, template_key
 from ..._ir.graph import GUARD_PREFIX
 from ..._objects.state import identical
 from ..._objects.trees import as_outputs
+from ..._torch_private.apply import intercept_apply, stock_apply
 from ..._torch_private.library import below_autograd, is_traced
 from .calls import PythonCall, from_tensor, known, load
 
@@ -57,8 +57,8 @@ def _broken(call: PythonCall, assumption: str) -> RuntimeError:
 
 def run(call: PythonCall, values: Sequence[Any]) -> list[torch.Tensor]:
     """The Function's tensors, given the values for its holes."""
-    with private.intercept_apply(None):
-        returned = as_outputs(private.stock_apply(call.function)(*fill(call.template, values)))
+    with intercept_apply(None):
+        returned = as_outputs(stock_apply(call.function)(*fill(call.template, values)))
     expected = as_outputs(call.outputs)
     if len(returned) != len(expected):
         raise _broken(call, f"returns {len(expected)} values")

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ... import _torch_private as private
 from ..._capture.function import FunctionRefused
 from ..._capture.function_recording import Request
 from ..._capture.signature import Hole, can_require_grad, example_copy, fill, is_ordinary, is_plain
@@ -23,7 +22,9 @@ from ..._ir.graph import Kind
 from ..._objects.deadline import MIN_PATIENCE, SLOWDOWN, TooSlow, deadline
 from ..._objects.state import Snapshot, identical, neutral_context, preserved
 from ..._objects.trees import as_outputs, leaves, tensors_in
-from ..._torch_private.functions import storage_id
+from ..._torch_private.apply import intercept_apply, stock_apply
+from ..._torch_private.functions import storage_id, version
+from ..._torch_private.modes import pack_hook
 from .calls import PythonCall, pickled, register
 from .shapes import Size, guess, variations
 
@@ -70,7 +71,7 @@ def _run(request: Request, examples: Sequence[Any]) -> tuple[list[Any], Any]:
     args = fill(request.template, values)
     before = Snapshot().add(args)
     with _NoAddresses() if _in_untaken_branch() else contextlib.nullcontext():
-        returned = private.stock_apply(request.function)(*args)
+        returned = stock_apply(request.function)(*args)
     if before.changes():
         message = f"{request.function.__name__} changes an object among its arguments, of which it would get a copy"
         raise FunctionRefused(codes.SIDE_EFFECT(message, defined_at(request.function.forward)))
@@ -116,7 +117,7 @@ def _without_gradient(request: Request) -> tuple[int, ...]:
     values = [leaves.get(index, value) for index, value in enumerate(request.examples)]
     values = [value.clone() if isinstance(value, torch.Tensor) else value for value in values]
     try:
-        outputs = tensors_in(private.stock_apply(request.function)(*fill(request.template, values)))
+        outputs = tensors_in(stock_apply(request.function)(*fill(request.template, values)))
         total = sum(output.sum().real for output in outputs if output.requires_grad)
         grads = torch.autograd.grad(total, list(leaves.values()), allow_unused=True)  # type: ignore[arg-type]
     except Exception:
@@ -133,8 +134,8 @@ def survey(request: Request) -> Survey:
     """Raises `FunctionRefused`."""
     _check_arguments(request)
     name, where = request.function.__name__, defined_at(request.function.forward)
-    hooked = private.pack_hook() is not None
-    with neutral_context(own_hooks=hooked), private.intercept_apply(None), preserved(request.template):
+    hooked = pack_hook() is not None
+    with neutral_context(own_hooks=hooked), intercept_apply(None), preserved(request.template):
         arguments, start = Snapshot().add(request.template), time.monotonic()
         try:
             values, returned = _run(request, request.examples)
@@ -151,8 +152,8 @@ def survey(request: Request) -> Survey:
             raise FunctionRefused(codes.SIDE_EFFECT(message, where))
         tensors = {index: value for index, value in enumerate(values) if isinstance(value, torch.Tensor)}
         dirty = {n: index for n, output in enumerate(outputs) for index, t in tensors.items() if output is t}
-        dirty = {n: index for n, index in dirty.items() if private.version(tensors[index])}
-        overwritten = [i for i, t in tensors.items() if private.version(t) or not identical(t, request.examples[i])]
+        dirty = {n: index for n, index in dirty.items() if version(tensors[index])}
+        overwritten = [i for i, t in tensors.items() if version(t) or not identical(t, request.examples[i])]
         results = outputs + [values[index] for index in overwritten]
         trials = [(request.examples, results)]
         for examples in variations(request.examples):

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from ... import _torch_private as private
 from ..._findings import codes
 from ..._ir.errors import Anchor
 from ..._ir.graph import Kind
 from ..._ir.primitives import WHOLE_FLOATS, fits
 from ..._objects.state import MISSING, Slot
 from ..._objects.trees import leaves
+from ..._torch_private.modules import python_class
 from ..sequences import SymList, SymSeq
 from ..symbols import DeviceType, Maybe, Sym, Symbolic, concrete, convert, negate, usable
 from ..tensors import functions
@@ -101,7 +101,7 @@ class Attributes(Machine):
             kind.concrete()
         if isinstance(owner, torch.nn.Module) and (state := self.read_state(owner, name)) is not MISSING:
             return usable(state)
-        if isinstance(owner, torch.nn.Module) and (original := private.python_class(owner)) is not None:
+        if isinstance(owner, torch.nn.Module) and (original := python_class(owner)) is not None:
             # Its source is that of the class that it was compiled from.
             method = inspect.getattr_static(original, name, None)
             if (

@@ -16,12 +16,12 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 
-from ... import _torch_private as private
 from ..._findings import codes
 from ..._ir.graph import Kind
 from ..._ir.primitives import MATH
 from ..._objects.state import MISSING
 from ..._objects.trees import leaves
+from ..._torch_private.modes import CONTEXT_QUERIES, is_enabled
 from ..sequences import SymSeq
 from ..symbols import Sym, Symbolic, common_kind, compute, convert, extreme, negate, number_kind
 from ..tensors import autograd, creation
@@ -137,7 +137,7 @@ def _device_autocast(m: Attributes, enabled: bool = True, *args: Any, **options:
 
 def as_mode(m: Attributes, manager: Any) -> Any:
     """A decorator's context manager was made before the recording began."""
-    return _autocast(m, enabled=private.is_enabled(manager)) if isinstance(manager, torch.autocast) else manager
+    return _autocast(m, enabled=is_enabled(manager)) if isinstance(manager, torch.autocast) else manager
 
 
 def _grad_mode(enabled: bool | None, m: Attributes, *args: Any, **options: Any) -> Any:
@@ -202,7 +202,7 @@ _TABLE: list[tuple[Any, Handler]] = [
     *((getattr(math, name), functools.partial(_math, name)) for name in ("pow", "isnan", "isinf", "isfinite", "fabs")),
     (math.floor, lambda m, x: math.floor(m.number(x))),
     (math.ceil, lambda m, x: math.ceil(m.number(x))),
-    *((query, lambda m, *args: False) for query in private.CONTEXT_QUERIES),
+    *((query, lambda m, *args: False) for query in CONTEXT_QUERIES),
     (torch.overrides.has_torch_function, lambda m, args: bool(overriders(args))),
     (torch.overrides.has_torch_function_unary, lambda m, arg: bool(overriders([[arg]]))),
     (torch.overrides.has_torch_function_variadic, lambda m, *args: bool(overriders([args]))),

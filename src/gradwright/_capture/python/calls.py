@@ -9,13 +9,16 @@ from typing import Any
 
 import torch
 
-from ... import _torch_private as private
 from ..._contract.late import REFUSAL as LATE_REFUSAL
 from ..._contract.late import Late
 from ..._findings import codes
 from ..._findings.finding import NOWHERE, defined_at
 from ..._objects.state import MISSING, python_random_state
 from ..._objects.trees import leaves
+from ..._torch_private.apply import function_of
+from ..._torch_private.graphs import python_original
+from ..._torch_private.modules import HOOK_TABLES, module_parts, python_class
+from ..._torch_private.operators import Overload, Packet, is_tensor_method, is_torch_builtin, operator_name, overloads
 from ..named import NamedCallable, Naming, naming_of, op
 from ..recorder import Refused
 from ..regions import record_region
@@ -43,7 +46,7 @@ _TORCH_VALUES = (torch.device, torch.finfo, torch.iinfo, torch.promote_types, to
 
 def applied_function(callee: Any) -> Any:
     """The Function that `callee` applies, if it is a Function's `apply`, or an `Op`, or an `Op`'s `apply`."""
-    if (function := private.function_of(callee)) is not None:
+    if (function := function_of(callee)) is not None:
         return function
     if type(callee) is types.MethodType:
         callee = callee.__self__ if callee.__func__ is getattr(type(callee.__self__), "apply", None) else None
@@ -111,14 +114,14 @@ class Calls(Attributes):
             if overriders([*args, *kwargs.values()]):
                 return self.call(getattr(torch.Tensor, function.__name__), [function.__self__, *args], kwargs)
             return self._call_tensor(function.__name__, [function.__self__, *args], kwargs, method=True)
-        if private.is_tensor_method(function) or private.is_torch_builtin(function):
+        if is_tensor_method(function) or is_torch_builtin(function):
             if overriders(given := [*args, *kwargs.values()]):
                 return hand_over(self, function, given, *args, **kwargs)
-            return self._call_tensor(function.__name__, args, kwargs, method=private.is_tensor_method(function))
-        if isinstance(function, private.Overload | private.Packet):
+            return self._call_tensor(function.__name__, args, kwargs, method=is_tensor_method(function))
+        if isinstance(function, Overload | Packet):
             return self._call_operator(function, args, kwargs)
-        if isinstance(function, torch.jit.ScriptFunction) and private.python_original(function):
-            return self.call(private.python_original(function), args, kwargs)
+        if isinstance(function, torch.jit.ScriptFunction) and python_original(function):
+            return self.call(python_original(function), args, kwargs)
         if isinstance(function, type):
             return self._construct(function, args, kwargs)
         if is_cached(function):
@@ -139,10 +142,10 @@ class Calls(Attributes):
         return concrete(result) if self.recorder.policy.concrete else result
 
     def _call_operator(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        namespace, _, name = private.operator_name(op).partition("::")
+        namespace, _, name = operator_name(op).partition("::")
         if namespace != "aten":
             return self._opaque(op, args, kwargs, f"{namespace}::{name} is not one of PyTorch's own operators")
-        candidates = [op] if isinstance(op, private.Overload) else private.overloads(name)
+        candidates = [op] if isinstance(op, Overload) else overloads(name)
         results = binding.try_call(self.recorder, candidates, args, kwargs)
         if results is None:
             raise binding.no_overload(self.recorder, name, args, kwargs)
@@ -196,10 +199,10 @@ class Calls(Attributes):
         self._only_as_in_eager()
 
     def _call_module(self, module: torch.nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        parts = private.module_parts(module)
-        if isinstance(module, torch.jit.ScriptModule) and private.python_class(module) is None:
+        parts = module_parts(module)
+        if isinstance(module, torch.jit.ScriptModule) and python_class(module) is None:
             return self._opaque(module, args, kwargs, "a loaded or traced script module has no Python source to record")
-        for table in private.HOOK_TABLES if module in self.world else ():
+        for table in HOOK_TABLES if module in self.world else ():
             self.world.read(module, table, getattr(module, table, MISSING))
         for hook in parts.backward_hooks:
             where = defined_at(hook)

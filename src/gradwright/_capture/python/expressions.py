@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from ... import _torch_private as private
 from ..._ir.graph import Kind
+from ..._torch_private.operators import ASSERTIONS
 from ..policy import Site, Staging
 from ..sequences import SymList
 from ..symbols import DeviceType, Sym, both, concrete, negate, number_kind, usable
@@ -240,7 +240,7 @@ class Expressions(Calls):
         if any(function is f for f in OUTPUT) or isinstance(getattr(function, "__self__", None), logging.Logger):
             self.items([part for arg in (*node.args, *node.keywords) for part in _effects_in(arg)])
             return self.recorder.note("a message is not printed")
-        if any(function is f for f in private.ASSERTIONS) and node.args:
+        if any(function is f for f in ASSERTIONS) and node.args:
             return self.require(node.args[0], lambda: function(False, "a condition does not hold"))
         return self.call_with(function, node)
 

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ... import _torch_private as private
 from ..._findings import codes
 from ..._findings.finding import NOWHERE, Location
 from ..._ir.errors import Mirror
@@ -21,6 +20,9 @@ from ..._ir.graph import Node
 from ..._ir.passes.raising import keep_errors, protect
 from ..._ir.program import UNHANDLED
 from ..._objects.state import MISSING, Snapshot
+from ..._torch_private.apply import intercept_apply
+from ..._torch_private.modes import inside_forward
+from ..._torch_private.modules import module_parts, python_class
 from ..policy import Restart, Site
 from ..recorder import Recorder
 from ..staging import Stager
@@ -71,7 +73,7 @@ class _Watcher(TorchFunctionMode):
     def __init__(self, machine: "Machine") -> None:
         super().__init__()
         self.machine = machine
-        self.started_inside_forward = private.inside_forward()
+        self.started_inside_forward = inside_forward()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         machine = self.machine
@@ -83,7 +85,7 @@ class _Watcher(TorchFunctionMode):
         count = len(nodes)
         machine.unseen_at = Location(frames[0].f_code.co_filename, frames[0].f_lineno) if frames else None
         try:
-            if private.inside_forward() and not self.started_inside_forward:
+            if inside_forward() and not self.started_inside_forward:
                 message = "this Function is called through an alias of its `apply`, by code that can't be interpreted"
                 raise machine.recorder.stop(codes.CONSTRUCT, message, "Write Function.apply(...) at that call.")
             with self, machine.recorder.watch(False):
@@ -115,9 +117,9 @@ def _running_frames() -> list[types.FrameType]:
 
 def _own_children(value: Any) -> Any:
     """Iterating over a scripted container would give the modules that it was compiled from, in their own modes."""
-    kind = private.python_class(value) if issubclass(type(value), torch.nn.Module) else None
+    kind = python_class(value) if issubclass(type(value), torch.nn.Module) else None
     is_list = kind is not None and issubclass(kind, torch.nn.Sequential | torch.nn.ModuleList)
-    return list(private.module_parts(value).children.values()) if is_list else value
+    return list(module_parts(value).children.values()) if is_list else value
 
 
 def _makes_its_result(function: Any) -> bool:
@@ -277,7 +279,7 @@ class Machine:
         token = ACTIVE.set(self.recorder)
         learnt, first = self.recorder.policy.learnt(), self.recorder.scopes[0].block
         try:
-            with _recording, _Watcher(self), private.intercept_apply(self._on_apply):
+            with _recording, _Watcher(self), intercept_apply(self._on_apply):
                 yield
             if self.recorder.policy.learnt() != learnt:
                 # Code that ran as it is has caught the request to start over.

@@ -11,7 +11,7 @@ from ..._ir.graph import Kind
 from ..._ir.interpret import call_aten
 from ..._objects.state import random_state_preserved
 from ..._objects.trees import is_sequence, leaves
-from ..._torch_private import Formal, Overload, overloads, schema
+from ..._torch_private.operators import Formal, Overload, overloads, schema
 from ..recorder import Recorder
 from ..sequences import SymIter, SymList, SymSeq
 from ..symbols import Maybe, Sym, convert, number_kind, plain_number

@@ -8,7 +8,7 @@ import torch
 
 from ..._findings import codes
 from ..._ir.graph import Kind
-from ..._torch_private import overloads
+from ..._torch_private.operators import overloads
 from ..recorder import Recorder
 from ..sequences import SymIter
 from ..symbols import DeviceType, convert, number_kind, plain_number

@@ -13,7 +13,8 @@ from ..._contract import codes as contract_codes
 from ..._contract.observe import ForwardCall
 from ..._findings.finding import Finding
 from ..._torch_private import autograd as private
-from ..._torch_private import defines_setup_context, inside_forward
+from ..._torch_private.functions import defines_setup_context
+from ..._torch_private.modes import inside_forward
 from .. import codes
 from ..evidence import rewrite, source
 from ..evidence.sites import Site, place, places

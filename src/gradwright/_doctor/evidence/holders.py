@@ -14,7 +14,7 @@ import torch
 
 from ..._report.report import Report
 from ..._torch_private import autograd as private
-from ..._torch_private import module_parts
+from ..._torch_private.modules import module_parts
 from .sites import UserCode
 
 # Of a longer container, only this many items at each end are looked at.

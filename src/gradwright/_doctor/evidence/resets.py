@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..._torch_private import module_parts
+from ..._torch_private.modules import module_parts
 from .holders import Holder
 
 # A method that uses one of these resets the weights too.

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from ..._torch_private import module_parts
 from ..._torch_private.autograd import hook_table
 from ..._torch_private.functions import never_compile
+from ..._torch_private.modules import module_parts
 from .. import codes
 from ..evidence import holders, source, values
 from ..evidence.holders import Holder

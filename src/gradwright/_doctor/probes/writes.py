@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 import torch
 
-from ..._torch_private import version
 from ..._torch_private.autograd import without_torch_function
-from ..._torch_private.functions import base_of, never_compile
+from ..._torch_private.functions import base_of, never_compile, version
 from ..evidence import values
 from ..evidence.sites import Site, UserCode
 from .patching import Noticed, patched

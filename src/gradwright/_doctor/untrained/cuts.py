@@ -10,9 +10,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._findings.finding import Finding, Location
 from ..._torch_private import autograd as private
-from ..._torch_private import inside_forward
 from ..._torch_private.autograd import Node
 from ..._torch_private.functions import next_node_number
+from ..._torch_private.modes import inside_forward
 from .. import codes
 from ..evidence import flow, rewrite, source
 from ..evidence.graph import children, leaves

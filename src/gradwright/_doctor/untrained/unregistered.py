@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..._findings.finding import Finding
-from ..._torch_private import module_parts
+from ..._torch_private.modules import module_parts
 from .. import codes
 from ..evidence import holders, rewrite, source
 from ..evidence.graph import Graph, leaves

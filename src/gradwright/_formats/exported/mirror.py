@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from ... import _torch_private as private
 from ..._ir.text import identifier
 from ..._objects.members import Path, identity
+from ..._torch_private.modules import fill_module, module_parts
 
 
 class _Mirror:
@@ -23,7 +23,7 @@ class _Mirror:
         copy: torch.nn.Module = type(identifier(name), (torch.nn.Module,), {})()
         if not isinstance(module, torch.nn.Module):
             return copy
-        parts, above = private.module_parts(module), (*above, identity(module))
+        parts, above = module_parts(module), (*above, identity(module))
         parameters, buffers = {}, {}
         for key, tensor in parts.parameters.items():
             if id(tensor) in self.parameters:
@@ -41,7 +41,7 @@ class _Mirror:
             for key, child in parts.children.items()
             if child is not None and identity(child) not in above
         }
-        private.fill_module(copy, parameters, buffers, children)
+        fill_module(copy, parameters, buffers, children)
         return copy
 
 

@@ -6,13 +6,12 @@ from typing import Any
 
 import torch
 
-from ... import _torch_private as private
 from ..._findings import codes
 from ..._findings.errors import Unsupported
 from ..._ir.graph import NUMBERS
 from ..._objects.members import Path, modules_of, places_of, tensors_of
 from ..._objects.state import Snapshot, identical, preserved
-from ..._torch_private.modules import customises_state_dict
+from ..._torch_private.modules import customises_state_dict, module_parts
 from .layout import StateDictLayout
 
 
@@ -20,7 +19,7 @@ def _every_tensor(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     """What `state_dict` would have without any code of the user's."""
     modules, found = dict(modules_of(model)), {}
     for first, places in places_of(model).items():
-        parts = private.module_parts(modules[first])
+        parts = module_parts(modules[first])
         for name, tensor in {**parts.parameters, **parts.buffers}.items():
             if tensor is not None and name not in parts.non_persistent:
                 found.update({".".join((*place, name)): tensor for place in places})

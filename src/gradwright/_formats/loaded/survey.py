@@ -7,12 +7,11 @@ from typing import Any
 
 import torch
 
-from ... import _torch_private as private
 from ..._capture.model_recording import Trace
 from ..._capture.world import is_library
 from ..._ir.passes.aliases import Aliases
 from ..._objects.members import Path, has_mode, identity, modules_of, places_of, whole_name
-from ..._torch_private.modules import BARE_ATTRIBUTES, TABLES
+from ..._torch_private.modules import BARE_ATTRIBUTES, TABLES, module_parts, script_attributes
 from .layout import ATTRIBUTE, BUFFER, NON_PERSISTENT, NUMBER, PARAMETER, Layout, ModuleLayout
 from .state_dicts import survey_state_dict
 
@@ -29,11 +28,11 @@ def _own_functions(module: torch.nn.Module) -> dict[str, types.FunctionType]:
 
 
 def _attribute_names(module: torch.nn.Module) -> list[str]:
-    names = {*vars(module), *dir(type(module)), *private.script_attributes(module)}
+    names = {*vars(module), *dir(type(module)), *script_attributes(module)}
     if has_mode(module):
         # A class with its own `__getattr__` may list more.
         names.update(dir(module))
-    parts = private.module_parts(module)
+    parts = module_parts(module)
     names.update(parts.parameters, parts.buffers, parts.children)
     return sorted(name for name in names - _COMMON if not name.startswith("__"))
 
@@ -45,7 +44,7 @@ def _is_storable(value: Any, *, text: bool) -> bool:
 
 
 def tensor_kinds(module: torch.nn.Module) -> dict[str, tuple[str, torch.Tensor]]:
-    parts = private.module_parts(module)
+    parts = module_parts(module)
     found = {name: (PARAMETER, value) for name, value in parts.parameters.items()}
     for name, value in parts.buffers.items():
         found[name] = NON_PERSISTENT if name in parts.non_persistent else BUFFER, value
@@ -89,7 +88,7 @@ class _Survey:
         return {*read, *(name for name, member in members.items() if callable(member) or hasattr(member, "__get__"))}
 
     def module(self, module: torch.nn.Module, above: tuple[int, ...] = (), listed: bool = False) -> ModuleLayout:
-        path, parts, above = self.paths[identity(module)], private.module_parts(module), (*above, identity(module))
+        path, parts, above = self.paths[identity(module)], module_parts(module), (*above, identity(module))
         is_torchs = type(module).__module__.startswith("torch.nn.")
         assigned = sorted(member[-1] for member in self.assigned if member[:-1] == path)
         tensors = {name: kind for name, (kind, _) in tensor_kinds(module).items()}

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..._torch_private import Overload, overloads, schema
+from ..._torch_private.operators import Overload, overloads, schema
 from ..._torch_private.tracing import is_certain
 from ..exported.replay.gradients import attach
 from ..exported.replay.kernels import has_gradient

@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 
-from ... import _torch_private as private
 from ..._capture.model_recording import Trace
 from ..._capture.signature import Hole, fill
 from ..._findings.finding import Location
 from ..._ir.graph import Aten, Block, Call, Kind, Node, Prim, Region, Value, uses, values_in, walk
 from ..._objects.trees import is_sequence, leaves
+from ..._torch_private.functions import defines_setup_context
 from ..._torch_private.onnx import keep_in_graphs, pass_by_shortcuts
 from ..exported.replay.calls import Applied, Site
 from ..exported.replay.empty import guard_against_empty
@@ -107,7 +107,7 @@ def _parameter_names(function: Any, count: int) -> list[str]:
     except (TypeError, ValueError):
         parameters = []
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    names = names if private.defines_setup_context(function) else names[1:]
+    names = names if defines_setup_context(function) else names[1:]
     rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "argument")
     return [*names, *(f"{rest}{number}" for number in range(count))][:count]
 

@@ -9,8 +9,8 @@ import torch
 
 from ..._findings.errors import summary
 from ..._objects.trees import leaves, tree_map
-from ..._torch_private import Overload, schema
 from ..._torch_private import onnx as private
+from ..._torch_private.operators import Overload, schema
 from ..exported.replay.operators import overwritten
 from . import stock
 from .graph import Graph, Lacking, Tensor, onnx_type, raw_bytes, tensor_proto

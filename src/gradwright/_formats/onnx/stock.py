@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from ..._objects.trees import leaves, tree_map
-from ..._torch_private import Overload, schema
 from ..._torch_private import onnx as private
+from ..._torch_private.operators import Overload, schema
 from ..._torch_private.zero_sizes import is_never_zero
 from .graph import OPSET, Graph, Tensor, onnx_type
 

@@ -13,8 +13,8 @@ from torch.fx import Node
 
 from ..._ir.graph import GUARD_PREFIX
 from ..._objects.trees import leaves
-from ..._torch_private import Overload, schema
 from ..._torch_private import onnx as private
+from ..._torch_private.operators import Overload, schema
 from . import operators, sizes, symbolic
 from .graph import Graph, Lacking, Tensor
 from .marks import MARK, ONLY_IF, Named

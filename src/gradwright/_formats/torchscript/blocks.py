@@ -9,7 +9,7 @@ from ..._ir.errors import Protected
 from ..._ir.graph import Aten, Block, Call, Guard, If, Kind, Loop, Node, Prim, Value, values_in
 from ..._ir.primitives import MATH
 from ..._ir.text import Names
-from ..._torch_private import schema
+from ..._torch_private.operators import schema
 from .source import literal, tuple_of
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "and": "and", "or": "or"}

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from ... import _torch_private as private
 from ..._backends.choice import Lowered
 from ..._capture.function import Captured
 from ..._capture.model import CapturedModel
@@ -14,6 +13,7 @@ from ..._ir.errors import Anchor
 from ..._ir.graph import guards, walk
 from ..._ir.text import program_text
 from ..._objects.members import modules_of, places_of
+from ..._torch_private.graphs import fence_operators, follow_operator, load_with_graphs
 from . import helpers
 from .arithmetic import make_exact
 from .files import quietly, save
@@ -54,7 +54,7 @@ def _finished(module: Any, *, from_users_source: bool = False) -> torch.jit.Scri
     The copy has graphs of its own to change. Saving it also fails on any Function that is still Python.
     """
     with quietly():
-        copy, graphs = private.load_with_graphs(save(module))
+        copy, graphs = load_with_graphs(save(module))
     for name, graph in graphs.items():
         if from_users_source and any(graph.findAllNodes(f"aten::{kind}Implicit") for kind in ("Float", "Int")):
             raise Inexpressible("TorchScript would turn a tensor into a number")
@@ -63,10 +63,10 @@ def _finished(module: Any, *, from_users_source: bool = False) -> torch.jit.Scri
                 make_exact(graph)
         # From its second run, a group of operators gets TorchScript's own derivatives, which differ from autograd's at
         # ties, at kinks and on infinities.
-        private.fence_operators(graph)
+        fence_operators(graph)
         # Freezing removes `detach`, which would change the model's gradients. `data` stays, but alone it would let
         # forward mode's tangents through.
-        private.follow_operator(graph, "aten::detach", "prim::data")
+        follow_operator(graph, "aten::detach", "prim::data")
     return copy
 
 

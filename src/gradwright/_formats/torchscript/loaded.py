@@ -14,7 +14,7 @@ import torch
 
 from ..._objects.trees import tensors_in, tree_map
 from ..._torch_private import modules as private
-from ..._torch_private import script_attributes
+from ..._torch_private.modules import script_attributes
 from ..archive import RECORDS
 from ..loaded.guards import PLACE, Guarded, Place, absent_method, at, check_global_hooks, check_shared
 from ..loaded.layout import LAYOUT, NON_PERSISTENT, Layout, ModuleLayout, read_layout

@@ -11,7 +11,7 @@ from ..._capture.streaming import stream_state
 from ..._findings.text import Lines
 from ..._ir.graph import Kind
 from ..._objects.members import Path, attribute_of, modules_of, places_of
-from ..._torch_private import module_parts
+from ..._torch_private.modules import module_parts
 from ..loaded.layout import Layout
 from ..loaded.survey import layout_of
 from .source import Namespace, literal

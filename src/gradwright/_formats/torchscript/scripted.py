@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 
-from ... import _torch_private as private
 from ..._capture.function import Captured
 from ..._capture.model_recording import Use
 from ..._capture.named import NamedCallable, unnamed
@@ -24,6 +23,7 @@ from ..._findings.text import Lines
 from ..._ir.text import identifier
 from ..._objects.members import modules_of
 from ..._objects.state import MISSING, Slot
+from ..._torch_private.modules import copy_module, module_parts
 from ..loaded.layout import LAYOUT
 from .reset import Reset
 from .source import Inexpressible, Namespace
@@ -151,13 +151,13 @@ class _Shadows:
         if isinstance(module, torch.jit.ScriptModule):
             return module
         module = unnamed(module)
-        parts = private.module_parts(module)
+        parts = module_parts(module)
         if parts.pre_hooks or parts.post_hooks or "forward" in vars(module):
             raise Inexpressible("TorchScript runs forward hooks only when it is called from Python")
         if parts.non_persistent:
             raise Inexpressible("TorchScript would add a non-persistent buffer to the state_dict")
         children = {name: self.module(child) for name, child in parts.children.items() if child is not None}
-        copy = private.copy_module(module, self.cls(type(module)), {**parts.children, **children})
+        copy = copy_module(module, self.cls(type(module)), {**parts.children, **children})
         for name, value in vars(module).items():
             _check_unedited(type(value), self.unedited)
             if isinstance(value, types.FunctionType | NamedCallable) or applied_function(value) is not None:
@@ -181,7 +181,7 @@ def script_model(model: Any, applies: Mapping[Any, Callable[..., Any]], reset: R
     if reset.methods:
         cls = type(root)
         members = {**reset.methods, "__module__": cls.__module__, "__annotations__": inspect.get_annotations(cls)}
-        root = private.copy_module(root, type(cls.__name__, (cls,), members), private.module_parts(root).children)
+        root = copy_module(root, type(cls.__name__, (cls,), members), module_parts(root).children)
     # Scripted code reads each name of a tied tensor for itself.
     vars(root).update(reset.attributes, **{LAYOUT: replace(reset.layout, ties=[]).as_text()})
     return torch.jit.script(root)

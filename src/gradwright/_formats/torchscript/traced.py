@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from ... import _torch_private as private
 from ..._capture.function import Captured
 from ..._capture.model import CapturedModel
 from ..._capture.model_recording import Trace
@@ -16,6 +15,7 @@ from ..._findings.text import Lines
 from ..._ir.graph import Kind
 from ..._ir.text import Names, block_text, identifier
 from ..._objects.members import Path, attribute_of, has_mode, identity, modules_of, places_of, tensors_of
+from ..._torch_private.modules import fill_module, module_parts
 from ..loaded.layout import LAYOUT
 from .blocks import BlockWriter
 from .loaded import MOVES_BUFFERS
@@ -61,7 +61,7 @@ class _Builder:
         self.anchor = next(((path, tensor) for path, tensor in moved if tensor.is_floating_point()), None)
 
     def _is_non_persistent(self, path: Path) -> bool:
-        return path[-1] in private.module_parts(self.modules[path[:-1]]).non_persistent
+        return path[-1] in module_parts(self.modules[path[:-1]]).non_persistent
 
     def _store(self, out: Lines, names: Names, path: Path, value: str) -> None:
         if not path[-1].isidentifier():
@@ -199,7 +199,7 @@ class _Builder:
         if not is_module:
             return copy  # type: ignore[no-any-return]
         made[identity(module)] = copy
-        parts = private.module_parts(module)
+        parts = module_parts(module)
         copy.training = module.training if has_mode(module) else True
         children = {
             key: made[identity(child)] if identity(child) in made else self.mirror((*path, key), child, {}, made)
@@ -208,7 +208,7 @@ class _Builder:
         }
         parameters = {key: tensor for key, tensor in parts.parameters.items() if tensor is not None}
         buffers = {key: t for key, t in parts.buffers.items() if t is not None and key not in parts.non_persistent}
-        private.fill_module(copy, parameters, buffers, children)
+        fill_module(copy, parameters, buffers, children)
         for key in sorted(a[-1] for a in self.attributes if a[:-1] == path and a[-1] not in {**parameters, **buffers}):
             value, state = attribute_of(module, key), states.get(key)
             if isinstance(value, torch.Tensor):

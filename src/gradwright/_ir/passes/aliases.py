@@ -1,6 +1,6 @@
 """Which tensors may share memory. The answer errs towards "yes"."""
 
-from ..._torch_private import is_composite, schema
+from ..._torch_private.operators import is_composite, schema
 from ..effects import written
 from ..graph import Aten, Block, Call, If, Kind, Loop, Node, Prim, Value, values_in, walk
 from ..program import Program

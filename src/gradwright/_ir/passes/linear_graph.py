@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..._torch_private import Overload, schema
+from ..._torch_private.operators import Overload, schema
 from ..effects import draws, written
 from ..facts import data_read_by, makes_zeros, name_of
 from ..graph import Aten, Block, Kind, Node, Prim, Value, used_in, uses, values_in, walk

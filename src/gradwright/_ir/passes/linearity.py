@@ -7,7 +7,7 @@ An operator that isn't in the tables below counts as nonlinear.
 import enum
 from typing import Any
 
-from ..._torch_private import schema
+from ..._torch_private.operators import schema
 from ..effects import written
 from ..facts import asks_metadata, leaves_uninitialised, makes_zeros, name_of, shape_only_argument
 from ..graph import Aten, Block, Guard, If, Kind, Loop, Node, Prim, Value, values_in

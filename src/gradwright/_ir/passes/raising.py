@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..._torch_private import Overload
+from ..._torch_private.operators import Overload
 from ..builder import Builder
 from ..effects import has_effect
 from ..errors import Anchor, Mirror, Protected, checks_values, divides_integers

@@ -11,12 +11,14 @@ from typing import Any
 
 import torch
 
-from ... import _torch_private as private
+from ..._torch_private.apply import function_of
+from ..._torch_private.modules import script_attributes
+from ..._torch_private.operators import Overload, Packet
 from .slots import MISSING, Slot, content, declared_slots, has_content
 
 _ATOMS = (int, float, bool, str, bytes, complex, type(None), torch.dtype, torch.device)
 # Too much hangs off these to follow. Their own attributes can be watched with `add_shallow`.
-_OPAQUE = (type, types.ModuleType, logging.Logger, private.Overload, private.Packet)
+_OPAQUE = (type, types.ModuleType, logging.Logger, Overload, Packet)
 
 
 class Snapshot:
@@ -73,7 +75,7 @@ class Snapshot:
         children += self._in_slots(value)
         if issubclass(kind, functools.partial):
             children += [value.func, value.args, value.keywords]
-        if issubclass(kind, torch.nn.Module) and (attributes := private.script_attributes(value)):
+        if issubclass(kind, torch.nn.Module) and (attributes := script_attributes(value)):
             self._scripted.append((value, attributes))
             children += attributes.values()
         if has_content(value):
@@ -127,8 +129,8 @@ def _same(old: Any, new: Any) -> bool:
         return True
     if type(old) is type(new) is staticmethod:
         return _same(old.__func__, new.__func__)
-    function = private.function_of(old)
-    return function is not None and function is private.function_of(new)
+    function = function_of(old)
+    return function is not None and function is function_of(new)
 
 
 def _same_content(container: Any, old: Any, new: Any) -> bool:

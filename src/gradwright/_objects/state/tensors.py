@@ -4,14 +4,14 @@ import contextlib
 
 import torch
 
-from ... import _torch_private as private
+from ..._torch_private.functions import set_version, version
 
 
 class TensorBackup:
     """A tensor's memory, values, version, gradient and `requires_grad`."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self.tensor, self.memory, self.version = tensor, tensor.data, private.version(tensor)
+        self.tensor, self.memory, self.version = tensor, tensor.data, version(tensor)
         self.values = tensor.detach().clone()
         self.was_leaf, self.requires_grad = tensor.is_leaf, tensor.requires_grad
         self.grad = tensor.grad if tensor.is_leaf else None
@@ -20,7 +20,7 @@ class TensorBackup:
     def restore(self) -> None:
         tensor = self.tensor
         # A view that was made under `no_grad` and has a new version raises when it is asked about its history.
-        private.set_version(tensor, self.version)
+        set_version(tensor, self.version)
         if self.was_leaf and not tensor.is_leaf:
             # A write in place has joined it to a graph. A view can't leave that.
             with contextlib.suppress(RuntimeError):
@@ -32,7 +32,7 @@ class TensorBackup:
             # An expanded tensor can't be written, so it is enough to find it unchanged.
             if tensor.layout is torch.strided and not identical(self.memory, self.values):
                 self.memory.copy_(self.values)
-        private.set_version(tensor, self.version)
+        set_version(tensor, self.version)
         if tensor.is_leaf:
             tensor.grad = self.grad
             if self.grad is not None and self.grad_values is not None:

@@ -19,7 +19,7 @@ from ..._ir.effects import written
 from ..._ir.graph import Aten, Call, Loop, Node, Prim, Value, values_in, walk
 from ..._ir.passes.aliases import Aliases, overwritten_inputs
 from ..._objects.members import Path
-from ..._torch_private import schema
+from ..._torch_private.operators import schema
 
 
 @dataclass(frozen=True)

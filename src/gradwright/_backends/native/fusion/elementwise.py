@@ -13,7 +13,7 @@ import torch
 from ...._ir.constants import encoded
 from ...._ir.effects import written
 from ...._ir.graph import Aten, Kind, Node, Prim, Value
-from ...._torch_private import schema
+from ...._torch_private.operators import schema
 from ..syntax import ELEMENT_TYPES, HALVES
 
 FLOATS = (torch.float32, torch.float64, *HALVES)

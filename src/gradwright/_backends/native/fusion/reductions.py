@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ...._ir.graph import Aten, Node, Value
-from ...._torch_private import schema
+from ...._torch_private.operators import schema
 from .elementwise import FLOATS
 
 _FOLDS = {"sum": "sum", "mean": "sum", "amax": "max", "amin": "min", "max": "max", "min": "min"}

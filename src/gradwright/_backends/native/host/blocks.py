@@ -12,7 +12,7 @@ from ...._ir.graph import Aten, Block, Guard, If, Kind, Loop, Node, Prim, Value,
 from ...._ir.passes.aliases import Aliases
 from ...._ir.primitives import MATH
 from ...._ir.text import Names
-from ...._torch_private import Overload, schema
+from ...._torch_private.operators import Overload, schema
 from ..cpu.kernels import NAME, kernel_source
 from ..cpu.stages import Plan
 from ..fusion.gather import schedule

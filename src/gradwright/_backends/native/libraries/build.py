@@ -13,7 +13,7 @@ import torch
 
 from ...._findings import codes
 from ...._report.progress import report
-from ...._torch_private import CXX11_ABI
+from ...._torch_private.operators import CXX11_ABI
 from . import cache
 from .cache import BuildFailed as BuildFailed
 from .library import FUNCTION_FLAGS, RUNTIME_FLAGS, Library, Runtime

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from ...._torch_private import CXX11_ABI
+from ...._torch_private.operators import CXX11_ABI
 
 # No flag here lets the compiler change a result: NaN, infinities and rounding stay as ATen has them.
 FUNCTION_FLAGS = ("-O2", "-fopenmp-simd", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off", "-fwrapv")

@@ -8,7 +8,7 @@ import torch
 
 from ...._findings import codes
 from ...._findings.errors import summary
-from ...._torch_private import Overload
+from ...._torch_private.operators import Overload
 from .build import BuildFailed, function_binary, runtime_binary
 from .library import Library
 

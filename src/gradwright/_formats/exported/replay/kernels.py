@@ -13,7 +13,7 @@ import torch
 
 from ...._ir.graph import Aten
 from ...._objects.trees import leaves, tree_map
-from ...._torch_private import Overload
+from ...._torch_private.operators import Overload
 from ...._torch_private.tracing import example_of, is_certain, require_size
 from .gradients import attach
 from .memory import Ref

@@ -8,7 +8,7 @@ import torch
 
 from ...._ir.interpret import call_aten
 from ...._objects.trees import leaves, tree_map
-from ...._torch_private import Formal, Overload, overloads, schema
+from ...._torch_private.operators import Formal, Overload, overloads, schema
 from .numbers import Held, hold
 
 aten = torch.ops.aten

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ...._torch_private import Overload
 from ...._torch_private import tracing as private
+from ...._torch_private.operators import Overload
 from . import operators
 from .gradients import attach
 

@@ -13,7 +13,7 @@ from ...._ir.effects import written
 from ...._ir.graph import Aten, Node
 from ...._ir.linear_terms import none_of
 from ...._objects.trees import leaves, tree_map
-from ...._torch_private import Overload, overloads, schema
+from ...._torch_private.operators import Overload, overloads, schema
 from ...._torch_private.tracing import example_of, is_certain, shares_memory
 from . import operators, rewrites, saving
 from .attempts import untraceable
