@@ -19,7 +19,9 @@ def test_a_leak_is_measured(outputs, fate):
 
     fn = function(forward, lambda ctx, *grads: sum(grads) * ctx.kept[0])
     finding = gw.check(fn, rand(256)).findings[0]
-    assert finding.kind == "leak" and f"Measured: {outputs}.0 KiB" in finding.message and fate in finding.message
+    assert (
+        finding.kind == "leak" and f"Measured: {outputs * 1.024:.3g} kB" in finding.message and fate in finding.message
+    )
 
 
 def test_each_kept_tensor_gets_its_verdict_and_bytes():

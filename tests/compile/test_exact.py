@@ -12,7 +12,8 @@ from support import Spike, assert_equal, assert_matches, function, rand, recorde
 from torch.utils.flop_counter import FlopCounterMode
 
 import gradwright as gw
-from gradwright._torch_private.nodes import dispatch_modes, hook_installer, running_node
+from gradwright._torch_private.modes import dispatch_modes
+from gradwright._torch_private.nodes import hook_installer, running_node
 
 CHANGED = "changed after the compiled forward"
 NEGATED = staticmethod(lambda ctx, grad: -grad)

@@ -263,7 +263,7 @@ def test_a_function_that_cannot_be_compiled_runs_as_it_is_with_one_warning():
     through_numpy = function(lambda ctx, x: torch.from_numpy(x.detach().numpy() * 2))
     model = nn.Sequential(Net(through_numpy), nn.Linear(3, 4), Net())
     compiled = gw.compile(model)
-    with pytest.warns(UserWarning, match=r"(?s)runs Custom as it is.*test_compile_model.py") as caught:
+    with pytest.warns(UserWarning, match=r"(?s)runs Custom as it is.*test_model.py") as caught:
         assert_matches(compiled, model, rand(2, 4))
     assert len(caught) == 1 and "gradwright/_" not in caught[0].filename
     assert served(compiled) == {"Custom": "eager", "Spike": "native"}

@@ -1,5 +1,6 @@
 """Shipped files, in fresh processes."""
 
+import collections
 import json
 import os
 import shutil
@@ -248,3 +249,24 @@ def test_files_of_earlier_formats_still_open(name, tmp_path):
     assert_equal(tensor(run_python(GW_LOAD, path)), expected)
     described = run_python("import sys, gradwright._cli as cli; cli.main(['inspect', sys.argv[1]])", path)
     assert f"Spike: {name.partition('-')[0]}" in described
+
+
+@pytest.mark.parametrize("suffix", [".pt", ".pt2", ".onnx"])
+def test_an_ordered_dict_is_an_input_like_a_dict(suffix, tmp_path):
+    def model(features):
+        _, first = features.copy().popitem(last=False)
+        return Spike.apply(first) - features["fine"].sum()
+
+    def features(size):
+        return collections.OrderedDict(coarse=rand(size), fine=rand(size + 1))
+
+    gw.ship(model, (features(3),), tmp_path / f"model{suffix}")
+    loaded, given = gw.load(tmp_path / f"model{suffix}"), features(5)
+    assert_equal(loaded(*given.values()) if suffix == ".onnx" else loaded(given), model(given))
+
+
+def test_the_reason_of_each_failed_attempt_is_logged(caplog):
+    with caplog.at_level("INFO", "gradwright"):
+        gw.script(lambda x: Spike.apply(x), rand(3))
+    (reason,) = [record.getMessage() for record in caplog.records if record.name == "gradwright"]
+    assert reason.startswith("Converting (scripted) failed") and "TorchScript can't express this model" in reason

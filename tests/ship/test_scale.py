@@ -8,7 +8,7 @@ from support import function, line_of, rand, run_python
 
 import gradwright as gw
 from gradwright._capture import recorder
-from gradwright._formats.exported.replay import tracer
+from gradwright._formats.exported.replay import replayer
 from gradwright._objects.compare import difference
 
 
@@ -27,7 +27,7 @@ def test_a_function_that_would_unroll_without_end_is_refused_at_the_limit(monkey
 
 
 def test_a_loop_that_an_exported_graph_would_unroll_too_far_is_refused(monkeypatch):
-    monkeypatch.setattr(tracer, "MAX_STEPS", 30)
+    monkeypatch.setattr(replayer, "MAX_STEPS", 30)
 
     def model(x):
         total = x[0]

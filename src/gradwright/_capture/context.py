@@ -5,7 +5,7 @@ from typing import Any
 
 
 class Needs:
-    """`ctx.needs_input_grad`. Only the flags that are looked at make the recording specific."""
+    """The stand-in for `ctx.needs_input_grad`. Only the flags that are looked at make the recording specific."""
 
     __slots__ = ("_count", "_read")
 

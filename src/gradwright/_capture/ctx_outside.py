@@ -15,9 +15,8 @@ from typing import Any
 import torch
 
 from .._findings.finding import Location
-from .nested import backward_of
-from .python.machine import OURS
-from .world import cell_content, is_library, names_in
+from .._findings.sources import nested_codes
+from .._objects.functions import backward_of, is_library, is_ours, named_by
 
 _OF_ANY_NODE = frozenset(dir(torch.autograd.graph.Node)) | {"requires_grad"}
 _OF_EVERY_CTX = frozenset(("saved_tensors", "needs_input_grad"))
@@ -30,13 +29,6 @@ class _Use:
 
     where: Location
     attribute: str | None
-
-
-def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _nested(constant)
 
 
 def _pairs(code: types.CodeType) -> Iterator[tuple[dis.Instruction, dis.Instruction]]:
@@ -76,7 +68,7 @@ def _ctx_attributes(backward: Any) -> set[str]:
 
 
 def _is_users(scope: dict[str, Any], code: types.CodeType) -> bool:
-    return not is_library(str(scope.get("__name__", ""))) and not code.co_filename.startswith(OURS)
+    return not is_library(str(scope.get("__name__", ""))) and not is_ours(code)
 
 
 def _methods(kind: type) -> list[Any]:
@@ -93,16 +85,15 @@ def _code_around() -> set[types.CodeType]:
             pending += [m for kind in set(map(type, frame.f_locals["self"].modules())) for m in _methods(kind)]
         elif _is_users(frame.f_globals, frame.f_code):
             # The code of a whole file holds every function in it, and those count only if they are named.
-            found.update([frame.f_code] if frame.f_code.co_name == "<module>" else _nested(frame.f_code))
+            found.update([frame.f_code] if frame.f_code.co_name == "<module>" else nested_codes(frame.f_code))
             pending += map(frame.f_globals.get, frame.f_code.co_names)
         frame = frame.f_back
     while pending:
         value = pending.pop()
         is_new = type(value) is types.FunctionType and value.__code__ not in found
         if is_new and _is_users(value.__globals__, value.__code__):
-            found.update(_nested(value.__code__))
-            pending += map(value.__globals__.get, names_in(value.__code__))
-            pending += map(cell_content, value.__closure__ or ())
+            found.update(nested_codes(value.__code__))
+            pending += named_by(value)
     return found
 
 

@@ -20,6 +20,7 @@ from .._torch_private.apply import intercept_apply, stock_apply
 from .._torch_private.modes import pack_hook
 from .attempts import settled
 from .cross_check import can_arrange, observe
+from .errors import facts_of
 from .function_recording import FunctionRecording, Request
 from .identities import FoundSameTensor, Identities
 from .items import Items
@@ -76,7 +77,10 @@ class Captured:
 
 
 class FunctionRefused(Unsupported):
-    """`output` is what forward returned on the example, or MISSING: a model can go on with it to find more."""
+    """The refusal of one Function.
+
+    `output` is what forward returned on the example, or MISSING: a model can go on with it to find more.
+    """
 
     output: Any = MISSING
 
@@ -230,6 +234,7 @@ class _Capture:
     def _checked(self, program: Program | None, flags: dict[int, bool], failure: Exception | None) -> Program:
         request, captured = self.request, self.captured
         name, where = request.function.__name__, defined_at(request.function.forward)
+        at = (facts_of(failure).raised_at if failure is not None else None) or where
         apply = stock_apply(request.function)
         if not can_arrange(flags, captured.identities) and program is not None and failure is None:
             return program
@@ -238,10 +243,8 @@ class _Capture:
                 lambda values: apply(*fill(request.template, values)), request, flags, captured.identities
             )
         except Exception as error:
-            at = getattr(failure, "raised_at", where)
             raise FunctionRefused(codes.EAGER_FAILS(f"{name} fails in eager: {summary(error)}", at)) from error
         if failure is not None and (program is None or isinstance(expected["gradients"], tuple)):
-            at = getattr(failure, "raised_at", where)
             raise _Diverged(codes.CONSTRUCT(f"this can't be recorded ({summary(failure)})", at))
         assert program is not None
 

@@ -1,7 +1,6 @@
 """One run of a Function's forward and backward under the interpreter."""
 
 import functools
-import inspect
 import operator
 import sys
 from collections.abc import Callable, Collection, MutableMapping, MutableSequence, MutableSet, Sequence
@@ -16,15 +15,15 @@ from .._ir.graph import Block, Depends, Kind, Value, walk
 from .._ir.passes.dead_code import prune, prune_program
 from .._ir.program import UNHANDLED, Program
 from .._ir.text import block_text
+from .._objects.functions import argument_names, backward_of
 from .._objects.members import identity
 from .._objects.state import MISSING, Snapshot
-from .._objects.trees import is_sequence, leaves
-from .._torch_private.functions import defines_setup_context, is_once_differentiable
+from .._objects.trees import is_sequence, is_table, leaves
+from .._torch_private.functions import is_once_differentiable
 from .context import Context, Needs
 from .identities import Identities
 from .items import ItemReads, Items
 from .nested import Prover, several
-from .nested import backward_of as backward_of
 from .policy import Policy
 from .python.attributes import present
 from .recorder import Recorder, Scope
@@ -73,8 +72,8 @@ def _changeable(arg: Any) -> list[Any]:
     """The containers in an argument whose items could be replaced. Reads of an object's attributes are logged."""
     if type(arg) is functools.partial:
         return _changeable((arg.args, arg.keywords))
-    if is_sequence(arg) or type(arg) is dict:
-        inner = [part for item in (arg.values() if type(arg) is dict else arg) for part in _changeable(item)]
+    if is_sequence(arg) or is_table(arg):
+        inner = [part for item in (arg.values() if is_table(arg) else arg) for part in _changeable(item)]
         return inner if isinstance(arg, tuple) else [arg, *inner]
     is_array = type(arg) is getattr(sys.modules.get("numpy"), "ndarray", None)
     return [arg] if is_array or issubclass(type(arg), MutableMapping | MutableSequence | MutableSet) else []
@@ -259,13 +258,11 @@ class FunctionRecording(ItemReads):
 
     def _arguments(self) -> tuple[Any, ...]:
         request, recorder = self.request, self.recorder
-        skip = 0 if defines_setup_context(request.function) else 1
-        parameters = list(inspect.signature(request.function.forward).parameters.values())[skip:]
-        names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        names = argument_names(request.function, len(request.template))
         holders: list[Any] = []
         for position, arg in enumerate(request.template):
             for hole in holes(arg):
-                example, name = request.examples[hole.index], names[position] if position < len(names) else "argument"
+                example, name = request.examples[hole.index], names[position]
                 depends = {Kind.TENSOR: Depends.SIZES, Kind.DEVICE: Depends.TYPES}.get(hole.kind, Depends.SCALARS)
                 if hole.kind is Kind.TENSOR:
                     if not is_ordinary(example):

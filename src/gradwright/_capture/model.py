@@ -14,6 +14,7 @@ from .._objects.members import Path, attribute_of, modules_of, registered_hooks,
 from .._objects.state import Snapshot, random_state_preserved
 from .._torch_private.graphs import is_exported
 from .attempts import settled
+from .errors import facts_of
 from .function import Captured, capture_function
 from .function_recording import Request
 from .model_recording import Example, Knowledge, ModelRecording, State, Trace, Use
@@ -58,7 +59,7 @@ class _Explorer:
             second, again = self._attempt(example, seeds, Policy(concrete=True))
             if again is None:
                 return second
-            where = getattr(error, "raised_at", method_at(self.model, example.method))
+            where = facts_of(error).raised_at or method_at(self.model, example.method)
             trace.findings.append(codes.CONSTRUCT(f"this can't be recorded ({summary(error)})", where))
             trace.raised = True
         return trace

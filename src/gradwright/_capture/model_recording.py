@@ -80,7 +80,10 @@ class Knowledge:
 
 @dataclass(eq=False)
 class Trace:
-    """`block` takes the holes of `inputs` followed by `members`, and gives the holes of `outputs` and of `writes`."""
+    """The recording of one call of a model.
+
+    `block` takes the holes of `inputs` followed by `members`, and gives the holes of `outputs` and of `writes`.
+    """
 
     example: Example
     inputs: Any = None

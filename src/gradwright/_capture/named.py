@@ -3,7 +3,6 @@
 Where it can, the mark goes on the thing itself or on an exact copy, so that nothing stands between it and its callers.
 """
 
-import copy
 import functools
 import re
 import sys
@@ -16,6 +15,8 @@ import torch
 
 from .._findings import codes
 from .._findings.errors import GradwrightError
+from .._objects.twins import twin_class, with_state_of
+from .._pickles import as_call
 from .._torch_private.apply import function_of
 
 _MARK = "_gradwright_op"
@@ -23,6 +24,8 @@ _MARK = "_gradwright_op"
 
 @dataclass(frozen=True)
 class Naming:
+    """The type and domain of a named node."""
+
     name: str
     domain: str
 
@@ -82,7 +85,7 @@ def _is_published(target: Any) -> bool:
 
 def _marked(target: Any, naming: Naming) -> Any:
     if isinstance(target, torch.nn.Module):
-        return _with_state_of(target, _marked_subclass(type(target), naming, target))
+        return with_state_of(target, _marked_subclass(type(target), naming, target))
     if isinstance(target, type) and _is_published(target):
         return _marked_subclass(target, naming, None)
     if isinstance(target, type):
@@ -100,6 +103,8 @@ def _marked(target: Any, naming: Naming) -> Any:
 
 
 class NamedCallable:
+    """The result of `gw.op` for a callable that can't carry the mark itself."""
+
     def __init__(self, function: Callable[..., Any], naming: Naming) -> None:
         functools.update_wrapper(self, function, updated=())
         self.function, self.naming = function, naming
@@ -112,40 +117,15 @@ class NamedCallable:
         return types.MethodType(self, instance) if binds else self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return NamedCallable, (self.function, self.naming)
+        return _recipe(self.naming, self.function)
 
 
-class _Named:
-    """Comes first among the bases of a marked subclass."""
-
-    __slots__ = ()
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        """Keeps the module's own hook from running, which might enter our class in a registry."""
+def _recipe(naming: Naming, target: Any) -> tuple[Any, ...]:
+    return as_call("op", target, name=naming.name, domain=naming.domain)
 
 
-def _marked_subclass(base: Any, naming: Naming, original: torch.nn.Module | None) -> Any:
-    def plain(self: Any) -> Any:
-        # The methods that the module keeps as attributes are bound to the original.
-        return original if original is not None and vars(self) is vars(original) else _with_state_of(self, base)
-
-    members = {
-        _MARK: naming,
-        "_gradwright_unnamed": plain,
-        "__module__": base.__module__,
-        "__qualname__": base.__qualname__,
-        "__doc__": base.__doc__,
-        "__reduce_ex__": lambda self, protocol: (_marked, (plain(self), naming)),
-        "__deepcopy__": lambda self, memo: _marked(copy.deepcopy(plain(self), memo), naming),
-        "__copy__": lambda self: _marked(copy.copy(plain(self)), naming),
-    }
-    return type.__new__(type(base), base.__name__, (base,) if issubclass(base, _Named) else (_Named, base), members)
-
-
-def _with_state_of(module: torch.nn.Module, cls: Any) -> torch.nn.Module:
-    twin: torch.nn.Module = object.__new__(cls)
-    object.__setattr__(twin, "__dict__", vars(module))
-    return twin
+def _marked_subclass(base: type, naming: Naming, original: torch.nn.Module | None) -> type:
+    return twin_class(base, original, functools.partial(_recipe, naming), "_gradwright_unnamed", **{_MARK: naming})
 
 
 def naming_of(callee: Any) -> Naming | None:
@@ -162,4 +142,4 @@ def unnamed(callee: Any) -> Any:
     """What `gw.op` was given, if it made another kind of object from that. Otherwise `callee`."""
     if type(callee) is NamedCallable:
         return callee.function
-    return callee._gradwright_unnamed() if "_gradwright_unnamed" in vars(type(callee)) else callee
+    return callee._gradwright_unnamed if "_gradwright_unnamed" in vars(type(callee)) else callee

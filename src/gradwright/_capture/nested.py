@@ -9,6 +9,7 @@ from .._findings import codes
 from .._findings.finding import Location
 from .._ir.graph import Call, Kind, Value
 from .._ir.program import Program
+from .._objects.functions import backward_of
 from .._torch_private.functions import defines_setup_context, is_once_differentiable
 from .context import Context, Needs
 from .python.attributes import present
@@ -21,11 +22,6 @@ from .world import Read
 
 # Given a Function, a template and its examples: what the Function reads if it is transparent, and otherwise None.
 Prover = Callable[[Any, tuple[Any, ...], list[Any]], list[Read] | None]
-
-
-def backward_of(function: Any) -> Any:
-    inherited = function.backward is torch.autograd.Function.backward
-    return function.vjp if inherited else function.backward
 
 
 def several(value: Any) -> tuple[Any, ...]:

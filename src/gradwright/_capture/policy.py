@@ -21,7 +21,7 @@ class Staging(enum.IntEnum):
 
 
 @dataclass(frozen=True)
-class Site:
+class Fork:
     """A branch or loop in the source."""
 
     node: object
@@ -30,24 +30,24 @@ class Site:
 
 @dataclass
 class Policy:
-    levels: dict[Site, Staging] = field(default_factory=dict)
+    levels: dict[Fork, Staging] = field(default_factory=dict)
     # Loops of a known length that may end early, depending on a symbolic value.
-    forced: set[Site] = field(default_factory=set)
+    forced: set[Fork] = field(default_factory=set)
     # By the expression that creates a list: True if the list grows in staged code, False if it must stay plain.
     growing_lists: dict[object, bool] = field(default_factory=dict)
     # The last resort, for code that chokes on symbolic values: stage nothing, and guard everything that is read.
     concrete: bool = False
 
-    def level(self, site: Site) -> Staging:
-        return Staging.FROZEN if self.concrete else self.levels.get(site, Staging.STAGED)
+    def level(self, fork: Fork) -> Staging:
+        return Staging.FROZEN if self.concrete else self.levels.get(fork, Staging.STAGED)
 
     def learnt(self) -> tuple[object, ...]:
         return dict(self.levels), set(self.forced), dict(self.growing_lists)
 
-    def is_frozen(self, site: Site) -> bool:
-        return self.level(site) is Staging.FROZEN
+    def is_frozen(self, fork: Fork) -> bool:
+        return self.level(fork) is Staging.FROZEN
 
-    def give_up(self, site: Site, *, entirely: bool = False) -> Restart:
-        peel = site.is_loop and self.level(site) is Staging.STAGED and not entirely
-        self.levels[site] = Staging.PEELED if peel else Staging.FROZEN
+    def give_up(self, fork: Fork, *, entirely: bool = False) -> Restart:
+        peel = fork.is_loop and self.level(fork) is Staging.STAGED and not entirely
+        self.levels[fork] = Staging.PEELED if peel else Staging.FROZEN
         return Restart()

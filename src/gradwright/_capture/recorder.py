@@ -18,8 +18,9 @@ from .._ir.program import UNHANDLED
 from .._objects.state import TensorBackup
 from .._objects.trees import is_sequence
 from .._torch_private.operators import Overload, schema
+from .errors import facts_of
 from .examples import Examples
-from .policy import Policy, Site
+from .policy import Fork, Policy
 from .sequences import SymList, SymSeq
 from .symbols import ACTIVE, Maybe, Sym, Symbolic, plain_number
 
@@ -47,7 +48,7 @@ class Scope:
     """A block that is being recorded."""
 
     block: Block
-    site: Site | None = None
+    fork: Fork | None = None
     known: dict[Any, Any] = field(default_factory=dict)
     guarded: set[Value] = field(default_factory=set)
     # Conditions whose outcome is known here, because they led here.
@@ -208,8 +209,8 @@ class Recorder:
             self.examples.keep(value)
         if home in self.scopes:
             return value
-        if home.site is not None:
-            raise self.policy.give_up(home.site)
+        if home.fork is not None:
+            raise self.policy.give_up(home.fork)
         imported = self.import_value(value)
         assert imported is not None
         return imported
@@ -250,7 +251,7 @@ class Recorder:
         try:
             results = list(evaluator.node(node))
         except Exception as error:
-            vars(error)["depends_on_data"] = True
+            facts_of(error).depends_on_data = True
             raise
         self.append(node)
         if written(node) or (isinstance(node, Call) and any(map(overwritten_inputs, node.programs))):
@@ -272,7 +273,7 @@ class Recorder:
         for scope in reversed(self.scopes):
             if key in scope.known:
                 return scope.known[key]
-            if scope.site is not None and scope.site.is_loop:
+            if scope.fork is not None and scope.fork.is_loop:
                 break
         node = Prim(args, [], self.locate(), name)
         (example,) = self.run(node)
@@ -329,7 +330,7 @@ class Recorder:
         node.results += [
             Value(kind, depends if kind in (Kind.TENSOR, Kind.TENSORS) else Depends.DATA) for kind in kinds
         ]
-        in_loop = any(scope.site is not None and scope.site.is_loop for scope in self.scopes)
+        in_loop = any(scope.fork is not None and scope.fork.is_loop for scope in self.scopes)
         is_constant = self.constants.issuperset(v for v in values_in(node.args) if v.kind is not Kind.DEVICE)
         if is_constant and not (in_loop or is_random(node) or "empty" in op.name()):
             self.constants.update(node.results)
@@ -364,11 +365,11 @@ class Recorder:
             return flag
         return next((scope.decided[flag.value] for scope in self.scopes if flag.value in scope.decided), flag)
 
-    def branch_scope(self, site: Site, condition: Sym, outcome: bool) -> Scope:
+    def branch_scope(self, fork: Fork, condition: Sym, outcome: bool) -> Scope:
         decided = {condition.value: outcome}
         if condition.value in self._negated:
             decided[self._negated[condition.value].value] = not outcome
-        return Scope(Block(), site, decided=decided)
+        return Scope(Block(), fork, decided=decided)
 
     def optional(self, tensor: torch.Tensor, present: Any) -> Any:
         return Maybe(tensor, present) if type(present) is Sym else tensor if present else None
@@ -377,7 +378,7 @@ class Recorder:
     def inside(self, scope: Scope, *, speculative: bool = False) -> Iterator[None]:
         """Record into `scope`. If `speculative`, the examples that get overwritten are restored afterwards."""
         scope.undo = [] if speculative else None
-        if scope.site is not None and scope.site.is_loop:
+        if scope.fork is not None and scope.fork.is_loop:
             self.constants.clear()
         self.scopes.append(scope)
         try:

@@ -9,7 +9,7 @@ import torch
 from .._ir.graph import Block, Depends, Guard, Kind, Node, Prim, Region, Value, uses, walk
 from .._objects.trees import is_sequence, leaves
 from .named import Naming
-from .policy import Restart, Site, Staging
+from .policy import Fork, Restart, Staging
 from .recorder import Recorder, Refused
 from .sequences import SymSeq
 from .symbols import Maybe, Sym, plain_number
@@ -80,7 +80,7 @@ def record_region(
             region.input_names += [name] if len(tensors) == 1 else [f"{name}{i}" for i in range(len(tensors))]
             continue
         region.attributes[name] = recorder.arg(value)
-        if type(value) is float and place is not None and policy.level(Site((naming, name))) is Staging.STAGED:
+        if type(value) is float and place is not None and policy.level(Fork((naming, name))) is Staging.STAGED:
             parameter = region.parameters[name] = Value(Kind.FLOAT, Depends.TYPES, name)
             recorder.append(Prim((value,), [parameter], region.location, "float"))
             passed: Any = kwargs if isinstance(place, str) else args
@@ -88,7 +88,7 @@ def record_region(
 
     def start_over(names: list[str]) -> None:
         if names:
-            policy.levels.update({Site((naming, name)): Staging.FROZEN for name in names})
+            policy.levels.update({Fork((naming, name)): Staging.FROZEN for name in names})
             raise Restart
 
     nodes = recorder.scopes[-1].block.nodes

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .._ir.graph import Kind
-from .._objects.trees import is_sequence, leaves, tree_map
+from .._objects.trees import is_sequence, is_table, leaves, tree_map
 from .._torch_private.functions import defines_setup_context
 
 
@@ -59,8 +59,8 @@ def template_key(template: Any) -> Any:
     """Hashable, and equal for equal templates. Objects count by identity, so the template must be kept alive."""
     if is_sequence(template):
         return type(template), *map(template_key, template)
-    if type(template) is dict:
-        return dict, *((key, template_key(value)) for key, value in template.items())
+    if is_table(template):
+        return type(template), *((key, template_key(value)) for key, value in template.items())
     if inspect.ismethod(template):
         return id(template.__self__), id(template.__func__)
     return (type(template), repr(template)) if is_plain(template) else id(template)

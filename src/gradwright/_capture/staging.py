@@ -15,8 +15,9 @@ from .._findings import codes
 from .._ir.graph import Block, Depends, If, Kind, Loop, Value, guards, values_in
 from .._ir.primitives import fits as fits_64_bits
 from .._objects.state import MISSING, Slot, Snapshot
-from .._objects.trees import is_sequence, rebuild
-from .policy import Restart, Site
+from .._objects.trees import is_sequence, is_table, rebuild
+from .errors import facts_of
+from .policy import Fork, Restart
 from .recorder import Recorder, Scope
 from .sequences import SymSeq
 from .symbols import Maybe, Poison, Sym, convert, negate, number_kind
@@ -44,7 +45,7 @@ def _same(a: Any, b: Any) -> bool:
 
 
 def _same_structure(a: Any, b: Any) -> bool:
-    if type(a) is dict and type(b) is dict:
+    if is_table(a) and type(b) is type(a):
         return list(a) == list(b)
     return is_sequence(a) and is_sequence(b) and (type(a) is list) == (type(b) is list) and len(a) == len(b)
 
@@ -53,8 +54,8 @@ def _combine(a: Any, b: Any, leaf: Callable[[Any, Any], Any]) -> Any:
     """Apply `leaf` to the matching leaves of two trees."""
     if not _same_structure(a, b):
         return leaf(a, b)
-    if type(a) is dict:
-        return {key: _combine(a[key], b[key], leaf) for key in a}
+    if is_table(a):
+        return type(a)((key, _combine(a[key], b[key], leaf)) for key in a)
     return rebuild(a, [_combine(x, y, leaf) for x, y in zip(a, b, strict=True)])
 
 
@@ -72,7 +73,10 @@ class _Arm:
 
 
 class Stager:
-    """`snapshot` covers all that staged code could assign to. `list_origins` says which expression made a list."""
+    """Turns the branches and loops of one recording into nodes.
+
+    `snapshot` covers all that staged code could assign to. `list_origins` says which expression made a list.
+    """
 
     def __init__(self, recorder: Recorder, snapshot: Callable[[], Snapshot]) -> None:
         self.recorder, self.snapshot = recorder, snapshot
@@ -90,18 +94,18 @@ class Stager:
         finally:
             before.restore()
 
-    def _resized(self, slot: Slot, site: Site) -> Restart:
+    def _resized(self, slot: Slot, fork: Fork) -> Restart:
         """A container changed its length in staged code. A list of tensors can do that, if we know in advance."""
         _, origin = self.list_origins.get(id(slot.container), (None, None))
         if origin is None or origin in self.recorder.policy.growing_lists:
-            return self.recorder.policy.give_up(site, entirely=True)
+            return self.recorder.policy.give_up(fork, entirely=True)
         self.recorder.policy.growing_lists[origin] = True
         return Restart()
 
-    def branch(self, site: Site, condition: Sym, then: Callable[[], Any], orelse: Callable[[], Any]) -> Any:
+    def branch(self, fork: Fork, condition: Sym, then: Callable[[], Any], orelse: Callable[[], Any]) -> Any:
         """Record both sides, and return their merged results. If the side not taken fails, guard against it."""
         recorder, taken = self.recorder, bool(condition.example)
-        scope, count = recorder.branch_scope(site, condition, not taken), len(recorder.findings)
+        scope, count = recorder.branch_scope(fork, condition, not taken), len(recorder.findings)
         failure: BaseException | None = None
         try:
             other = self._record(scope, orelse if taken else then, speculative=True)
@@ -112,35 +116,39 @@ class Stager:
         if failure is not None or len(recorder.findings) > count:
             # A hook is refused even where it is idle: a guard would fail just when the hook is needed.
             recorder.findings[count:] = [f for f in recorder.findings[count:] if f.code == codes.HOOK.number]
-            statement = getattr(failure, "raised_by_statement", None)
-            if statement and not guards(scope.block):
-                recorder.guard(condition if taken else negate(condition), statement, mirrors_raise=True)
+            is_raised = failure is not None and facts_of(failure).by_statement
+            if is_raised and not guards(scope.block):
+                recorder.guard(
+                    condition if taken else negate(condition),
+                    f"the code raises {type(failure).__name__}",
+                    mirrors_raise=True,
+                )
             else:
                 condition.concrete()
             return then() if taken else orelse()
         try:
             own = self._record(
-                recorder.branch_scope(site, condition, taken), then if taken else orelse, speculative=False
+                recorder.branch_scope(fork, condition, taken), then if taken else orelse, speculative=False
             )
         except Exception:
             if recorder.speculating or recorder.findings:
                 raise
-            raise recorder.policy.give_up(site) from None
-        return _Merge(self, site, condition, own, other).finish()
+            raise recorder.policy.give_up(fork) from None
+        return _Merge(self, fork, condition, own, other).finish()
 
-    def loop(self, site: Site, condition: Any, step: Callable[[], Any]) -> None:
+    def loop(self, fork: Fork, condition: Any, step: Callable[[], Any]) -> None:
         """Record `while condition: condition = step()`."""
         recorder = self.recorder
         # By slot: the slot, and whether it keeps its type from one iteration to the next.
         carried: dict[Any, tuple[Slot, bool]] = {}
         for _ in range(_MAX_ROUNDS):
-            attempt = _Iteration(self, site, carried)
+            attempt = _Iteration(self, fork, carried)
             try:
                 arm = self._record(attempt.scope, lambda a=attempt: a.run(step), speculative=True)  # type: ignore[misc]
             except Exception:
                 if recorder.findings:
                     raise
-                raise recorder.policy.give_up(site) from None
+                raise recorder.policy.give_up(fork) from None
             settled = not attempt.retyped
             carried.update({key: (carried[key][0], False) for key in attempt.retyped})
             for key, (slot, old, new) in arm.changes.items():
@@ -149,11 +157,11 @@ class Stager:
                     carried[key] = slot, _can_carry(old, new) and not (type(new) in (list, dict) and new in arm.before)
             for slot, fits in carried.values():
                 if not fits and not _holds_one_value(slot):
-                    raise self._resized(slot, site)
+                    raise self._resized(slot, fork)
             if settled:
                 attempt.finish(condition)
                 return
-        raise recorder.policy.give_up(site, entirely=True)
+        raise recorder.policy.give_up(fork, entirely=True)
 
 
 def _can_carry(old: Any, new: Any) -> bool:
@@ -171,9 +179,9 @@ def _can_carry(old: Any, new: Any) -> bool:
 class _Iteration:
     """One recording of a loop's body, with a parameter for each leaf of the slots known to change."""
 
-    def __init__(self, stager: Stager, site: Site, carried: dict[Any, tuple[Slot, bool]]) -> None:
-        self.recorder, self.site, self.carried = stager.recorder, site, dict(carried)
-        self.scope = Scope(Block(), site)
+    def __init__(self, stager: Stager, fork: Fork, carried: dict[Any, tuple[Slot, bool]]) -> None:
+        self.recorder, self.fork, self.carried = stager.recorder, fork, dict(carried)
+        self.scope = Scope(Block(), fork)
         self.first: list[Any] = []
         self.retyped: list[Any] = []
 
@@ -191,7 +199,7 @@ class _Iteration:
         recorder.parameter(Value(Kind.BOOL, Depends.DATA, "running"), True, self.scope)
         entry = {}
         for key, (slot, fits) in self.carried.items():
-            entry[key] = _combine(slot.read(), slot.read(), self._parameter) if fits else Poison(recorder, self.site)
+            entry[key] = _combine(slot.read(), slot.read(), self._parameter) if fits else Poison(recorder, self.fork)
             # The body may change a list in place, so it gets a copy.
             slot.write(_combine(entry[key], entry[key], lambda a, _: a))
         block.results.append(recorder.arg(step()))
@@ -217,11 +225,11 @@ class _Iteration:
             # Such as a guard that holds in the first iteration only.
             if recorder.speculating or recorder.findings:
                 raise
-            raise recorder.policy.give_up(self.site) from None
+            raise recorder.policy.give_up(self.fork) from None
         node.grad_mode = None
         holders = iter([recorder.define(value, example) for value, example in zip(results, examples, strict=True)][1:])
         for slot, fits in self.carried.values():
-            after = Poison(recorder, self.site)
+            after = Poison(recorder, self.fork)
             if fits:
                 after = _combine(slot.read(), slot.read(), lambda a, _: a if _kind(a) is None else next(holders))
             slot.write(after)
@@ -230,8 +238,8 @@ class _Iteration:
 class _Merge:
     """Builds the `If` node from the side that the example takes (`own`) and the other."""
 
-    def __init__(self, stager: Stager, site: Site, condition: Sym, own: _Arm, other: _Arm) -> None:
-        self.stager, self.recorder, self.site = stager, stager.recorder, site
+    def __init__(self, stager: Stager, fork: Fork, condition: Sym, own: _Arm, other: _Arm) -> None:
+        self.stager, self.recorder, self.fork = stager, stager.recorder, fork
         self.own, self.other = own, other
         blocks = [own.scope.block, other.scope.block][:: 1 if condition.example else -1]
         self.node = If((self.recorder.arg(condition),), [], self.recorder.locate(), *blocks)
@@ -247,12 +255,12 @@ class _Merge:
                 slot.write(self.merge(a, b))
             except _Unmergeable:
                 if not _holds_one_value(slot):
-                    raise self.stager._resized(slot, self.site) from None
-                slot.write(Poison(recorder, self.site))
+                    raise self.stager._resized(slot, self.fork) from None
+                slot.write(Poison(recorder, self.fork))
         try:
             result = self.merge(self.own.result, self.other.result)
         except _Unmergeable:
-            raise recorder.policy.give_up(self.site) from None
+            raise recorder.policy.give_up(self.fork) from None
         recorder.append(self.node)
         return result
 
@@ -265,7 +273,7 @@ class _Merge:
             if any(type(side) in (list, dict) and side in self.own.before for side in (a, b)):
                 # A merged copy would not see what is done to it under its other name.
                 raise _Unmergeable
-            if type(a) is dict and _same_structure(a, b):
+            if is_table(a) and _same_structure(a, b):
                 self.merged[key] = {name: self.merge(a[name], b[name]) for name in a}
             elif _same_structure(a, b):
                 self.merged[key] = rebuild(a, [self.merge(x, y) for x, y in zip(a, b, strict=True)])

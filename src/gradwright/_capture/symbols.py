@@ -20,7 +20,7 @@ from .._ir.graph import NUMBERS, Depends, Kind, Value
 from .._ir.primitives import COMPARISONS, DIVISIONS, PRIMITIVES, WHOLE_FLOATS, fits
 from .._objects.trees import tree_map
 from .exactness import Checks
-from .policy import Site
+from .policy import Fork
 
 if TYPE_CHECKING:
     from .recorder import Recorder
@@ -306,7 +306,7 @@ def concrete_hint(tree: Any) -> Any:
 
 
 class DeviceType(Symbolic):
-    """`x.device.type`. Comparing it with a name leaves the device open."""
+    """The stand-in for `x.device.type`. Comparing it with a name leaves the device open."""
 
     __slots__ = ("device", "recorder")
 
@@ -354,13 +354,13 @@ class Maybe(Symbolic):
 class Poison(Symbolic):
     """A variable whose values in staged code don't merge. That is harmless until it is read."""
 
-    __slots__ = ("recorder", "site")
+    __slots__ = ("fork", "recorder")
 
-    def __init__(self, recorder: Recorder, site: Site) -> None:
-        self.recorder, self.site = recorder, site
+    def __init__(self, recorder: Recorder, fork: Fork) -> None:
+        self.recorder, self.fork = recorder, fork
 
     def concrete(self, *args: Any) -> Any:
-        raise self.recorder.policy.give_up(self.site)
+        raise self.recorder.policy.give_up(self.fork)
 
     __bool__ = __iter__ = __len__ = __getitem__ = __getattr__ = __eq__ = __call__ = __float__ = __index__ = concrete
     __add__ = __radd__ = __mul__ = __rmul__ = __sub__ = __rsub__ = __truediv__ = __rtruediv__ = concrete

@@ -17,11 +17,13 @@ from typing import Any
 
 import torch
 
+from .._objects.functions import is_library, names_in
 from .._objects.state import MISSING
+from .._objects.state.slots import content
 from .._torch_private.modules import TABLES
 from .signature import is_plain
 from .symbols import Symbolic
-from .world import World, cell_content, is_library, names_in
+from .world import World
 
 # These read nothing, or only what the interpreter logs.
 _HARMLESS = (getattr, setattr, delattr, callable, issubclass, slice, functools.partial)
@@ -110,8 +112,8 @@ class _Search:
             dynamic = _is_dynamic(value.__func__)
             self._follow([value.__func__, value.__self__], whole=dynamic)
         elif kind is types.CellType:
-            content = cell_content(value)
-            self._follow([world.read(value, "", content) if value in world else content], whole)
+            held = content(value)
+            self._follow([world.read(value, "", held) if value in world else held], whole)
         elif issubclass(kind, type | types.ModuleType):
             home = value.__name__ if issubclass(kind, types.ModuleType) else str(value.__module__)
             self.owners += [] if is_library(home) else [(value, _attribute_names(value))]

@@ -5,7 +5,6 @@ to it, since the recording would not repeat the write.
 """
 
 import os
-import sys
 import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,17 +12,14 @@ from typing import Any
 
 import torch
 
+from .._objects.functions import is_library, names_in
 from .._objects.state import MISSING, Snapshot
+from .._objects.state.slots import content
 from .._torch_private.apply import function_of
 
-_TORCH = os.path.dirname(torch.__file__) + os.sep
 _IMPURE_MODULES = frozenset(("random", "_random", "secrets", "time", "datetime", "_datetime", "uuid"))
 _IMPURE_MODULES |= {"posix", "nt", "io", "_io", "socket", "_socket", "_posixsubprocess"}
 _TORCH_SETTERS = ("manual_seed", "set_default_", "set_rng_state", "get_rng_state")
-
-
-def in_torch(code: types.CodeType) -> bool:
-    return code.co_filename.startswith(_TORCH)
 
 
 def home_of(function: Any) -> str:
@@ -32,12 +28,6 @@ def home_of(function: Any) -> str:
     if isinstance(function, types.BuiltinFunctionType) and not isinstance(owner, types.ModuleType | None):
         return (owner if isinstance(owner, type) else type(owner)).__module__
     return str(getattr(function, "__module__", None) or getattr(function, "__objclass__", type(function)).__module__)
-
-
-def is_library(module: str) -> bool:
-    """Whether `module` is torch's or Python's, whose globals don't change under a running program."""
-    top = module.partition(".")[0]
-    return top in ("torch", "numpy") or top in sys.stdlib_module_names
 
 
 def is_impure(function: Any) -> bool:
@@ -51,7 +41,7 @@ def is_impure(function: Any) -> bool:
 
 @dataclass(frozen=True)
 class Read:
-    """`owner` had `value` under `name`. It is a dict of globals, a cell (with no name), or any object."""
+    """One look at the world: `owner` had `value` under `name`. It is a dict of globals, a cell or any object."""
 
     owner: Any
     name: str
@@ -68,13 +58,6 @@ class _Question:
     @property
     def answer(self) -> Any:
         return self.ask()
-
-
-def names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from names_in(constant)
 
 
 class World:
@@ -135,7 +118,7 @@ class World:
         names, scope = set(names_in(function.__code__)), function.__globals__
         pending = [self.read(scope, name, scope[name], is_global=True) for name in names if name in scope]
         for cell in function.__closure__ or ():
-            pending.append(self.read(cell, "", cell_content(cell)))
+            pending.append(self.read(cell, "", content(cell)))
         pending += [owner for owner in owners if owner in self]
         seen: dict[int, Any] = {}
         while pending:
@@ -157,13 +140,6 @@ class World:
                 found = {name: _static_attribute(value, name) for name in names}
                 pending += [self.read(value, name, item) for name, item in found.items() if item is not MISSING]
         return None
-
-
-def cell_content(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return MISSING
 
 
 def _static_attribute(owner: Any, name: str) -> Any:

@@ -14,6 +14,7 @@ from .._contract.observe import observing
 from .._findings.codes import USAGE
 from .._findings.errors import GradwrightError, summary
 from .._findings.finding import Finding, blame, defined_at
+from .._objects.functions import unwrap_op
 from . import (
     elsewhere,
     frozen_inputs,
@@ -44,8 +45,7 @@ _NOT_CHECKED = "the gradient was not checked"
 
 def _function_of(given: Any) -> Any:
     owner = getattr(given, "__self__", given) if getattr(given, "__name__", "") == "apply" else given
-    if getattr(type(owner), "_stands_for_function", False):
-        owner = owner._function
+    owner = unwrap_op(owner)
     owner = type(owner) if isinstance(owner, torch.autograd.Function) else owner
     if not (isinstance(owner, type) and issubclass(owner, torch.autograd.Function)):
         what = f"the class {given.__name__}" if isinstance(given, type) else f"a {type(given).__name__}"

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .mapping import noise
 from .pair import Pair, length, typical
-from .slopes import Site, Slope
+from .slopes import Point, Slope
 
 # Ten times finer than the 0.1% that we promise to find, and far above constants written with seven digits.
 TOLERANCE = 1e-4
@@ -30,7 +30,7 @@ def unrestricted(direction: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Projection:
-    site: Site
+    site: Point
     slope: Slope
     weights: Tensor
     gradient: Tensor
@@ -66,7 +66,10 @@ class Projection:
 
 @dataclass(frozen=True)
 class Verdict:
-    """With a `witness`, backward is wrong. Without, it is right to the relative `precision`; inf is undecided."""
+    """The result of a comparison.
+
+    With a `witness`, backward is wrong. Without, it is right to the relative `precision`; inf is undecided.
+    """
 
     precision: float = math.inf
     witness: Projection | None = None
@@ -107,7 +110,7 @@ def narrowed(found: Projection, restrict: Restriction) -> Projection:
 
 
 class Comparison:
-    """`quick` looks for gross errors only, with one projection."""
+    """Compares one gradient with the numerical slope. `quick` looks for gross errors only, with one projection."""
 
     def __init__(
         self,
@@ -135,12 +138,12 @@ class Comparison:
                 break
         return best if best.agrees else Verdict(only_zeros=zeros > 0)
 
-    def _sites(self) -> Iterator[tuple[Site, bool]]:
-        example = Site(self._pair, self._pair.x)
+    def _sites(self) -> Iterator[tuple[Point, bool]]:
+        example = Point(self._pair, self._pair.x)
         yield example, False
-        yield Site(self._pair, example.x + self._restrict(example.moved(1))), False
+        yield Point(self._pair, example.x + self._restrict(example.moved(1))), False
         yield example, True
-        yield Site(self._pair, example.x + self._restrict(example.moved(2, signed=False))), True
+        yield Point(self._pair, example.x + self._restrict(example.moved(2, signed=False))), True
 
     def _standing(self, witness: Projection, relative: bool) -> Projection | None:
         """A witness that no tie explains.
@@ -155,13 +158,13 @@ class Comparison:
 
         if int((witness.slope.direction != 0).sum()) == 1 and is_sharp(witness):
             return witness
-        site = Site(self._pair, witness.site.x + self._restrict(witness.site.moved(3)))
+        site = Point(self._pair, witness.site.x + self._restrict(witness.site.moved(3)))
         nearby = self._at(site, relative, 50).witness
         if nearby is not None:
             return nearby if witness.slope.lost > 0.01 else witness
         return witness if is_sharp(narrowed(witness, self._restrict)) else None
 
-    def _at(self, site: Site, relative: bool, seed: int) -> Verdict:
+    def _at(self, site: Point, relative: bool, seed: int) -> Verdict:
         gradient = self._pair.gradient(site.x, noise(site.y, seed) * site.y.isfinite())
         direction = self._restrict(site.direction(seed + 1, relative=relative) * gradient.isfinite())
         if not direction.any():
@@ -176,7 +179,7 @@ class Comparison:
             verdict = self._along(site, site.slope(direction, step), seed)
         return replace(verdict, lost=max(verdict.lost, unmoved))
 
-    def _along(self, site: Site, slope: Slope, seed: int) -> Verdict:
+    def _along(self, site: Point, slope: Slope, seed: int) -> Verdict:
         precision, lost, zeros = math.inf, slope.lost, False
         for found in self._projections(site, slope, seed):
             scale, margin, residual = found.scale, found.noise, abs(found.residual)
@@ -193,7 +196,7 @@ class Comparison:
                 zeros = True
         return Verdict(precision, None, lost, only_zeros=zeros and precision == math.inf)
 
-    def _projections(self, site: Site, slope: Slope, seed: int) -> Iterator[Projection]:
+    def _projections(self, site: Point, slope: Slope, seed: int) -> Iterator[Projection]:
         """Random signs find a fault in any one element. Aligned signs give a small common factor its full weight."""
 
         def project(slope: Slope, weights: Tensor, aligned: bool = False) -> Projection:

@@ -141,18 +141,20 @@ def rows(subject: Subject, second: Obstacle | None) -> Iterator[Row]:
     if second is None:
         yield Row("double backward", "yes")
     else:
-        reason = "silently wrong: " * second.silent + second.reason
+        reason = ("silently wrong: " if second.silent else "") + second.reason
         works = "unknown" if second.undecided else "no"
         yield Row("double backward", works, reason, second.help.partition("\n")[0], second.cause)
     function, trials = subject.function, _Trials(subject)
     old_style = "" if defines_setup_context(function) else "no setup_context"
     yield _row("torch.func.grad", trials.grad, _SETUP_CONTEXT if old_style else _TORCH_ONLY, old_style)
     has_rule = function.generate_vmap_rule or function.vmap is not torch.autograd.Function.vmap
-    needs = [_SETUP_CONTEXT] * bool(old_style) + ["Set generate_vmap_rule = True on the class."] * (not has_rule)
-    missing = old_style or "no vmap rule" * (not has_rule)
+    needs = ([_SETUP_CONTEXT] if old_style else []) + (
+        ["Set generate_vmap_rule = True on the class."] if not has_rule else []
+    )
+    missing = old_style or ("" if has_rule else "no vmap rule")
     yield _row("torch.func.vmap", trials.vmap, " ".join(needs) or "Write a static vmap method.", missing)
     advice = "Write a static jvp(ctx, *tangents), and keep its tensors with ctx.save_for_forward."
-    yield _row("forward mode", trials.forward_mode, advice, "no jvp" * (not has_jvp(function)))
+    yield _row("forward mode", trials.forward_mode, advice, "" if has_jvp(function) else "no jvp")
     device = subject.point[0].device.type
     advice = (
         f'Put @torch.amp.custom_fwd(device_type="{device}", cast_inputs=torch.float32) on forward, and '

@@ -8,7 +8,7 @@ from torch import Tensor
 from .._report.plot import Curve, Plot
 from .mapping import noise
 from .pair import Pair, flat
-from .slopes import Site
+from .slopes import Point
 from .subject import Subject
 
 _POINTS = 401
@@ -31,7 +31,7 @@ def _is_elementwise(pair: Pair) -> bool:
 
 
 def _curves(pair: Pair, x: Tensor, step: float) -> Tensor:
-    site = Site(pair, x)
+    site = Point(pair, x)
     slope = site.slope(torch.ones_like(x), step)
     smooth = slope.error <= 0.05 * slope.value.abs() + 100 * slope.floor + 1e-3 * slope.size
     return torch.stack([site.y, slope.value.where(smooth, math.nan), pair.gradient(x, torch.ones_like(x))])

@@ -33,7 +33,8 @@ def pairs(mapping: Mapping) -> list[Pair]:
     results = mapping.values(mapping.point)
     used = [k for k, result in enumerate(results) if result.numel()]
     groups = [[k] for k in used] if len(used) <= _MOST_OUTPUTS else []
-    groups += [used] * (len(used) > 1)
+    if len(used) > 1:
+        groups.append(used)
     return [Pair(mapping, i, group, results) for i, x in enumerate(mapping.point) if x.numel() for group in groups]
 
 

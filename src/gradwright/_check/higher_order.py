@@ -8,7 +8,8 @@ from .._contract import codes, source
 from .._contract.kept import stored_at
 from .._findings.errors import summary
 from .._findings.finding import Finding, Location, defined_at
-from .._torch_private.functions import backward_of, defines_setup_context, is_once_differentiable
+from .._objects.functions import backward_of
+from .._torch_private.functions import defines_setup_context, is_once_differentiable
 from .comparison import Comparison
 from .gradient import pairs
 from .mapping import Backward, Mapping

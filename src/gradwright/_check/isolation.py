@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from .._capture.world import is_library
 from .._contract.observe import ForwardCall, observing
 from .._findings.codes import USAGE
 from .._findings.errors import GradwrightError
 from .._findings.finding import Finding
+from .._objects.functions import is_library
 from .._objects.state import Slot, Snapshot, TensorBackup, is_own_generator, neutral_context
 from .._objects.trees import leaves
 from .surroundings import Surroundings, is_initialised

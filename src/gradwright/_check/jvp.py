@@ -13,7 +13,7 @@ from .._findings.finding import Finding, defined_at
 from .mapping import Tensors, noise
 from .pair import Pair, length, shaped
 from .raised import raised_at
-from .slopes import Site
+from .slopes import Point
 from .subject import Subject
 
 
@@ -32,8 +32,8 @@ def push(subject: Subject, point: Tensors, tangents: Tensors) -> list[Tensor]:
 def _difference(pair: Pair, tolerance: float) -> str | None:
     subject = pair.mapping
     assert isinstance(subject, Subject)
-    example = Site(pair, pair.x)
-    site = Site(pair, pair.x + example.moved(1))
+    example = Point(pair, pair.x)
+    site = Point(pair, pair.x + example.moved(1))
     slope = site.best_slope(site.direction(1))
     tangents = [shaped(slope.direction, x) if x is pair.like else torch.zeros_like(x) for x in subject.point]
     found = pair.joined(push(subject, pair.point(site.x), tangents))

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._contract import codes
 from .._findings.errors import summary
 from .._findings.finding import Finding, Location, defined_at
-from .._torch_private.functions import backward_of
+from .._objects.functions import backward_of
 from .mapping import Gradients, noise
 from .outcome import same
 from .raised import raised_at

@@ -5,7 +5,8 @@ import weakref
 from typing import Any
 
 from .._contract.call import as_tuple
-from .._contract.kept import in_bytes, kept_tensors, size_of
+from .._contract.kept import kept_tensors, size_of
+from .._findings.text import in_bytes
 from .._torch_private.functions import storage_id
 from .mapping import leaves_at
 from .subject import Subject, context_of

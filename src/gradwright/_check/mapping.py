@@ -69,7 +69,10 @@ def noise(like: Tensor, seed: int) -> Tensor:
 
 
 class Mapping:
-    """`point` has the example's value of each input that is differentiated, and `names` their names."""
+    """A function of tensors, with its backward.
+
+    `point` has the example's value of each input that is differentiated, and `names` their names.
+    """
 
     point: list[Tensor]
     names: list[str]

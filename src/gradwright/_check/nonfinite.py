@@ -11,8 +11,8 @@ from torch import Tensor
 from .._contract import codes
 from .._contract.call import is_differentiable
 from .._findings.finding import Finding, Location
+from .._objects.functions import backward_of
 from .._objects.trees import tensors_in
-from .._torch_private.functions import backward_of
 from .mapping import Tensors, noise
 from .pair import Pair, element, flat, length
 from .subject import Subject, context_of

@@ -18,7 +18,7 @@ _DIRECTIONS = 5
 
 @dataclass(frozen=True)
 class Mistake:
-    """`what` goes on from "the gradient for x"."""
+    """A usual way to get a gradient wrong. `what` goes on from "the gradient for x"."""
 
     what: str
     help: str

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from .pair import Pair
-from .slopes import Site, Slope
+from .slopes import Point, Slope
 from .surrogates import jumps
 
 
-def _only_rescales(site: Site, slope: Slope) -> bool:
+def _only_rescales(site: Point, slope: Slope) -> bool:
     """Whether a small move stretches groups of outputs by common factors, and changes nothing else."""
     ratios = (slope.value / site.y)[slope.trusted & (site.y != 0) & (slope.value.abs() > slope.error)].sort().values
     if len(ratios) < 2:
@@ -17,7 +17,7 @@ def _only_rescales(site: Site, slope: Slope) -> bool:
     return 1 + int(gaps.sum()) <= len(ratios) / 2 and bool((site.y.diff() != 0).any())
 
 
-def _shifts_and_rescales(site: Site, slope: Slope) -> bool:
+def _shifts_and_rescales(site: Point, slope: Slope) -> bool:
     """The same with an offset, over the tensor or each row: the slope is then a straight line in the output."""
     for width in (len(site.y), *site.pair.like.shape[-1:]):
         y, change = (values.view(-1, width) for values in (site.y, slope.value))
@@ -28,7 +28,7 @@ def _shifts_and_rescales(site: Site, slope: Slope) -> bool:
     return False
 
 
-def _has_stairs(site: Site, slope: Slope) -> bool:
+def _has_stairs(site: Point, slope: Slope) -> bool:
     def unexplained(step: float) -> Tensor:
         change = site.pair.value(site.x.add(slope.direction, alpha=step)) - site.y - step * slope.value
         return torch.where(slope.trusted, change, 0).nan_to_num(0.0, 0.0, 0.0)
@@ -46,7 +46,7 @@ def moves_stairs(pair: Pair, beside_stairs: bool) -> bool:
 
     `beside_stairs` says that the output is piecewise constant in another input.
     """
-    site = Site(pair, pair.x + Site(pair, pair.x).moved(4))
+    site = Point(pair, pair.x + Point(pair, pair.x).moved(4))
     slope = site.best_slope(site.direction(5))
     own_scale = pair.size == len(pair.x) and (_only_rescales(site, slope) or _shifts_and_rescales(site, slope))
     return (beside_stairs or own_scale) and _has_stairs(site, slope)

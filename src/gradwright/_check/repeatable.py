@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from .._contract import codes, source
 from .._findings.errors import summary
 from .._findings.finding import Finding, Location, defined_at
-from .._torch_private.functions import backward_of
+from .._objects.functions import backward_of, parameter_names
 from .outcome import same
 from .raised import raised_at
 from .subject import Subject
 
 
 def _change_to_ctx(backward: object) -> Location:
-    ctx = source.parameter_names(backward, 1, 0)[0]
+    ctx = parameter_names(backward, 1, 0)[0]
     for node in source.nodes(backward):
         if any(ast.unparse(target).startswith(f"{ctx}.") for target in getattr(node, "targets", source.targets(node))):
             return source.at(backward, node)

@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from .._contract import codes
-from .._contract.kept import in_bytes
 from .._findings.finding import Finding
+from .._findings.text import in_bytes
 from .._report.plot import Plot
 from .._report.report import Report
 from .._report.table import Table
@@ -22,7 +22,7 @@ from .watched import Held
 
 
 class CheckReport(Report):
-    """It keeps copies of the arguments, for the table and the plot that are made only when asked for."""
+    """The report of `check`. It keeps copies of the arguments, for the table and plot that are made on demand."""
 
     def __init__(
         self,
@@ -58,7 +58,7 @@ class CheckReport(Report):
                 second = higher_order.obstacle(in_best_precision(subject), self._held, 2, TOLERANCE, quick=True)
                 self._rows = list(compatibility.rows(subject, second))
             for row in self._rows:
-                message = f"{row.feature}: {row.works}" + f" ({row.reason})" * bool(row.reason)
+                message = f"{row.feature}: {row.works}" + (f" ({row.reason})" if row.reason else "")
                 self.findings.append(codes.COMPATIBILITY(message, row.cause, help=row.change))
         return [finding for finding in self.findings if finding.code == codes.COMPATIBILITY.number]
 

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from .._contract import codes, source
 from .._findings.finding import Finding
-from .._torch_private.functions import backward_of, storage_id
+from .._objects.functions import backward_of
+from .._torch_private.functions import storage_id
 from .mapping import noise
 from .outcome import same
 from .subject import Subject

@@ -21,7 +21,9 @@ from .touched import touched
 
 
 class Sharing:
-    """An argument that the Function also reaches by itself is always one tensor with what it reaches.
+    """Finds the arguments that are one tensor.
+
+    An argument that the Function also reaches by itself is always one tensor with what it reaches.
 
     Other aliases are one tensor only if the Function notices. If it doesn't, separate copies check more: f(x, x) would
     hide two gradients that are swapped.

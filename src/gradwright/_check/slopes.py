@@ -53,7 +53,7 @@ class Slope:
         return float(self.error.where(self.trusted, 0).sum()) / total / (1 - self.lost) ** 2
 
 
-class Site:
+class Point:
     """A point at which slopes are measured."""
 
     def __init__(self, pair: Pair, x: Tensor) -> None:

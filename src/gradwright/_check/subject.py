@@ -14,8 +14,8 @@ from .._contract import source
 from .._contract.call import as_tuple
 from .._contract.late import Late
 from .._findings.finding import Location
+from .._objects.functions import argument_names, backward_of
 from .._objects.trees import tensors_in, tree_map
-from .._torch_private.functions import backward_of
 from .isolation import State
 from .mapping import Mapping, Run, Tensors, leaves_at
 from .outcome import same
@@ -71,7 +71,7 @@ class Subject(Mapping):
         self.function, self.name, self.sources, self.state = function, function.__name__, sources, state
         self.ties, self.setting = ties, setting
         self.args = tuple(self._copied(arg, self._converted) for arg in args)
-        names, bases = source.argument_names(function, len(args)), ties.base_slots()
+        names, bases = argument_names(function, len(args)), ties.base_slots()
         self.argument_names = [f"the base of {name}" if i in bases else name for i, name in enumerate(names)]
         self.point, self.names = [self.args[i] for i in sources], [self.argument_names[i] for i in sources]
         self._on_gpu = any(tensor.is_cuda for tensor in tensors_in(self.args))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .mapping import noise
 from .pair import Pair, flat
-from .slopes import Site
+from .slopes import Point
 
 # Stairs finer than this, relative to the output, are taken for rounding inside a smooth forward.
 _FINEST_STAIR = 1e-4
@@ -22,7 +22,7 @@ class Form(enum.Enum):
     PLATEAU = enum.auto()
 
 
-def jumps(change_at: Callable[[float], Tensor], site: Site, step: float, index: int) -> bool:
+def jumps(change_at: Callable[[float], Tensor], site: Point, step: float, index: int) -> bool:
     """Whether output `index` makes its change at a point, and not over a stretch: halving that doesn't wear it down."""
     change = float(change_at(step)[index])
     start, end, before, after = 0.0, step, 0.0, change
@@ -36,7 +36,7 @@ def jumps(change_at: Callable[[float], Tensor], site: Site, step: float, index: 
     return abs(after - before) > max(abs(change) / 100, 2 * site.pair.eps * float(site.magnitude[index]))
 
 
-def _sweep(site: Site, largest: float, relative: bool = False) -> Form:
+def _sweep(site: Point, largest: float, relative: bool = False) -> Form:
     """Lengthens a step until the output changes. On a slope, half the step makes half the change."""
     pair, direction = site.pair, site.direction(5, relative=relative)
     step = first = max(1e-13, 10 * pair.input_eps)
@@ -79,8 +79,8 @@ def far_points(x: Tensor) -> Iterator[Tensor]:
 
 
 def form_of(pair: Pair) -> Form:
-    example = Site(pair, pair.x)
-    site = Site(pair, pair.x + example.moved(4))
+    example = Point(pair, pair.x)
+    site = Point(pair, pair.x + example.moved(4))
     if not site.y.isfinite().any():
         site = example
     form = _sweep(site, 3 / min(site.scale, 1)) if site.y.isfinite().any() else Form.SLOPED
@@ -88,7 +88,7 @@ def form_of(pair: Pair) -> Form:
     if form is Form.SLOPED or _sweep(site, short, relative=True) is Form.SLOPED:
         return Form.SLOPED
     for x in far_points(pair.x) if form is not Form.PLATEAU else ():
-        far = Site(pair, x)
+        far = Point(pair, x)
         if _sweep(far, short) is Form.SLOPED:
             return Form.PLATEAU
         if ((far.y - site.y).abs() > _FINEST_STAIR * site.magnitude).any():
@@ -99,7 +99,7 @@ def form_of(pair: Pair) -> Form:
 def is_identity(pair: Pair) -> bool:
     if len(pair.outputs) > 1 or pair.results[pair.outputs[0]].shape != pair.like.shape or pair.size != len(pair.x):
         return False
-    for number, x in enumerate((pair.x, pair.x + Site(pair, pair.x).moved(4), *far_points(pair.x))):
+    for number, x in enumerate((pair.x, pair.x + Point(pair, pair.x).moved(4), *far_points(pair.x))):
         given, y = flat(pair.point(x)[pair.source]), pair.value(x)
         outside_domain = number > 0 and bool(y.isnan().all())
         if not outside_domain and not torch.allclose(y, given, rtol=2 * pair.eps, atol=0, equal_nan=True):

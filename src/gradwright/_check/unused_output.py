@@ -7,7 +7,7 @@ import torch
 from .._contract import codes
 from .._findings.errors import summary
 from .._findings.finding import Finding, defined_at
-from .._torch_private.functions import backward_of
+from .._objects.functions import backward_of
 from .outcome import same
 from .raised import raised_at
 from .subject import Subject

@@ -9,7 +9,7 @@ import torch
 from .._contract import codes, misuse, source
 from .._contract.call import is_differentiable
 from .._contract.input_on_ctx import input_behind, is_also_saved
-from .._contract.kept import in_bytes, kept_tensors, size_of, stored_at
+from .._contract.kept import kept_tensors, size_of, stored_at
 from .._contract.late import has_late
 from .._contract.late_advice import ADVICE
 from .._contract.never_runs import has_real_backward
@@ -17,6 +17,7 @@ from .._contract.observe import ForwardCall, observing
 from .._contract.output_on_ctx import closes_cycle
 from .._findings.errors import GradwrightError, summary
 from .._findings.finding import Finding, defined_at
+from .._findings.text import in_bytes
 from .._torch_private import functions as private
 from .._torch_private.functions import defines_setup_context
 from .isolation import Quiet
@@ -152,7 +153,7 @@ def watch(subject: Subject) -> Watched:
     if loose := [held for held in result.held if not held.saved and held.role == "intermediate"]:
         names, size = ", ".join(held.name for held in loose[:4]), in_bytes(sum(held.bytes for held in loose))
         message = (
-            f"{subject.name} keeps {names}{' and more' * (len(loose) > 4)} ({size}) as a plain attribute. That is no "
+            f"{subject.name} keeps {names}{' and more' if len(loose) > 4 else ''} ({size}) as a plain attribute. That is no "
             "fault, but checkpointing and offloading miss it, and it outlives backward"
         )
         advice = "Pass it to ctx.save_for_backward if memory matters."

@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._capture.world import is_library, names_in
+from .._objects.functions import is_library, named_by
 from .._objects.state import Snapshot
 from .._torch_private.apply import RoutedApply, function_of
 
 
 class _Swap(NamedTuple):
-    """`holder` is a dict, a list, a class or a cell."""
+    """One alias that has been replaced. `holder` is a dict, a list, a class or a cell."""
 
     holder: Any
     key: Any
@@ -96,7 +96,7 @@ def _user_globals() -> list[dict[str, Any]]:
 def _holders(model: Any) -> list[Any]:
     reached = Snapshot().add(model)
     if type(model) is types.FunctionType:
-        reached.add(*map(model.__globals__.get, names_in(model.__code__)))
+        reached.add(*named_by(model))
     kinds = {kind for value in reached.objects() for kind in type(value).__mro__ if _is_users(kind)}
     # Methods have closures and globals too, and their module may not be in `sys.modules`.
     objects = reached.add(*(member for kind in kinds for member in vars(kind).values())).objects()

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
-from .op import Op, by_name
+from .op import Op, pickled
 from .router import Router
 
 
@@ -50,10 +50,7 @@ class CompiledCallable:
         setattr(owner, name, method)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return by_name(self, self._gradwright_original) or (
-            CompiledCallable,
-            (self._gradwright_original, self._router.backend),
-        )
+        return pickled(self, self._gradwright_original, self._router.backend)
 
     def __repr__(self) -> str:
         return f"<gradwright compiled {self._gradwright_original!r}>"

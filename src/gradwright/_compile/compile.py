@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from .._backends.choice import check_backend
-from .._capture.python.calls import uncompiled
 from .._findings import codes
 from .._findings.errors import Unsupported
+from .._objects.functions import uncompiled, unwrap_op
 from .callables import CompiledCallable
 from .modules import compile_module
 from .op import Op
@@ -27,7 +27,7 @@ def compile(function: Any = None, *, backend: str = "auto") -> Any:
     check_backend(backend)
     if function is None:
         return functools.partial(compile, backend=backend)
-    target = uncompiled(function._function if isinstance(function, Op) else function)
+    target = uncompiled(unwrap_op(function))
     if isinstance(target, type) and issubclass(target, torch.autograd.Function):
         if backend != "python":
             return Op(target, backend)

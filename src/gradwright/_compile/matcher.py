@@ -16,11 +16,13 @@ from .._capture.function import Captured
 from .._capture.identities import Identities
 from .._capture.items import Items, item_of, picked
 from .._capture.signature import Hole, is_plain
-from .._capture.world import Read, cell_content, is_library
+from .._capture.world import Read
 from .._ir.graph import Depends, Kind
 from .._ir.passes.floats import assumes_floats
+from .._objects.functions import is_library
 from .._objects.state import MISSING, Snapshot
-from .._objects.trees import is_sequence
+from .._objects.state.slots import content
+from .._objects.trees import is_sequence, is_table
 from .._torch_private.apply import function_of
 from .._torch_private.functions import base_of
 from .._torch_private.nodes import hook_installer, running_node
@@ -76,7 +78,9 @@ def _identity(read: Read) -> tuple[Any, ...]:
 
 
 class _Tests:
-    """No text of the user's goes into the source: every name and value is passed in as a constant.
+    """The conditions of a matcher, as Python source.
+
+    No text of the user's goes into the source: every name and value is passed in as a constant.
 
     An object among the arguments that is `replaceable` may be replaced by one that gives the same answers to `reads`.
     So a config or a lambda that is made anew for each call is recorded once.
@@ -125,13 +129,13 @@ class _Tests:
                 self.fits(f"{constant(item_of)}({name}, {constant(key)})", item, inner)
         elif id(template) in seen:
             add(f"{name} is {self._open.get(id(template)) or constant(template)}")
-        elif is_sequence(template) or type(template) is dict:
+        elif is_sequence(template) or is_table(template):
             # Its items are looked up one by one, so it gets a name.
             items = f"i{len(self.tests)}"
             add(f"type({items} := {name}) is {constant(type(template))} and len({items}) == {len(template)}")
-            if type(template) is dict:
+            if is_table(template):
                 add(f"list({items}) == {constant(list(template))}")
-            for key, item in template.items() if type(template) is dict else enumerate(template):
+            for key, item in template.items() if is_table(template) else enumerate(template):
                 self.fits(f"{items}[{constant(key)}]", item, inner)
         elif type(template) is float and template == 0:
             add(f"type({name}) is float and repr({name}) == {constant(repr(template))}")
@@ -170,7 +174,7 @@ class _Tests:
         if type(template) is types.FunctionType:
             self.tests.append(f"{own}.__globals__ is {self.constant(template.__globals__)}")
             parts = ("__code__", "__defaults__", "__kwdefaults__", "__closure__")
-        for part in (*parts, *["__self__"] * (type(template) is types.MethodType)):
+        for part in (*parts, *(["__self__"] if type(template) is types.MethodType else [])):
             self.fits(f"{own}.{part}", getattr(template, part), seen)
         for read in self.reads:
             if read.owner is template:
@@ -182,7 +186,8 @@ class _Tests:
         value = self.holes[hole.index] = f"v{hole.index}"
         if hole.kind is not Kind.TENSOR:
             add(f"type({value} := {name}) is {constant(type(example))}")
-            self.tests += [f"{value} == {constant(example)}"] * self.fixed_floats
+            if self.fixed_floats:
+                self.tests.append(f"{value} == {constant(example)}")
             return
         kinds = (
             (torch.Tensor, torch.nn.Parameter)
@@ -209,7 +214,7 @@ class _Tests:
         if read.is_global:
             found = f"{owner}.get({name}, MISSING)"
         else:
-            found = f"getattr({owner}, {name}, MISSING)" if read.name else f"{self.constant(cell_content)}({owner})"
+            found = f"getattr({owner}, {name}, MISSING)" if read.name else f"{self.constant(content)}({owner})"
         self.fits(found, read.value, seen)
 
 

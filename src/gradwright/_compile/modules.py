@@ -1,26 +1,14 @@
-"""A compiled module: a second face of the original.
+"""A compiled module: a twin of the original, whose calls go through a router."""
 
-It has the original's own `__dict__`, so the two can't drift apart in parameters, modes, hooks or plain attributes. Its
-class derives from the original's, which keeps `isinstance`, indexing and the model's other methods.
-"""
-
-import copy
 import functools
 from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from .._objects.twins import twin_class, with_state_of
+from .._pickles import as_call
 from .router import Router
-
-
-class _Compiled:
-    """Comes first among the bases. Each compiled module has a class of its own."""
-
-    __slots__ = ()
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        """Keeps the model's own hook from running, which might enter our class in a registry."""
 
 
 def compile_module(original: torch.nn.Module, backend: str) -> torch.nn.Module:
@@ -44,27 +32,10 @@ def compile_module(original: torch.nn.Module, backend: str) -> torch.nn.Module:
             return base.forward(self, *args, **kwargs)
         return router.run(base.forward, original if is_twin(self) else self, *args, **kwargs)
 
-    def plain(self: Any) -> Any:
-        return original if is_twin(self) else _with_state_of(self, base)
+    def recipe(module: torch.nn.Module) -> tuple[Any, ...]:
+        return as_call("compile", module, backend=backend)
 
     vars(forward)["_gradwright_original"] = base.forward
-    members = {
-        "__module__": base.__module__,
-        "__qualname__": base.__qualname__,
-        "__doc__": base.__doc__,
-        "__call__": __call__,
-        "forward": forward,
-        "__reduce_ex__": lambda self, protocol: (compile_module, (plain(self), backend)),
-        "__copy__": lambda self: compile_module(copy.copy(plain(self)), backend),
-        "__deepcopy__": lambda self, memo: compile_module(copy.deepcopy(plain(self), memo), backend),
-        "_gradwright_original": property(plain),
-        "compiled_functions": property(lambda self: dict(router.ops)),
-    }
-    # Past the metaclass, for the same reason as `__init_subclass__`.
-    return _with_state_of(original, type.__new__(type(base), base.__name__, (_Compiled, base), members))
-
-
-def _with_state_of(module: torch.nn.Module, cls: Any) -> torch.nn.Module:
-    twin: torch.nn.Module = object.__new__(cls)
-    object.__setattr__(twin, "__dict__", vars(module))
-    return twin
+    ops = property(lambda self: dict(router.ops))
+    own = {"__call__": __call__, "forward": forward, "compiled_functions": ops}
+    return with_state_of(original, twin_class(base, original, recipe, "_gradwright_original", **own))

@@ -21,10 +21,8 @@ from .._backends.portable.watch import watched
 from .._capture.absent_gradient import answers_absent_gradient
 from .._capture.ctx_outside import use_as_ctx
 from .._capture.function import Captured, capture_function
-from .._capture.function_recording import Request, backward_of
-from .._capture.python.machine import OURS
+from .._capture.function_recording import Request
 from .._capture.signature import Hole, argument_template, fill, own_attributes, positional_arguments
-from .._capture.world import in_torch
 from .._contract.late import has_late
 from .._findings import codes
 from .._findings.errors import GradwrightError, Unsupported, summary
@@ -35,6 +33,8 @@ from .._ir.graph import Depends, Kind, Prim, guards, walk
 from .._ir.interpret import GuardFailed, choose
 from .._ir.passes.aliases import overwritten_inputs
 from .._ir.program import Program
+from .._objects.functions import backward_of, in_torch, is_ours
+from .._pickles import as_call, by_name
 from .._torch_private.apply import function_of, intercept_apply, is_intercepting
 from .._torch_private.modes import (
     autocast_active,
@@ -77,7 +77,7 @@ class _Entry:
 
 
 class _NotRecorded(Exception):
-    """No program holds for the call's `requires_grad` flags. Nothing has run."""
+    """Raised, before anything has run, when no program holds for the call's `requires_grad` flags."""
 
 
 _EAGER = _Entry(lambda args: None)
@@ -281,7 +281,7 @@ class Op:
         return (self._function,)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return by_name(self, self._function) or (Op, (self._function, self._requested))
+        return pickled(self, self._function, self._requested)
 
     def __repr__(self) -> str:
         return f"<gradwright.Op {self._function.__qualname__}>"
@@ -294,19 +294,17 @@ _set_last = vars(Op)["_last"].__set__
 def first_level_outside() -> int:
     """For a warning from the caller: the `stacklevel` of the user's own code."""
     level, frame = 1, sys._getframe(1)
-    while frame.f_back is not None and (frame.f_code.co_filename.startswith(OURS) or in_torch(frame.f_code)):
+    while frame.f_back is not None and (is_ours(frame.f_code) or in_torch(frame.f_code)):
         level, frame = level + 1, frame.f_back
     return level
 
 
-def by_name(compiled: Any, original: Any) -> tuple[Any, ...] | None:
-    """How to pickle `compiled` if, as a decorator's result, it has taken the name of `original`."""
+def pickled(compiled: Any, original: Any, backend: str) -> tuple[Any, ...]:
+    """`__reduce__` for what `gw.compile` made of `original`. A decorator's result has taken the original's name."""
     module, name = getattr(original, "__module__", ""), getattr(original, "__qualname__", "")
-    return (_decorated, (module, name)) if getattr(sys.modules.get(module), name, None) is compiled else None
-
-
-def _decorated(module: str, name: str) -> Any:
-    return getattr(__import__(module, fromlist=[name]), name)
+    if getattr(sys.modules.get(module), name, None) is compiled:
+        return by_name, (module, name)
+    return as_call("compile", original, backend=backend)
 
 
 @contextlib.contextmanager

@@ -24,7 +24,7 @@ from .._torch_private.apply import intercept_apply
 from .._torch_private.library import outside_tracing
 from .._torch_private.modes import is_observed
 from .._torch_private.tracing import example_of
-from .op import Op, by_name
+from .op import Op, pickled
 
 _OPS: weakref.WeakValueDictionary[int, "PythonOp"] = weakref.WeakValueDictionary()
 _numbers = itertools.count(1)
@@ -96,7 +96,7 @@ class PythonOp(Op):
                 yield found
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return by_name(self, self._function) or (PythonOp, (self._function,))
+        return pickled(self, self._function, "python")
 
 
 def _fits_a_graph(value: Any) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .source import argument_names
+from .._objects.functions import argument_names
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from .._findings.finding import Finding
-from .._torch_private.functions import backward_of
+from .._objects.functions import argument_names, backward_of
 from . import codes, source
 
 
@@ -17,7 +17,10 @@ def _problem(ctx: Any, grads: tuple[Any, ...], is_tensor: Sequence[bool] | None)
         return None, "returns a list, which autograd takes for one value"
     # PyTorch lets extra values pass if they are None.
     if len(grads) < count or any(grad is not None for grad in grads[count:]):
-        values, arguments = f"{len(grads)} value{'s' * (len(grads) != 1)}", f"{count} argument{'s' * (count != 1)}"
+        values, arguments = (
+            f"{len(grads)} value{'s' if len(grads) != 1 else ''}",
+            f"{count} argument{'s' if count != 1 else ''}",
+        )
         return None, f"returns {values}, but apply was given {arguments}"
     if is_tensor is None and len(ctx.next_functions) == sum(ctx.needs_input_grad):
         is_tensor = ctx.needs_input_grad
@@ -36,7 +39,7 @@ def judge(
     if problem is None:
         return
     position, wrong = problem
-    backward, names = backward_of(function), source.argument_names(function, len(ctx.needs_input_grad))
+    backward, names = backward_of(function), argument_names(function, len(ctx.needs_input_grad))
     needs = zip(names, ctx.needs_input_grad, strict=True)
     example = ", ".join(f"grad_{name}" if needed else "None" for name, needed in needs)
     yield codes.GRADIENT_COUNT(

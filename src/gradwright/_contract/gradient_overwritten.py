@@ -6,9 +6,8 @@ from typing import Any
 import torch
 
 from .._findings.finding import Finding, Location
-from .._torch_private.functions import backward_of
+from .._objects.functions import backward_of, parameter_names
 from . import codes
-from .source import parameter_names
 
 
 def watched(function: Any, grads: Sequence[Any]) -> dict[str, torch.Tensor]:

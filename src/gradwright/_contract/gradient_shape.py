@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from .._findings.finding import Finding
-from .._torch_private.functions import backward_of, expected_shapes
+from .._objects.functions import argument_names, backward_of
+from .._torch_private.functions import expected_shapes
 from . import codes, source
 
 
@@ -33,7 +34,7 @@ def judge(function: Any, ctx: Any, grads: tuple[Any, ...], last_line: int | None
         grad = grads[position]
         if not isinstance(grad, torch.Tensor) or grad.is_nested or _broadcasts_to(expected, tuple(grad.shape)):
             continue
-        backward, names = backward_of(function), source.argument_names(function, len(ctx.needs_input_grad))
+        backward, names = backward_of(function), argument_names(function, len(ctx.needs_input_grad))
         returned = source.return_that_ran(backward, last_line, len(grads))
         cause = source.at(backward, returned)
         computed = source.computed_at(backward, returned, position, "it is computed here")

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import torch
 
 from .._findings.finding import Finding
-from .._torch_private.functions import backward_of, storage_id, to_be_saved
+from .._objects.functions import backward_of
+from .._torch_private.functions import storage_id, to_be_saved
 from . import codes, source
 from .call import ForwardCall
 from .kept import kept_tensors, stored_at

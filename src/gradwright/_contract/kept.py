@@ -12,6 +12,8 @@ from typing import Any
 import torch
 
 from .._findings.finding import Location
+from .._objects.functions import parameter_names
+from .._objects.state.slots import attributes_of
 from .._torch_private.functions import defines_setup_context, storage_id
 from . import source
 from .late import Late
@@ -41,15 +43,7 @@ def _members(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         for variable, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
             if cell != types.CellType():
                 yield f"{name}.<{variable}>", cell.cell_contents
-    if type(value).__dictoffset__:
-        yield from ((f"{name}.{key}", item) for key, item in getattr(value, "__dict__", {}).items())
-    for cls in type(value).__mro__:
-        for key, slot in vars(cls).items() if "__slots__" in vars(cls) else ():
-            if isinstance(slot, types.MemberDescriptorType):
-                try:
-                    yield f"{name}.{key}", slot.__get__(value)
-                except AttributeError:
-                    continue
+    yield from ((f"{name}.{key}", item) for key, item in attributes_of(value).items())
 
 
 def kept_tensors(ctx: Any, skip: Iterable[int] = ()) -> list[tuple[str, torch.Tensor]]:
@@ -86,7 +80,7 @@ def stored_at(function: Any, name: str) -> Location | None:
     except SyntaxError:
         wanted = [name.split(".")[1].partition("[")[0]]
     method = function.setup_context if defines_setup_context(function) else function.forward
-    ctx = source.parameter_names(method, 1, 0)[0]
+    ctx = parameter_names(method, 1, 0)[0]
     best, depth = None, 0
     for node in source.nodes(method):
         places = source.targets(node)
@@ -106,11 +100,3 @@ def size_of(tensor: torch.Tensor) -> int:
     if storage_id(tensor) is None:
         return tensor.numel() * tensor.element_size()
     return tensor.untyped_storage().nbytes()
-
-
-def in_bytes(size: float) -> str:
-    for unit in ("bytes", "KiB", "MiB"):
-        if size < 1024:
-            return f"{size:.0f} {unit}" if unit == "bytes" else f"{size:.1f} {unit}"
-        size /= 1024
-    return f"{size:.1f} GiB"

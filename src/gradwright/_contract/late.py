@@ -15,6 +15,7 @@ import torch
 from .._findings.errors import GradwrightError
 from .._findings.finding import Location
 from .._objects.trees import leaves
+from .._pickles import as_call
 from .._torch_private import functions as private
 from .._torch_private.modes import inside_forward
 from . import codes
@@ -101,7 +102,8 @@ class Late:
             raise _misuse("this Late was set again before the backward that needs its earlier value", _ONE_EACH)
         if value is None:
             raise _misuse(
-                "this Late is read in backward before it is set" + ", since this call's forward" * bool(self._values),
+                "this Late is read in backward before it is set"
+                + (", since this call's forward" if self._values else ""),
                 "Call late.set(tensor) after each forward, and before its backward.",
             )
         if value.owner not in (None, number) or (value.reading[0] == reading[0] and value.reading != reading):
@@ -117,7 +119,7 @@ class Late:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy starts empty: the values belong to graphs, which aren't copied."""
-        return type(self), ()
+        return as_call("Late") if type(self) is Late else (type(self), ())
 
     def __repr__(self) -> str:
         return f"<gradwright.Late, {'not set' if self._latest() is None else 'set'}>"

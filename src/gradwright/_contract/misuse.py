@@ -5,7 +5,8 @@ import re
 from typing import Any
 
 from .._findings.finding import Finding, Location, defined_at
-from .._torch_private.functions import backward_of, is_once_differentiable
+from .._objects.functions import backward_of, has_backward
+from .._torch_private.functions import is_once_differentiable
 from . import codes, source
 
 
@@ -17,7 +18,7 @@ def _line(method: Any, pattern: str) -> Location | None:
 
 def judge(function: Any, error: BaseException) -> Finding | None:
     name, text, backward = function.__name__, str(error), backward_of(function)
-    if backward is None and "You must implement either the backward or vjp" in text:
+    if not has_backward(function) and "You must implement either the backward or vjp" in text:
         near = [member for key, member in vars(function).items() if "back" in key.lower() and "_" not in key[:1]]
         where = defined_at(near[0].__get__(None, function) if near else function.forward)
         return codes.RAISES(f"{name} has no method named backward", where, help="Write one, as a static method.")
@@ -30,7 +31,7 @@ def judge(function: Any, error: BaseException) -> Finding | None:
     if "it must override the setup_context staticmethod" in text:
         advice = "Take ctx out of forward, and fill it in a static setup_context(ctx, inputs, output)."
         return codes.RAISES(f"torch.func can't use {name}", defined_at(function.forward), help=advice)
-    if backward is None:
+    if not has_backward(function):
         return None
     if "@once_differentiable" in text and is_once_differentiable(backward):
         return codes.RAISES(

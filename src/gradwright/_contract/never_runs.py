@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .._findings.finding import Finding
-from .._torch_private.functions import backward_of
+from .._objects.functions import backward_of, has_backward
 from . import codes, source
 from .call import ForwardCall, is_differentiable
 
@@ -15,8 +15,8 @@ from .call import ForwardCall, is_differentiable
 def has_real_backward(function: Any) -> bool:
     """False for one that only raises or returns None: its author expects no gradient."""
     backward = backward_of(function)
-    if backward is None or not source.nodes(backward):
-        return backward is not None
+    if not has_backward(function) or not source.nodes(backward):
+        return has_backward(function)
     values = [inner for node in source.returns(backward) for inner in ast.walk(node)]
     placeholders = ("ctx", "len", "range", "tuple", "_")
     return any(isinstance(node, ast.Name) and node.id not in placeholders for node in values)

@@ -13,6 +13,7 @@ import torch
 
 from .._findings.errors import drop_own_frame
 from .._findings.finding import Finding
+from .._objects.functions import backward_of
 from .._torch_private import functions as private
 from .._torch_private.functions import defines_setup_context
 from . import (
@@ -147,7 +148,7 @@ class _Backward:
         watched = self._incoming | saved_overwritten.watched(ctx, record.lent)
         if self._function.clear_saved_tensors_on_access:
             watched = self._incoming
-        self.writes = Writes(private.backward_of(self._function), watched, observer.listener.guarded)
+        self.writes = Writes(backward_of(self._function), watched, observer.listener.guarded)
         self._replaced = observer.state(self._function).replaced(record.shared)
 
     def ended(self) -> None:

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 import torch
 
 from .._findings.finding import Finding
+from .._findings.text import in_bytes
 from .._torch_private import functions as private
 from . import codes
 from .call import ForwardCall, is_differentiable
-from .kept import in_bytes, kept_tensors, size_of, stored_at
+from .kept import kept_tensors, size_of, stored_at
 
 
 def closes_cycle(call: ForwardCall, kept: torch.Tensor) -> bool:

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from .._findings.finding import Finding, Location
-from .._torch_private.functions import backward_of, defines_setup_context, version
+from .._objects.functions import backward_of
+from .._torch_private.functions import defines_setup_context, version
 from . import codes, source
 from .writes import checksum
 
@@ -58,7 +59,8 @@ def _with_helpers(method: Any) -> list[Any]:
         for node in source.nodes(home):
             callee = _value(home, node.func) if isinstance(node, ast.Call) else None
             if isinstance(callee, types.FunctionType) and callee.__globals__ is home.__globals__:
-                found += [callee] * (callee not in found)
+                if callee not in found:
+                    found.append(callee)
     return found
 
 
@@ -79,7 +81,7 @@ def shared_reads(function: Any) -> list[Read]:
 
 def stores(function: Any, text: str) -> list[tuple[Any, ast.AST]]:
     """The statements of forward, with its helpers, that assign to the expression `text`."""
-    methods = [function.forward, *[function.setup_context] * defines_setup_context(function)]
+    methods = [function.forward, *([function.setup_context] if defines_setup_context(function) else [])]
     return [
         (home, node)
         for method in methods

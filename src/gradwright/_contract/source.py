@@ -4,39 +4,21 @@ import ast
 import functools
 import inspect
 import types
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
 from .._findings.finding import Location, defined_at
-from .._findings.sources import lines_of
-from .._torch_private.functions import defines_setup_context
+from .._findings.sources import definitions_of, lines_of
 
 
 def code_of(method: Any) -> types.CodeType | None:
     return getattr(inspect.unwrap(method), "__code__", None)
 
 
-@functools.lru_cache(maxsize=16)
-def _parse(text: str) -> ast.Module | None:
-    try:
-        # Python has already warned about the file, and where warnings are errors it would not parse.
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return ast.parse(text)
-    except (SyntaxError, ValueError):
-        return None
-
-
 @functools.lru_cache(maxsize=256)
 def _nodes(code: types.CodeType, text: str) -> tuple[ast.AST, ...]:
-    tree = _parse(text)
-    for node in ast.walk(tree) if tree else ():
-        if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-            first = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
-            if first == code.co_firstlineno:
-                return tuple(inner for statement in node.body for inner in _walk(statement))
-    return ()
+    found = [node for node in definitions_of(code, text) if isinstance(node, ast.FunctionDef)]
+    return tuple(inner for node in found[:1] for statement in node.body for inner in _walk(statement))
 
 
 def _walk(node: ast.AST) -> Iterator[ast.AST]:
@@ -113,22 +95,3 @@ def first_write(method: Any) -> Location:
         ):
             return at(method, node)
     return at(method, None)
-
-
-@functools.lru_cache(maxsize=256)
-def _parameters(code: types.CodeType) -> tuple[tuple[str, ...], str]:
-    arguments = inspect.getargs(code)
-    return tuple(arguments.args[: code.co_argcount]), arguments.varargs or "args"
-
-
-def parameter_names(method: Any, count: int, skip: int) -> list[str]:
-    """Names for `count` positional arguments, after the first `skip` parameters."""
-    code = code_of(method)
-    names, rest = _parameters(code) if code else ((), "args")
-    names = names[skip + inspect.ismethod(method) :]
-    return [*names, *(f"{rest}[{i}]" for i in range(count - len(names)))][:count]
-
-
-def argument_names(function: Any, count: int) -> list[str]:
-    """The names that forward gives to the arguments of `apply`."""
-    return parameter_names(function.forward, count, 0 if defines_setup_context(function) else 1)

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from .._findings.finding import Finding, Location
+from .._objects.functions import argument_names
 from .._torch_private import functions as private
 from . import codes
 from .call import ForwardCall
-from .source import argument_names
 
 
 def watched(function: Any, args: tuple[Any, ...]) -> dict[str, torch.Tensor]:

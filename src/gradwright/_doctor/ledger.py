@@ -9,11 +9,12 @@ from typing import Any
 
 from .._findings.errors import summary
 from .._findings.finding import Finding, Location
+from .._findings.sources import PACKAGE_FOLDER
 from .._report.plot import Mark, Plot
 from .._report.report import Report
 from .._report.terminal import show
 from . import codes
-from .evidence.sites import PACKAGE_FOLDER, raised_in
+from .evidence.sites import raised_in
 from .history import History
 from .wording import count
 

@@ -12,11 +12,12 @@ from typing import Any
 import torch
 
 from .._findings.finding import Finding, Location
+from .._findings.sources import PACKAGE_FOLDER
 from .._torch_private import autograd as private
 from .evidence import holders
 from .evidence.graph import Graph
 from .evidence.holders import Holder
-from .evidence.sites import PACKAGE_FOLDER, Stack, UserCode, all_frames, place
+from .evidence.sites import Stack, UserCode, all_frames, place
 from .ledger import Ledger
 from .probes.stamps import Stamps
 from .probes.writes import WriteLog

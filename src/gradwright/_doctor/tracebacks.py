@@ -7,7 +7,8 @@ import warnings
 from collections.abc import Iterator
 from types import FrameType, TracebackType
 
-from .evidence.sites import PACKAGE_FOLDER, all_frames
+from .._findings.sources import PACKAGE_FOLDER
+from .evidence.sites import all_frames
 from .probes.patching import patched
 
 _OURS = tuple(PACKAGE_FOLDER + name for name in ("_doctor", "_contract"))

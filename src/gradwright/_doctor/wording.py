@@ -7,13 +7,6 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def size(number: float) -> str:
-    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if number >= scale:
-            return f"{number / scale:.3g} {unit}"
-    return f"{number:.0f} bytes"
-
-
 def listed(names: Sequence[str]) -> str:
     quoted = [f"`{name}`" for name in names]
     if len(quoted) > 3:

@@ -6,6 +6,9 @@ from .finding import Finding
 class GradwrightError(Exception):
     """Base of our exceptions. `findings` says what is wrong, the root cause first."""
 
+    # Pickles and tracebacks name it by its public home.
+    __module__ = "gradwright"
+
     def __init__(self, *findings: Finding) -> None:
         self.findings = list(dict.fromkeys(findings))
         super().__init__(*self.findings)
@@ -17,9 +20,13 @@ class GradwrightError(Exception):
 class Unsupported(GradwrightError):
     """A refusal: the result could not have matched eager PyTorch."""
 
+    __module__ = "gradwright"
+
 
 class Mismatch(GradwrightError):
     """A failed verification: the result did not match eager PyTorch."""
+
+    __module__ = "gradwright"
 
 
 def summary(error: BaseException) -> str:

@@ -6,6 +6,7 @@ import traceback
 from dataclasses import dataclass
 from typing import Any
 
+from .._pickles import as_call, as_fields
 from .sources import def_line, doubt_at, line_at, lines_of
 from .text import neutral, printable
 
@@ -17,6 +18,9 @@ class Location:
     file: str
     line: int
     note: str = ""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return as_call("Location", self.file, self.line, self.note)
 
     @property
     def text(self) -> str:
@@ -37,7 +41,8 @@ class Location:
     @property
     def quoted(self) -> str:
         """For the message of a guard. Code without its source needs more guards, so this says why it had none."""
-        return self.brief + f": {neutral(self.text)}" * bool(self.text) + f"; {self.doubt}" * bool(self.doubt)
+        quoted = f"{self.brief}: {neutral(self.text)}" if self.text else self.brief
+        return f"{quoted}; {self.doubt}" if self.doubt else quoted
 
 
 NOWHERE = Location("<unknown>", 0)
@@ -82,6 +87,8 @@ class Finding:
     # Where in a training run the doctor saw it. The rank is None outside a distributed run.
     step: int | None = None
     rank: int | None = None
+
+    __reduce__ = as_fields
 
     def __str__(self) -> str:
         rank = "" if self.rank is None else f" on rank {self.rank}"

@@ -14,6 +14,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
 
 @dataclass(frozen=True)
 class Doubt:
@@ -49,18 +51,48 @@ def doubt_at(file: str, line: int) -> Doubt | None:
     return _doubts.get(file, {}).get(line)
 
 
-def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
+@functools.lru_cache(maxsize=256)
+def parsed(text: str) -> ast.Module:
+    """The syntax tree of a file, which nobody may change. It is empty if the text is no Python."""
+    try:
+        # Python has already warned about the file, and where warnings are errors it would not parse.
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return ast.parse(text)
+    except (SyntaxError, ValueError):
+        return ast.Module([], [])
+
+
+@functools.lru_cache(maxsize=256)
+def _definitions(text: str) -> dict[int, list[ast.FunctionDef | ast.Lambda]]:
+    """By the first line, as a code object counts it."""
+    found: dict[int, list[ast.FunctionDef | ast.Lambda]] = {}
+    for node in ast.walk(parsed(text)):
+        if isinstance(node, ast.FunctionDef | ast.Lambda):
+            first = min([node.lineno, *(decorator.lineno for decorator in getattr(node, "decorator_list", ()))])
+            found.setdefault(first, []).append(node)
+    return found
+
+
+def definitions_of(code: types.CodeType, text: str) -> list[ast.FunctionDef | ast.Lambda]:
+    """The definitions in `text` that have the name and first line of `code`."""
+    nodes = _definitions(text).get(code.co_firstlineno, [])
+    return [node for node in nodes if getattr(node, "name", "<lambda>") == code.co_name]
+
+
+def nested_codes(code: types.CodeType) -> Iterator[types.CodeType]:
+    """`code`, and that of every function inside it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _codes(constant)
+            yield from nested_codes(constant)
 
 
 def set_doubt(code: types.CodeType, doubt: Doubt | None) -> None:
     if doubt is None and code.co_filename not in _doubts:
         return
     known = _doubts.setdefault(code.co_filename, {})
-    numbers = [code.co_firstlineno, *(line for inner in _codes(code) for _, _, line in inner.co_lines() if line)]
+    numbers = [code.co_firstlineno, *(line for inner in nested_codes(code) for _, _, line in inner.co_lines() if line)]
     for line in range(code.co_firstlineno, max(numbers) + 1):
         if doubt is None:
             known.pop(line, None)
@@ -84,10 +116,12 @@ def _compiled(text: str, flags: int) -> list[types.CodeType]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            units = [ast.parse(text)]
+            units = [parsed(text)]
             if "import" in text:
                 units += [ast.Module([statement], []) for statement in units[0].body]
-            return [code for unit in units for code in _codes(compile(unit, "", "exec", flags, dont_inherit=True))]
+            return [
+                code for unit in units for code in nested_codes(compile(unit, "", "exec", flags, dont_inherit=True))
+            ]
     except (SyntaxError, ValueError):
         return []
 
@@ -105,9 +139,11 @@ def is_code_of(node: ast.AST, statement: ast.stmt, code: types.CodeType) -> bool
     # A deep copy takes what its memo has for an object in the place of that object.
     unit = ast.Module([copy.deepcopy(statement, {id(node): moved})], [])
     flags = code.co_flags & __future__.annotations.compiler_flag | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-    found = [twin for twin in _codes(compile(unit, "", "exec", flags, dont_inherit=True)) if twin.co_firstlineno > far]
+    found = [
+        twin for twin in nested_codes(compile(unit, "", "exec", flags, dont_inherit=True)) if twin.co_firstlineno > far
+    ]
     # Its own code is the last that lies in no other: defaults come before it, and may hold lambdas too.
-    inner = {id(nested) for twin in found for nested in _codes(twin) if nested is not twin}
+    inner = {id(nested) for twin in found for nested in nested_codes(twin) if nested is not twin}
     own = [twin for twin in found if id(twin) not in inner][-1:]
     return [_fingerprint(twin) for twin in own] == [_fingerprint(code)]
 

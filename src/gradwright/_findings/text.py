@@ -37,3 +37,10 @@ def neutral(text: str) -> str:
 def printable(text: str) -> str:
     """`text` on one line, with nothing that could end a comment or continue it onto the next."""
     return "".join(c if c.isprintable() else "?" for c in text).rstrip("\\ ")
+
+
+def in_bytes(size: float) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if size >= scale:
+            return f"{size / scale:.3g} {unit}"
+    return f"{size:.0f} bytes"

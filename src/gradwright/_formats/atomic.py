@@ -31,9 +31,9 @@ def _merged(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
     return {**new, "libraries": libraries, "operators": list(entries.values()), "sha256": old["sha256"] | new["sha256"]}
 
 
-def _commit(staged: Path, path: Path, files: dict[str, bytes], scratch: Path) -> None:
+def _commit(draft: Path, path: Path, files: dict[str, bytes], scratch: Path) -> None:
     """Add the new operators, list old and new, swap the model, and only then drop the old operators."""
-    source, folder = folder_of(staged), folder_of(path)
+    source, folder = folder_of(draft), folder_of(path)
     try:
         old = read_manifest(path)
     except GradwrightError:
@@ -49,8 +49,8 @@ def _commit(staged: Path, path: Path, files: dict[str, bytes], scratch: Path) ->
         _write(source / "both.json", json.dumps(_merged(old, new) if old else new, indent=2).encode())
         os.replace(source / "both.json", folder / MANIFEST)
     if path.is_file():
-        shutil.copymode(path, staged)
-    os.replace(staged, path)
+        shutil.copymode(path, draft)
+    os.replace(draft, path)
     if keeps_old:
         return
     if files:
@@ -71,7 +71,7 @@ def _drop_old_weights(path: Path, current: Collection[str]) -> None:
 
 
 @contextlib.contextmanager
-def staged_write(
+def atomic_write(
     path: Path,
     model: bytes,
     operator_files: dict[str, bytes],
@@ -86,19 +86,19 @@ def staged_write(
     try:
         with scratch_folder(path.parent) as scratch:
             # A folder of its own, which has nothing else that the model's name could clash with.
-            staged = Path(scratch, "new", path.name)
-            _write(staged, model)
+            draft = Path(scratch, "new", path.name)
+            _write(draft, model)
             for name, data in operator_files.items():
-                _write(folder_of(staged) / name, data)
+                _write(folder_of(draft) / name, data)
             for name, chunks in weight_files.items():
-                _write(staged.with_name(name), chunks)
-            yield staged
-            with staged.open("rb+") as file:
+                _write(draft.with_name(name), chunks)
+            yield draft
+            with draft.open("rb+") as file:
                 os.fsync(file.fileno())
             with exclusive(scratch):
                 for name in weight_files:
-                    os.replace(staged.with_name(name), path.with_name(name))
-                _commit(staged, path, operator_files, scratch)
+                    os.replace(draft.with_name(name), path.with_name(name))
+                _commit(draft, path, operator_files, scratch)
                 if path.suffix == ".onnx":
                     _drop_old_weights(path, weight_files)
     except OSError as error:

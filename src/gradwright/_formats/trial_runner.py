@@ -8,6 +8,7 @@ So it imports nothing from gradwright, and trials and results are plain data. On
 Python does it import their code, and gradwright to load them.
 """
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -30,22 +31,18 @@ UNLOADABLE = 3
 
 
 def _map(function: Callable[[torch.Tensor], Any], tree: Any, *, plain: bool = False) -> Any:
-    """With `plain`, named tuples and subclasses of dict lose their types."""
+    """`_objects.trees.tree_map` for tensors. With `plain`, the containers become what a file returns in their place."""
     if isinstance(tree, dict):
-        return {key: _map(function, item, plain=plain) for key, item in tree.items()}
+        table = {key: _map(function, item, plain=plain) for key, item in tree.items()}
+        return collections.OrderedDict(table) if type(tree) is collections.OrderedDict and not plain else table
     if dataclasses.is_dataclass(tree):
-        # A file returns a tuple in its place.
         tree = tuple(getattr(tree, field.name) for field in dataclasses.fields(tree))
-    if isinstance(tree, tuple | list):
-        items = [_map(function, item, plain=plain) for item in tree]
-        return (
-            type(tree)(*items)
-            if hasattr(tree, "_fields") and not plain
-            else items
-            if type(tree) is list
-            else tuple(items)
-        )
-    return function(tree) if isinstance(tree, torch.Tensor) else tree
+    if not isinstance(tree, tuple | list):
+        return function(tree) if isinstance(tree, torch.Tensor) else tree
+    items = [_map(function, item, plain=plain) for item in tree]
+    if hasattr(tree, "_fields") and not plain:
+        return type(tree)(*items)
+    return items if type(tree) is list else tuple(items)
 
 
 def _tensors(tree: Any) -> list[torch.Tensor]:

@@ -24,6 +24,8 @@ GUARD_PREFIX = "gradwright: this was converted assuming that "
 
 
 class Kind(enum.Enum):
+    """The type of a value."""
+
     TENSOR = "Tensor"
     INT = "int"
     FLOAT = "float"
@@ -48,7 +50,10 @@ class Depends(enum.IntEnum):
 
 @dataclass(eq=False)
 class Value:
-    """`dtype` and `shape` are the example's. They are hints: code that relies on them must check at run time."""
+    """A tensor, number or list that is defined once.
+
+    `dtype` and `shape` are the example's. They are hints: code that relies on them must check at run time.
+    """
 
     kind: Kind
     depends: Depends = Depends.SIZES
@@ -59,6 +64,8 @@ class Value:
 
 @dataclass(eq=False)
 class Block:
+    """Nodes that run in order, from `params` to `results`."""
+
     params: list[Value] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
     results: list[Any] = field(default_factory=list)
@@ -91,7 +98,7 @@ class Region:
 
 @dataclass(eq=False)
 class Node:
-    """An argument is a `Value`, a Python constant, or a tuple of those."""
+    """One operation. An argument is a `Value`, a Python constant, or a tuple of those."""
 
     args: tuple[Any, ...]
     results: list[Value]
@@ -141,6 +148,8 @@ class Guard(Node):
 
 @dataclass(eq=False)
 class If(Node):
+    """A branch on `args[0]`. Its results are those of the side that ran."""
+
     then: Block
     orelse: Block
 
@@ -151,7 +160,10 @@ class If(Node):
 
 @dataclass(eq=False)
 class Loop(Node):
-    """`args` are the first values of `body.params`, and `body.results` the next. Runs while the first is true."""
+    """A `while` loop.
+
+    `args` are the first values of `body.params`, and `body.results` the next. Runs while the first is true.
+    """
 
     body: Block
 

@@ -14,7 +14,7 @@ from .program import Program
 
 
 class GuardFailed(RuntimeError):
-    pass
+    """An assumption of a recording doesn't hold for this call."""
 
 
 def call_aten(op: Overload, args: Sequence[Any]) -> Any:

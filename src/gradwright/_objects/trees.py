@@ -1,5 +1,6 @@
-"""Nested tuples, lists and dicts."""
+"""Nested containers: tuples of any kind, lists, dicts and ordered dicts. Anything else is a leaf."""
 
+import collections
 import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -21,13 +22,18 @@ def is_sequence(value: Any) -> bool:
     return type(value) is list or issubclass(type(value), tuple)
 
 
+def is_table(value: Any) -> bool:
+    """Whether `value` is a dict that holds nothing but its items, in their order."""
+    return type(value) is dict or (type(value) is collections.OrderedDict and not vars(value))
+
+
 def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
     if is_sequence(tree):
         items = [tree_map(function, item) for item in tree]
         unchanged = type(tree) is not list and all(new is old for new, old in zip(items, tree, strict=True))
         return tree if unchanged else rebuild(tree, items)
-    if type(tree) is dict:
-        return {key: tree_map(function, item) for key, item in tree.items()}
+    if is_table(tree):
+        return type(tree)((key, tree_map(function, item)) for key, item in tree.items())
     return function(tree)
 
 

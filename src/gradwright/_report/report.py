@@ -58,8 +58,8 @@ class Report:
 
     def _verdict(self) -> str:
         counts = Counter(finding.severity for finding in self._listed())
-        parts = [f"{counts[s]} {s}{'s' * (counts[s] > 1)}" for s in ("error", "warning", "note") if counts[s]]
-        verdict = ", ".join(["no problems found"] * self.ok + parts)
+        parts = [f"{counts[s]} {s}{'s' if counts[s] > 1 else ''}" for s in ("error", "warning", "note") if counts[s]]
+        verdict = ", ".join((["no problems found"] if self.ok else []) + parts)
         return f"{verdict} ({self._scope()})" if self._scope() else verdict
 
     def _listed(self) -> list[Finding]:

@@ -16,7 +16,7 @@ from .._findings.errors import GradwrightError, Unsupported, summary
 from .._formats import ops_folder
 from .._formats.archive import FORMAT, HASHES, RECORD, Archive, read_archive, read_file
 from .._formats.archive import RECORDS as RECORDS
-from .._formats.atomic import staged_write
+from .._formats.atomic import atomic_write
 from .._formats.loaded.layout import LAYOUT, Layout
 from .._formats.table import EXPORTED, FORMATS, ONNX, TORCHSCRIPT, Format, Unstorable
 
@@ -93,10 +93,10 @@ def write(
         if archive.operators:
             folder = ops_folder.contents(archive.operators)
             extras[HASHES] = json.dumps({"format": FORMAT, "sha256": ops_folder.hashes(folder)})
-    with staged_write(path.absolute(), data, folder, weights) as staged:
-        if record := record_for(staged):
+    with atomic_write(path.absolute(), data, folder, weights) as draft:
+        if record := record_for(draft):
             extras[RECORD] = json.dumps(record)
-        kind.files.add_extras(staged, extras)
+        kind.files.add_extras(draft, extras)
 
 
 def _guarded(data: bytes, archive: Archive, device: torch.device | None) -> Any:
@@ -155,4 +155,4 @@ def save(loaded: Any, path: str | os.PathLike[str]) -> None:
         message = f"can't write {target}: this is a {kind.title} model"
         raise Unsupported(codes.USAGE(message, help=f"End the name in {kind.suffix}, or ship the original again."))
     model = program_of(loaded) if isinstance(loaded, LoadedProgram) else loaded
-    write(model, target, lambda staged: RECORDS.get(loaded))
+    write(model, target, lambda draft: RECORDS.get(loaded))

@@ -9,11 +9,11 @@ from typing import Any, cast
 
 import torch
 
-from .._capture.python.calls import uncompiled
 from .._findings import codes
 from .._findings.errors import GradwrightError, Unsupported
 from .._formats.onnx import extra
 from .._formats.table import EXPORTED, FORMATS, ONNX, TORCHSCRIPT, Format
+from .._objects.functions import uncompiled
 from .._objects.members import modules_of, places_of
 from .._objects.state import neutral_context
 from .._report.progress import report
@@ -180,9 +180,9 @@ def ship(
     def write_if_verified(candidate: Candidate) -> Shipment:
         shipments = []
 
-        def record_for(staged: Path) -> dict[str, Any]:
+        def record_for(draft: Path) -> dict[str, Any]:
             report("Verifying in a fresh process")
-            shipments.append(candidate.shipment(target, candidate.oracle.verify_fresh(staged)))
+            shipments.append(candidate.shipment(target, candidate.oracle.verify_fresh(draft)))
             return to_record(shipments[0])
 
         write(candidate.result, target, record_for, candidate.layout)

@@ -61,7 +61,7 @@ never_compile(RoutedApply.__init__.__code__, nor_callees=False)
 
 
 class _ApplyPatch:
-    """Is the `apply` of every Function while any thread has a handler."""
+    """The descriptor that stands in for every Function's `apply` while any thread has a handler."""
 
     def __init__(self) -> None:
         self._lock, self._users = threading.Lock(), 0

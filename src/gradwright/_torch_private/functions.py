@@ -38,12 +38,6 @@ def function_behind(ctx: Any) -> Any:
     return ctx._forward_cls
 
 
-def backward_of(function: Any) -> Any:
-    """The user's `backward` or `vjp`. None if there is neither."""
-    base = torch.autograd.Function
-    return next((m for m in (function.vjp, function.backward) if m is not base.backward), None)
-
-
 def is_recording(ctx: Any) -> bool:
     """During forward: whether this call will be in a graph. `needs_input_grad` ignores `no_grad`."""
     return bool(ctx.next_functions)

@@ -15,7 +15,7 @@ from ..._ir.graph import Kind, Value, uses, walk
 from ..._ir.passes.aliases import Aliases
 from ..._ir.program import Program
 from ..._objects.state import identical
-from ..._torch_private import functions as private_functions
+from ..._torch_private.functions import version
 from ..._torch_private.modes import autocast_active
 
 
@@ -51,14 +51,14 @@ def watched(call: Callable[..., tuple[Any, ...]], programs: Sequence[Program]) -
             return outputs
         # An output's own node must not hold it. The detached one has its memory and its version.
         tensors = [*values[:count], *(output.detach() for output in outputs)]
-        versions = [(tensors[index], private_functions.version(tensors[index])) for index in by_version]
+        versions = [(tensors[index], version(tensors[index])) for index in by_version]
         copies = [(tensors[index], tensors[index].detach().clone()) for index in by_value]
 
         def check(*grads: Any) -> None:
             if asks_autocast and autocast_active():
                 message = f"portable code can't run the backward of {name} under autocast"
                 raise Unsupported(codes.NOT_PORTABLE(message, where, help="Call backward outside the autocast block."))
-            bumped = any(private_functions.version(tensor) != version for tensor, version in versions)
+            bumped = any(version(tensor) != before for tensor, before in versions)
             if bumped or not all(_is_same(tensor, copy) for tensor, copy in copies):
                 message = (
                     f"a tensor that {name} keeps or returns was modified by an inplace operation before backward, "

@@ -42,7 +42,7 @@ _LOCAL: dict[Any, int] = {}
 
 
 class _Pickler(pickle.Pickler):
-    """No class of ours goes into the bytes, so they outlive any change to those."""
+    """A pickler that writes no class of ours, so that its bytes outlive any change to those."""
 
     def persistent_id(self, value: Any) -> Any:
         if type(value) is Hole:

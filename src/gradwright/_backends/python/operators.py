@@ -140,7 +140,7 @@ def _strict_backward(text: str, token: torch.Tensor, args: list[torch.Tensor], g
 
 
 class _Tracked(torch.autograd.Function):
-    """`forward`, with `backward` behind it."""
+    """The autograd of the operator `forward`, which calls the operator `backward`."""
 
     @staticmethod
     def forward(ctx: Any, text: str, like: list[torch.Tensor], site: int, *args: torch.Tensor) -> tuple[Any, ...]:
@@ -168,7 +168,7 @@ def _outline(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class _Final(torch.autograd.Function):
-    """`backward`, whose own derivative is out of a tracer's reach."""
+    """The autograd of the operator `backward`, whose own derivative is out of a tracer's reach."""
 
     @staticmethod
     def forward(ctx: Any, text: str, token: torch.Tensor, count: int, *tensors: Any) -> tuple[Any, ...]:

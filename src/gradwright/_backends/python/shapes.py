@@ -17,7 +17,7 @@ MAX_VARIATIONS = 12
 
 @dataclass(frozen=True)
 class Size:
-    """`scale * product(factors) // divisor + offset`."""
+    """A guess at one size of a result: `scale * product(factors) // divisor + offset`."""
 
     factors: tuple[Factor, ...] = ()
     scale: int = 1

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..._capture.world import names_in
+from ..._objects.functions import names_in, unwrap_op
 
 _METHODS = ("forward", "setup_context", "backward", "vjp")
 
@@ -21,8 +21,7 @@ def named(module: str, name: str) -> Any:
     found: Any = importlib.import_module(module)
     for part in name.split("."):
         found = getattr(found, part, None)
-    if getattr(type(found), "_stands_for_function", False):
-        found = found._function
+    found = unwrap_op(found)
     return found if isinstance(found, type) and issubclass(found, torch.autograd.Function) else None
 
 
@@ -58,8 +57,7 @@ def fingerprint(function: Any) -> str:
     pending: list[Any] = [getattr(function, name) for name in _METHODS]
     texts: dict[Any, str] = {}
     while pending:
-        value = pending.pop()
-        value = value._function if getattr(type(value), "_stands_for_function", False) else value
+        value = unwrap_op(pending.pop())
         value = value.__func__ if isinstance(value, staticmethod | classmethod | types.MethodType) else value
         # A decorator may have wrapped anything, a built-in too.
         value = inspect.unwrap(value) if isinstance(value, types.FunctionType) else value

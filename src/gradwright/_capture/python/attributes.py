@@ -13,14 +13,14 @@ from ..._findings import codes
 from ..._ir.errors import Anchor
 from ..._ir.graph import Kind
 from ..._ir.primitives import WHOLE_FLOATS, fits
+from ..._objects.functions import in_torch, is_library, is_ours
 from ..._objects.state import MISSING, Slot
 from ..._objects.trees import leaves
 from ..._torch_private.modules import python_class
 from ..sequences import SymList, SymSeq
 from ..symbols import DeviceType, Maybe, Sym, Symbolic, concrete, convert, negate, usable
 from ..tensors import functions
-from ..world import in_torch, is_library
-from .machine import OURS, Frame, Machine
+from .machine import Frame, Machine
 
 _MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
 
@@ -28,7 +28,7 @@ _MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "
 def python_method(value: Any, name: str) -> types.FunctionType | None:
     """The special method `name` of `value`, if it is the user's Python."""
     method = getattr(type(value), name, None)
-    is_python = isinstance(method, types.FunctionType) and not method.__code__.co_filename.startswith(OURS)
+    is_python = isinstance(method, types.FunctionType) and not is_ours(method.__code__)
     return method if is_python else None
 
 

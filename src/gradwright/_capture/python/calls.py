@@ -13,9 +13,9 @@ from ..._contract.late import REFUSAL as LATE_REFUSAL
 from ..._contract.late import Late
 from ..._findings import codes
 from ..._findings.finding import NOWHERE, defined_at
+from ..._objects.functions import applied_function, in_torch, is_library, is_ours, uncompiled
 from ..._objects.state import MISSING, python_random_state
 from ..._objects.trees import leaves
-from ..._torch_private.apply import function_of
 from ..._torch_private.graphs import python_original
 from ..._torch_private.modules import HOOK_TABLES, module_parts, python_class
 from ..._torch_private.operators import Overload, Packet, is_tensor_method, is_torch_builtin, operator_name, overloads
@@ -25,12 +25,11 @@ from ..regions import record_region
 from ..signature import is_plain
 from ..symbols import concrete
 from ..tensors import binding, functions, leaving
-from ..world import home_of, in_torch, is_impure, is_library
+from ..world import home_of, is_impure
 from . import stand_ins
 from .attributes import Attributes, present, python_method
 from .builtin_calls import HANDLERS, numpy_on_symbols
 from .cached import call_cached, is_cached
-from .machine import OURS
 from .overrides import hand_over, overriders
 from .source import Source, source_of
 
@@ -42,24 +41,6 @@ MUTATORS |= {"sort", "reverse", "update", "setdefault", "add", "discard", "__set
 _TORCH_SETTINGS = ("get_", "_get_", "is_", "_is_")
 _TORCH_QUERIES = (*_TORCH_SETTINGS, "_has_", "_cuda_get", "_log_api")
 _TORCH_VALUES = (torch.device, torch.finfo, torch.iinfo, torch.promote_types, torch.can_cast)
-
-
-def applied_function(callee: Any) -> Any:
-    """The Function that `callee` applies, if it is a Function's `apply`, or an `Op`, or an `Op`'s `apply`."""
-    if (function := function_of(callee)) is not None:
-        return function
-    if type(callee) is types.MethodType:
-        callee = callee.__self__ if callee.__func__ is getattr(type(callee.__self__), "apply", None) else None
-    return callee._function if getattr(type(callee), "_stands_for_function", False) else None
-
-
-def uncompiled(callee: Any) -> Any:
-    """The module or function that `gw.compile` made `callee` from, or else `callee`."""
-    if type(callee) is types.FunctionType:
-        # A decorator around ours may have copied the attribute.
-        ours = callee.__code__.co_filename.startswith(OURS)
-        return vars(callee).get("_gradwright_original", callee) if ours else callee
-    return callee._gradwright_original if hasattr(type(callee), "_gradwright_original") else callee
 
 
 def _naming_of_call(callee: Any) -> Naming | None:
@@ -157,7 +138,7 @@ class Calls(Attributes):
             raise self.recorder.stop(codes.CONSTRUCT, *LATE_REFUSAL)
         if function.__code__.co_filename == stand_ins.__file__:
             return self.interpret_stand_in(function, *args, **kwargs)
-        if function.__code__.co_filename.startswith(OURS) and not function.__globals__.get("PART_OF_THE_MODEL"):
+        if is_ours(function.__code__) and not function.__globals__.get("PART_OF_THE_MODEL"):
             result = function(*args, **kwargs)
             if function is op and type(result) is types.FunctionType and args[0] in self.made:
                 self.made.add(result)
@@ -210,7 +191,7 @@ class Calls(Attributes):
             self.recorder.findings.append(codes.HOOK(message, self.location() if where == NOWHERE else where))
         args = tuple(args)
         for hook, with_kwargs in parts.pre_hooks:
-            result = self.call(self.world.add(hook), [module, args, *[kwargs] * with_kwargs], {})
+            result = self.call(self.world.add(hook), [module, args, *([kwargs] if with_kwargs else [])], {})
             if result is not None:
                 args, kwargs = result if with_kwargs else (result if isinstance(result, tuple) else (result,), kwargs)
         forward, naming = self.load_attribute(module, "forward"), naming_of(module)
@@ -219,7 +200,7 @@ class Calls(Attributes):
         else:
             output = self.call(forward, args, kwargs)
         for hook, with_kwargs in parts.post_hooks:
-            result = self.call(self.world.add(hook), [module, args, *[kwargs] * with_kwargs, output], {})
+            result = self.call(self.world.add(hook), [module, args, *([kwargs] if with_kwargs else []), output], {})
             output = output if result is None else result
         return output
 
@@ -279,11 +260,11 @@ class Calls(Attributes):
 
     def _only_as_in_eager(self) -> None:
         """Called before code runs that can't be undone, and that may trust its arguments."""
-        sites = [scope.site for scope in self.recorder.scopes if scope.site is not None and scope.undo is not None]
-        if not all(site.is_loop for site in sites):
+        forks = [scope.fork for scope in self.recorder.scopes if scope.fork is not None and scope.undo is not None]
+        if not all(fork.is_loop for fork in forks):
             raise Refused
-        if sites:
-            raise self.recorder.policy.give_up(sites[-1], entirely=True)
+        if forks:
+            raise self.recorder.policy.give_up(forks[-1], entirely=True)
 
 
 def bind_arguments(function: types.FunctionType, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ import torch
 
 from ..._ir.graph import Kind
 from ..._torch_private.operators import ASSERTIONS
-from ..policy import Site, Staging
+from ..policy import Fork, Staging
 from ..sequences import SymList
 from ..symbols import DeviceType, Sym, both, concrete, negate, number_kind, usable
 from .attributes import present
@@ -74,13 +74,13 @@ class Expressions(Calls):
     def evaluate(self, node: ast.expr) -> Any:
         return getattr(self, f"_{type(node).__name__}")(node)
 
-    def is_staged(self, site: Site, condition: Any) -> bool:
-        depth = sum(scope.site == site for scope in self.recorder.scopes)
-        return type(condition) is Sym and self.recorder.policy.level(site) is Staging.STAGED and depth < _MAX_RECURSION
+    def is_staged(self, fork: Fork, condition: Any) -> bool:
+        depth = sum(scope.fork == fork for scope in self.recorder.scopes)
+        return type(condition) is Sym and self.recorder.policy.level(fork) is Staging.STAGED and depth < _MAX_RECURSION
 
     def choose(self, node: ast.AST, condition: Any, then: Callable[[], Any], orelse: Callable[[], Any]) -> Any:
-        if self.is_staged(Site(node), condition):
-            return self.stager.branch(Site(node), condition, then, orelse)
+        if self.is_staged(Fork(node), condition):
+            return self.stager.branch(Fork(node), condition, then, orelse)
         return then() if condition else orelse()
 
     def condition(self, node: ast.expr) -> Any:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 from ..._objects.trees import tensors_in
-from ..policy import Site
+from ..policy import Fork
 from ..sequences import SymIter
 from ..symbols import Sym, usable
 from .attributes import present
@@ -95,7 +95,7 @@ class Generators(Loops):
 
         made = pull()
         tracked = self.iterators.track(made)
-        tracked.origin, tracked.push = Site(node), push
+        tracked.origin, tracked.push = Fork(node), push
         self.suspended[frame] = state
         return made
 
@@ -103,7 +103,7 @@ class Generators(Loops):
         """Numbers that come out of a staged loop would count as data, where they may be constants or sizes."""
         for loop in frame.loops:
             if loop.staged:
-                raise self.recorder.policy.give_up(loop.site, entirely=True)
+                raise self.recorder.policy.give_up(loop.fork, entirely=True)
 
     def _Yield(self, node: ast.Yield) -> None:
         assert self.frame.consume is not None
@@ -134,7 +134,7 @@ class Generators(Loops):
             frame.line = node.lineno
             if not (self.next_into(node.target, items) if isinstance(node, ast.For) else self.condition(node.test)):
                 break
-            frame.loops.append(OpenLoop(Site(node, is_loop=True), staged=False))
+            frame.loops.append(OpenLoop(Fork(node, is_loop=True), staged=False))
             signal = yield from self._produce(node.body)
             frame.loops.pop()
             if signal is not None and (signal.jump is Jump.RETURN or signal.value != 0):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ..._objects.state import MISSING
+from ..errors import facts_of
 from ..policy import Restart
 from ..recorder import Refused
 from .builtin_calls import Mode, as_mode
@@ -17,7 +18,7 @@ from .statements import Signal, Statements
 
 def _is_abort(error: BaseException) -> bool:
     """Whether `error` ends the recording, and is none that the user's code would meet in eager."""
-    is_interrupt = isinstance(error, KeyboardInterrupt) and not hasattr(error, "raised_by_statement")
+    is_interrupt = isinstance(error, KeyboardInterrupt) and not facts_of(error).by_statement
     return is_interrupt or isinstance(error, Restart | Refused)
 
 

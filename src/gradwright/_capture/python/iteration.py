@@ -13,7 +13,7 @@ import torch
 from ..._ir.effects import has_effect
 from ..._ir.graph import Guard, If, Kind, Prim
 from ..._ir.primitives import COMPARISONS
-from ..policy import Site
+from ..policy import Fork
 from ..sequences import SymIter, SymList, SymSeq
 from ..symbols import Sym, both, extreme, negate, number_kind, usable
 from ..tensors import functions
@@ -160,11 +160,11 @@ def _fold(function: Callable[..., Any], m: Attributes, iterable: Any, /, start: 
 
 
 class _All:
-    """`all` of an iterator, which stops at the first item that fails. Each item after a symbolic one is in a branch."""
+    """The result of `all`, which stops at the first item that fails. Each item after a symbolic one is in a branch."""
 
     def __init__(self, m: Attributes, items: Any, test: Callable[[Any], Any]) -> None:
         self.m, self.items, self.test = m, items, test
-        self.site, self.exhausted = Site(m.location()), False
+        self.fork, self.exhausted = Fork(m.location()), False
         # Whether an item of the example has failed, and how many have been taken since.
         self.settled, self.beyond = False, 0
 
@@ -188,14 +188,14 @@ class _All:
         item = self.m.natively(next, self.items, _END)
         self.exhausted = item is _END
         holds = self.exhausted or self.test(item)
-        return bool(holds) if self.m.recorder.policy.is_frozen(self.site) else holds
+        return bool(holds) if self.m.recorder.policy.is_frozen(self.fork) else holds
 
     def _and(self, holds: Any, then: Callable[[], Any]) -> Any:
         if type(holds) is not Sym:
             return then()
         self.settled |= not holds.example
         nodes = self.m.recorder.scopes[-1].block.nodes
-        result = self.m.stager.branch(self.site, holds, then, lambda: False)
+        result = self.m.stager.branch(self.fork, holds, then, lambda: False)
         node = nodes[-1]
         if type(result) is Sym and isinstance(node, If) and node.results == [result.value] and _is_total(node):
             # Without the branch, an exported graph needs no guard on which item decided.

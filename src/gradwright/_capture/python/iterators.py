@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..._findings import codes
-from ..policy import Site
+from ..policy import Fork
 from ..recorder import Recorder, Scope
 from ..sequences import SymIter
 from ..world import World
@@ -32,11 +32,11 @@ class Tracked:
     indexed: SymIter | None = None
     sources: list["Tracked"] = field(default_factory=list)
     # For a generator: its source, and a way to run it to the end while a consumer takes each item in turn.
-    origin: Site | None = None
+    origin: Fork | None = None
     push: Callable[[Consumer], None] | None = None
     started: bool = False
     # The site that took its items in one of those ways, and so left the real iterator behind.
-    taken_by: Site | None = None
+    taken_by: Fork | None = None
 
     def with_sources(self) -> list["Tracked"]:
         return [self, *(inner for source in self.sources for inner in source.with_sources())]
@@ -74,11 +74,11 @@ class Iterators:
         is_whole = len(set(parts)) == len(parts) and not any(part.started for part in parts)
         return tracked.indexed if tracked and is_whole else None
 
-    def take(self, iterator: Any, site: Site) -> None:
-        """The loop at `site` is about to run over `indexed(iterator)`."""
+    def take(self, iterator: Any, fork: Fork) -> None:
+        """The loop at `fork` is about to run over `indexed(iterator)`."""
         for part in self._tracked[id(iterator)].with_sources():
             self._move(part)
-            part.taken_by = site
+            part.taken_by = fork
 
     def pushable(self, value: Any) -> Tracked | None:
         tracked = self.get(value)
@@ -129,14 +129,14 @@ class Iterators:
         if last in scopes:
             # Each iteration would find it at another position.
             for scope in scopes[scopes.index(last) + 1 :]:
-                if scope.site is not None and scope.site.is_loop:
-                    raise policy.give_up(scope.site, entirely=True)
-        elif last.site is None:
+                if scope.fork is not None and scope.fork.is_loop:
+                    raise policy.give_up(scope.fork, entirely=True)
+        elif last.fork is None:
             message = "backward advances an iterator that forward made, so that a second backward would differ"
             raise self.recorder.stop(codes.SIDE_EFFECT, message, "Keep a list on ctx.")
         elif last not in self._continued:
             # Its position depends on the way through that branch.
-            raise policy.give_up(last.site, entirely=True)
+            raise policy.give_up(last.fork, entirely=True)
         tracked.scope, tracked.started = scopes[-1], True
 
     @contextlib.contextmanager

@@ -10,7 +10,7 @@ import torch
 
 from ..._findings import codes
 from ..._ir.primitives import INT_LIMIT
-from ..policy import Site, Staging
+from ..policy import Fork, Staging
 from ..ranges import range_of, set_range
 from ..sequences import SymIter
 from ..symbols import Sym, both, usable
@@ -95,8 +95,8 @@ class Loops(Handlers):
         return item is not _END
 
     def _While(self, node: ast.While) -> _Outcome:
-        site, policy = Site(node, is_loop=True), self.recorder.policy
-        possible = not policy.is_frozen(site)
+        fork, policy = Fork(node, is_loop=True), self.recorder.policy
+        possible = not policy.is_frozen(fork)
 
         def test() -> Any:
             self.frame.line = node.lineno
@@ -104,7 +104,7 @@ class Loops(Handlers):
 
         for _ in self.laps():
             running = test()
-            if possible and (type(running) is Sym or (running and site in policy.forced)):
+            if possible and (type(running) is Sym or (running and fork in policy.forced)):
                 return self._stage(node, running, lambda: None, test)
             if not running:
                 break
@@ -113,7 +113,7 @@ class Loops(Handlers):
         return node.orelse
 
     def _For(self, node: ast.For) -> _Outcome:
-        site, policy = Site(node, is_loop=True), self.recorder.policy
+        fork, policy = Fork(node, is_loop=True), self.recorder.policy
         iterable = present(self.evaluate(node.iter))
         self.frame.line = node.lineno
         if _takes_every_item(node) and (generator := self.iterators.pushable(iterable)) is not None:
@@ -125,18 +125,18 @@ class Loops(Handlers):
             self.iterators.push(generator, consume)
             return node.orelse
         indexed = staged_iterable(self, iterable)
-        possible = indexed is not None and not policy.is_frozen(site)
+        possible = indexed is not None and not policy.is_frozen(fork)
         if indexed is not None and possible:
-            longest = 0 if site in policy.forced else MAX_UNROLLED
+            longest = 0 if fork in policy.forced else MAX_UNROLLED
             if type(indexed.length) is Sym or indexed.length > longest:
                 if is_iterator(iterable):
-                    self.iterators.take(iterable, site)
+                    self.iterators.take(iterable, fork)
                 return self._stage_for(node, indexed)
         items = self.iterator_of(iterable)
         for _ in self.laps(iterable):
             if not self.next_into(node.target, items):
                 break
-            if (signal := self._unrolled(node, possible and site not in policy.forced)) is not None:
+            if (signal := self._unrolled(node, possible and fork not in policy.forced)) is not None:
                 return signal if signal.jump is Jump.RETURN else None
         return node.orelse
 
@@ -152,7 +152,7 @@ class Loops(Handlers):
 
     def _unrolled(self, node: _Loop, stageable: bool) -> Signal | None:
         """Run the body once, as Python would. The result is None if the loop goes on."""
-        signal = self._iterate(node, node.body, OpenLoop(Site(node, is_loop=True), False, stageable))
+        signal = self._iterate(node, node.body, OpenLoop(Fork(node, is_loop=True), False, stageable))
         return None if signal.jump is Jump.LEAVE and signal.value == 0 else signal
 
     def _stage_for(self, node: ast.For, indexed: SymIter) -> _Outcome:
@@ -174,24 +174,24 @@ class Loops(Handlers):
 
     def _stage(self, node: _Loop, running: Any, start: Callable[[], None], test: Callable[[], Any]) -> _Outcome:
         """`start` begins an iteration, and `test` says whether there is another. The result is what runs next."""
-        site, variable, policy = Site(node, is_loop=True), _exit_variable(node), self.recorder.policy
+        fork, variable, policy = Fork(node, is_loop=True), _exit_variable(node), self.recorder.policy
         body, exits = _with_exits(node)
         self.store_name(self.frame, variable, 0)
 
         def step() -> Any:
             start()
-            signal = self._iterate(node, body, OpenLoop(site, staged=True))
+            signal = self._iterate(node, body, OpenLoop(fork, staged=True))
             if signal.jump is Jump.RETURN:
-                raise policy.give_up(site, entirely=True)
+                raise policy.give_up(fork, entirely=True)
             self.store_name(self.frame, variable, signal.value)
             if isinstance(node, ast.For):
                 return both(signal.value == 0, test())
             return self.choose(node.test, signal.value == 0, test, lambda: False)
 
-        if policy.level(site) is Staging.PEELED:
+        if policy.level(fork) is Staging.PEELED:
             running = bool(running) and step()
         if running is not False:
-            self.stager.loop(site, running, step)
+            self.stager.loop(fork, running, step)
         endless = isinstance(node, ast.While) and isinstance(node.test, ast.Constant)
         breaks = any(type(child) is ast.Break for child in own_nodes(node))
         after: list[ast.stmt] = [_exit_test(node, code) for code in range(2, len(exits) + 2)]

@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import os
 import sys
 import threading
 import types
@@ -19,20 +18,21 @@ from ..._ir.errors import Mirror
 from ..._ir.graph import Node
 from ..._ir.passes.raising import keep_errors, protect
 from ..._ir.program import UNHANDLED
+from ..._objects.functions import in_torch, is_ours
 from ..._objects.state import MISSING, Snapshot
 from ..._torch_private.apply import intercept_apply
 from ..._torch_private.modes import inside_forward
 from ..._torch_private.modules import module_parts, python_class
-from ..policy import Restart, Site
+from ..errors import facts_of
+from ..policy import Fork, Restart
 from ..recorder import Recorder
 from ..staging import Stager
 from ..symbols import ACTIVE, Sym, concrete
 from ..tensors import functions
-from ..world import World, in_torch
+from ..world import World
 from .catching import has_handler
 from .iterators import Consumer, Iterators, is_iterator
 
-OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 # These need the actual value when C code asks for them.
 _WANTED_PLAIN = frozenset(("__bool__", "__int__", "__float__", "__index__", "__len__", "size", "shape", "numel"))
 _WANTED_PLAIN |= {"dtype", "requires_grad", "is_cuda", "is_cpu", "is_floating_point", "is_complex", "is_contiguous"}
@@ -45,7 +45,7 @@ _recording = threading.RLock()
 
 @dataclass(frozen=True)
 class OpenLoop:
-    site: Site
+    fork: Fork
     staged: bool
     # For one that is being unrolled: whether another attempt could stage it.
     stageable: bool = False
@@ -108,7 +108,7 @@ class _Watcher(TorchFunctionMode):
 def _running_frames() -> list[types.FrameType]:
     """The frames of the user's that Python itself is running on our behalf, from the innermost."""
     frame, found = sys._getframe(2), []
-    while frame.f_back is not None and not frame.f_code.co_filename.startswith(OURS):
+    while frame.f_back is not None and not is_ours(frame.f_code):
         if not in_torch(frame.f_code):
             found.append(frame)
         frame = frame.f_back
@@ -136,8 +136,8 @@ class _Entered:
         self.machine.frames.append(self.frame)
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        if error is not None:
-            vars(error).setdefault("raised_at", self.machine.location())
+        if error is not None and facts_of(error).raised_at is None:
+            facts_of(error).raised_at = self.machine.location()
         self.machine.frames.pop()
 
 
@@ -152,7 +152,7 @@ class Machine:
         # For each open `try` and `with` statement: whether it began in code that the example may not have led into.
         self.catchers: list[bool] = []
         # Nodes that a statement ran only to see whether they raise.
-        self.probes: set[Node] = set()
+        self.tested: set[Node] = set()
         # The errors of tensor operations that were raised into code which runs as it is.
         self.raised_unseen: list[Exception] = []
         # What memoised functions have returned for the tensors of this run, each with its arguments.
@@ -191,7 +191,7 @@ class Machine:
 
     def location(self) -> Location:
         """The innermost line outside torch, or failing that the innermost."""
-        frames = [frame for frame in self.frames if not frame.location.file.startswith(OURS)]
+        frames = [frame for frame in self.frames if not is_ours(frame.function.__code__)]
         own = [frame for frame in frames if not in_torch(frame.function.__code__)] or frames
         return self.unseen_at or (own[-1].location if own else self.suspect)
 
@@ -215,8 +215,8 @@ class Machine:
     def unstage(self) -> None:
         """Called before a change that staging could not roll back."""
         for scope in reversed(self.recorder.scopes):
-            if scope.site is not None:
-                raise self.recorder.policy.give_up(scope.site, entirely=True)
+            if scope.fork is not None:
+                raise self.recorder.policy.give_up(scope.fork, entirely=True)
 
     def natively(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Let Python run `function`, and record the tensor operations in it."""
@@ -258,7 +258,7 @@ class Machine:
 
     def recovered(self, error: BaseException | None) -> None:
         """The user's code goes on after `error`."""
-        while error is not None and not getattr(error, "depends_on_data", False):
+        while error is not None and not facts_of(error).depends_on_data:
             error = error.__context__
         if error is not None:
             self.recorder.refuse(
@@ -285,7 +285,7 @@ class Machine:
                 # Code that ran as it is has caught the request to start over.
                 raise Restart
             for block in dict.fromkeys((first, self.recorder.scopes[0].block)):
-                keep_errors(block, self.probes)
+                keep_errors(block, self.tested)
         finally:
             ACTIVE.reset(token)
             changes = [slot for slot, _ in self.world.snapshot.changes() if slot.key != "__warningregistry__"]

@@ -9,8 +9,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ..._findings.sources import Doubt, compiles_to, is_code_of, lines_of, lines_on_disk, set_doubt
-from ..world import in_torch
+from ..._findings.sources import (
+    Doubt,
+    compiles_to,
+    definitions_of,
+    is_code_of,
+    lines_of,
+    lines_on_disk,
+    parsed,
+    set_doubt,
+)
+from ..._objects.functions import in_torch
 
 Definition = ast.FunctionDef | ast.Lambda
 Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
@@ -78,25 +87,8 @@ def _uses_type_parameters(node: ast.AST) -> bool:
     return bool(names) and any(getattr(child, "id", None) in names for part in node.body for child in ast.walk(part))
 
 
-@functools.lru_cache(maxsize=256)
-def _parsed(text: str) -> ast.Module:
-    return ast.parse(text)
-
-
-@functools.lru_cache(maxsize=256)
-def _definitions(text: str) -> dict[int, list[Definition]]:
-    """By the first line, as a code object counts it."""
-    found: dict[int, list[Definition]] = {}
-    for node in ast.walk(_parsed(text)):
-        if isinstance(node, ast.FunctionDef | ast.Lambda):
-            first = min([node.lineno, *(decorator.lineno for decorator in getattr(node, "decorator_list", ()))])
-            found.setdefault(first, []).append(node)
-    return found
-
-
 def _locate(code: types.CodeType, text: str) -> Definition | None:
-    nodes = _definitions(text).get(code.co_firstlineno, [])
-    nodes = [node for node in nodes if getattr(node, "name", "<lambda>") == code.co_name]
+    nodes = definitions_of(code, text)
     if len(nodes) == 1 and in_torch(code):
         return nodes[0]
     if not compiles_to(text, code):
@@ -112,7 +104,7 @@ def _locate(code: types.CodeType, text: str) -> Definition | None:
             nodes = [node for node, body in bodies if any(_within(spot, body) for spot in spots)][-1:]
     elif len(nodes) > 1:
         # Python 3.10 has no columns to tell the lambdas on one line apart.
-        around = [top for top in _parsed(text).body if (top.end_lineno or 0) >= code.co_firstlineno][:1]
+        around = [top for top in parsed(text).body if (top.end_lineno or 0) >= code.co_firstlineno][:1]
         nodes = [node for top in around for node in nodes if is_code_of(node, top, code)][:1]
     return nodes[0] if len(nodes) == 1 else None
 

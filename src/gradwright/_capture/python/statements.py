@@ -9,15 +9,16 @@ from typing import Any
 
 from ..._findings import codes
 from ..._objects.state import MISSING
-from ..policy import Restart, Site
+from ..errors import facts_of
+from ..policy import Fork, Restart
 from ..symbols import Sym, usable
 from .builtin_calls import Mode
 from .expressions import OPERATORS, Expressions
 from .source import own_nodes
 
 # As a statement of its own, such an operation can only be a test of a shape.
-_PROBES = frozenset(("view", "view_as", "reshape", "reshape_as", "unflatten", "expand", "expand_as", "broadcast_to"))
-_PROBES |= {"broadcast_tensors", "select", "narrow", "size", "get", "item_float", "item_int", "item_bool"}
+_TESTS = frozenset(("view", "view_as", "reshape", "reshape_as", "unflatten", "expand", "expand_as", "broadcast_to"))
+_TESTS |= {"broadcast_tensors", "select", "narrow", "size", "get", "item_float", "item_int", "item_bool"}
 
 
 class Jump(enum.Enum):
@@ -59,7 +60,7 @@ class Statements(Expressions):
             else:
                 test = self.condition(node.test)
                 self.frame.line = node.lineno
-                if self.is_staged(Site(node), test):
+                if self.is_staged(Fork(node), test):
                     # A jump on one side skips the statements that follow, so those move into both sides.
                     if has_jump(node):
                         return self._stage_if(node, test, pending[::-1], end)
@@ -81,19 +82,19 @@ class Statements(Expressions):
                 frame.line = node.lineno
             jumps.add(signal and signal.jump)
             if len(jumps) > 1:
-                raise self.ends_loop_early(Site(node))
+                raise self.ends_loop_early(Fork(node))
             return signal and signal.value
 
-        value = self.stager.branch(Site(node), test, lambda: side(node.body), lambda: side(node.orelse))
+        value = self.stager.branch(Fork(node), test, lambda: side(node.body), lambda: side(node.orelse))
         (jump,) = jumps
         if jump is Jump.LEAVE and type(value) is Sym and not frame.loops[-1].staged:
-            raise self.ends_loop_early(Site(node))
+            raise self.ends_loop_early(Fork(node))
         return jump and Signal(jump, value)
 
-    def ends_loop_early(self, branch: Site) -> Restart:
+    def ends_loop_early(self, branch: Fork) -> Restart:
         """A staged branch decides whether an unrolled loop goes on. Stage the loop, or else freeze the branch."""
         if self.frame.loops and self.frame.loops[-1].stageable:
-            self.recorder.policy.forced.add(self.frame.loops[-1].site)
+            self.recorder.policy.forced.add(self.frame.loops[-1].fork)
             return Restart()
         return self.recorder.policy.give_up(branch)
 
@@ -127,7 +128,7 @@ class Statements(Expressions):
         count = len(nodes)
         mode = self.evaluate(node.value)
         if mode is not None:
-            self.probes.update(last for last in nodes[count:][-1:] if getattr(last, "name", "") in _PROBES)
+            self.tested.update(last for last in nodes[count:][-1:] if getattr(last, "name", "") in _TESTS)
         if type(mode) is Mode and mode.is_immediate and self.recorder.tape is not None:
             # Autograd puts the mode back when a Function's forward or backward ends.
             self.unstage()
@@ -209,8 +210,8 @@ class Statements(Expressions):
         error = self.call(error, [], {}) if isinstance(error, type) and issubclass(error, BaseException) else error
         if not isinstance(error, BaseException):
             raise TypeError("exceptions must derive from BaseException")
-        vars(error)["raised_by_statement"] = f"the code raises {type(error).__name__}"
-        vars(error).setdefault("raised_at", self.location())
+        facts = facts_of(error)
+        facts.by_statement, facts.raised_at = True, facts.raised_at or self.location()
         return error
 
     def _Assert(self, node: ast.Assert) -> None:

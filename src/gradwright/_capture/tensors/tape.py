@@ -23,7 +23,10 @@ from .binding import call
 
 @dataclass(frozen=True)
 class Cut:
-    """`pull` maps a gradient or None for each of `leaves` to one for each of `inputs`."""
+    """A place where autograd stops, and recorded code carries the gradient on.
+
+    `pull` maps a gradient or None for each of `leaves` to one for each of `inputs`.
+    """
 
     inputs: list[torch.Tensor]
     leaves: list[torch.Tensor]
@@ -31,7 +34,10 @@ class Cut:
 
 
 class Tape:
-    """`origin` gives the value in forward that a residual stands for. `check_local` refuses a tensor from outside."""
+    """What autograd would know about the tensors inside a Function.
+
+    `origin` gives the value in forward that a residual stands for. `check_local` refuses a tensor from outside.
+    """
 
     def __init__(
         self, recorder: Recorder, origin: Callable[[Value], Value], check_local: Callable[[Value], None]
@@ -75,12 +81,13 @@ class Tape:
                 continue
             targets = [value for inner in walk(Block(nodes=[node])) for value in written(inner)]
             if found.intersection(node.results) or any(aliases.overlap(self.origin(t), [*found]) for t in targets):
-                staged += [node] * bool(node.blocks)
+                if node.blocks:
+                    staged.append(node)
                 found.update(self.origin(value) for value in uses(node) if _is_real(value))
         for scope in scopes:
-            if scope.site is not None and found.intersection(scope.block.params):
+            if scope.fork is not None and found.intersection(scope.block.params):
                 # What an earlier iteration has added to the graph is not recorded yet.
-                raise self.recorder.policy.give_up(scope.site, entirely=True)
+                raise self.recorder.policy.give_up(scope.fork, entirely=True)
         return found, staged
 
     def _reached(self, outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> list[bool]:
@@ -90,8 +97,8 @@ class Tape:
         for node in staged:
             sides = {frozenset(self.upstream([*used_in(block)])[0].intersection(asked)) for block in node.blocks}
             inner = [value for block in node.blocks for each in block.nodes for value in each.results]
-            if len(sides) > 1 and inner and (site := self.recorder.home(inner[0]).site) is not None:
-                raise self.recorder.policy.give_up(site)
+            if len(sides) > 1 and inner and (fork := self.recorder.home(inner[0]).fork) is not None:
+                raise self.recorder.policy.give_up(fork)
         if staged:
             return [value in found for value in asked]
         edge, nodes = torch.autograd.graph.get_gradient_edge, set()

@@ -16,8 +16,8 @@ from ..._contract.legacy import legacy
 from ..._contract.source import code_of
 from ..._findings.errors import GradwrightError, summary
 from ..._findings.finding import Finding, Location, defined_at
+from ..._objects.functions import backward_of
 from ..._torch_private import autograd as private
-from ..._torch_private.functions import backward_of
 from .. import codes
 from ..evidence import holders, rewrite, source
 from ..evidence.graph import operation

@@ -14,9 +14,10 @@ from ..._contract.call import ForwardCall
 from ..._contract.kept import kept_tensors, stored_at
 from ..._contract.late_advice import ADVICE
 from ..._findings.finding import Finding, Location
+from ..._objects.functions import backward_of
 from ..._torch_private import autograd as private
 from ..._torch_private.autograd import Node
-from ..._torch_private.functions import backward_of, next_node_number, version
+from ..._torch_private.functions import next_node_number, version
 from ..._torch_private.modes import inside_forward
 from .. import codes
 from ..evidence import rewrite, source, values

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, final
 
 import torch
 
+from ..._objects.state.slots import attributes_of
 from ..._report.report import Report
 from ..._torch_private import autograd as private
 from ..._torch_private.modules import module_parts
@@ -109,21 +110,6 @@ def sampling(length: int) -> float:
     return max(length / (2 * _ENDS), 1.0)
 
 
-def _own_attributes(value: Any) -> dict[str, Any]:
-    kind = type(value)
-    try:
-        found = dict(object.__getattribute__(value, "__dict__"))
-    except (AttributeError, TypeError):
-        found = {}
-    for name, member in vars(kind).items() if "__slots__" in vars(kind) else ():
-        if isinstance(member, types.MemberDescriptorType):
-            try:
-                found[name] = member.__get__(value)
-            except AttributeError:
-                continue
-    return found
-
-
 class _Search:
     def __init__(self, user: UserCode) -> None:
         self._user = user
@@ -164,7 +150,7 @@ class _Search:
                 yield from ((holder.attribute(n, file), v) for n, v in vars(value).items() if not n.startswith("__"))
         elif not issubclass(kind, torch.optim.Optimizer | Report):
             file = self._file_of(str(kind.__module__))
-            yield from ((holder.attribute(str(n), file), v) for n, v in _own_attributes(value).items())
+            yield from ((holder.attribute(str(n), file), v) for n, v in attributes_of(value).items())
 
     def _closure(self, function: types.FunctionType) -> Iterator[tuple[Holder, Any]]:
         code = function.__code__

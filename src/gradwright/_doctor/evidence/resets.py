@@ -18,7 +18,7 @@ _INITIALISING = {"init", "parameters", "named_parameters", "reset_parameters"}
 
 @dataclass(frozen=True)
 class Reset:
-    """`path.method()` resets the state of `owner`."""
+    """A way to reset the state of `owner`, by calling `path.method()`."""
 
     path: str
     owner: Any

@@ -13,9 +13,8 @@ from types import CodeType, FrameType
 from typing import TypeAlias
 
 from ..._findings.finding import Location
-from ..._findings.sources import lines_of
+from ..._findings.sources import PACKAGE_FOLDER, lines_of
 
-PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 _OUTER_FOLDERS = (PACKAGE_FOLDER, sysconfig.get_path("scripts") + os.sep)
 _LIBRARY_FOLDERS = (*_OUTER_FOLDERS, sysconfig.get_path("stdlib") + os.sep)
 _MOST_CODES = 20_000

@@ -3,13 +3,12 @@
 import ast
 import functools
 import re
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import final
 
 from ..._findings.finding import Location
-from ..._findings.sources import lines_in
+from ..._findings.sources import lines_in, parsed
 from .holders import Holder
 from .sites import Site, Stack
 
@@ -96,12 +95,7 @@ def _parse(file: str, text: str) -> tuple[Statement, ...]:
             elif isinstance(child, ast.ExceptHandler | ast.match_case):
                 visit(child, around)
 
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            visit(ast.parse(text), ())
-    except (SyntaxError, ValueError):
-        return ()
+    visit(parsed(text), ())
     return tuple(found)
 
 

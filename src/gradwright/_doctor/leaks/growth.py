@@ -14,16 +14,18 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from ..._findings.sources import PACKAGE_FOLDER
+from ..._findings.text import in_bytes
 from ..._torch_private.autograd import hook_table
 from ..._torch_private.functions import never_compile
 from ..._torch_private.modules import module_parts
 from .. import codes
 from ..evidence import holders, source, values
 from ..evidence.holders import Holder
-from ..evidence.sites import PACKAGE_FOLDER, Site
+from ..evidence.sites import Site
 from ..probes.patching import patched
 from ..run import Run
-from ..wording import count, size
+from ..wording import count
 
 _MANY_HOOKS = 12
 _FIRST_CENSUS = 16
@@ -135,7 +137,7 @@ class MemoryGrowth:
         activations = function is not None and function.name in self._hook_names
         if activations or per_step >= _NOTABLE_BYTES:
             finding = codes.HELD_TENSORS(
-                f"`{store.name}` grows by about {size(per_step)} of tensors in each step, and is never emptied",
+                f"`{store.name}` grows by about {in_bytes(per_step)} of tensors in each step, and is never emptied",
                 store.statement.at(),
                 help="Keep only the latest, or a summary such as .mean().item(). Clone a slice: it holds its base.",
                 severity="" if activations else "note",

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ..._findings.finding import Finding
+from ..._findings.text import in_bytes
 from ..._torch_private import autograd as private
 from ..._torch_private.autograd import Node
 from ..evidence import holders, values
@@ -17,7 +18,7 @@ from ..evidence.graph import Graph, children
 from ..evidence.holders import Holder
 from ..probes.stamps import made_at, stamp_of, step_of
 from ..run import Backward, Run
-from ..wording import count, size
+from ..wording import count
 from . import holding
 
 # Steps whose graphs are alive at once: enough to look for the holder, and enough to tell of it while the run goes on.
@@ -162,7 +163,7 @@ class HeldGraphs:
             return None
         steps = holding.old_steps(run, graph.operations)
         old = [n for n in graph.operations if step_of(n) in steps]
-        weight = size(_bytes(old, self._parameters()) / len(steps))
+        weight = in_bytes(_bytes(old, self._parameters()) / len(steps))
         growth = f"{count(round(len(old) / len(steps)), 'node')} and about {weight}"
         finding = holding.finding_for(
             run, holder, node, f"keeps the graphs of past steps alive: {growth} for each", backward
@@ -210,7 +211,7 @@ class HeldGraphs:
             pieces = self._pieces(group)
             if len(pieces) >= _SUSPICIOUS and step_of(pieces[0]) == run.step:
                 graph = Graph(pieces)
-                each = size(_bytes(graph.operations, self._parameters()) / len(pieces))
+                each = in_bytes(_bytes(graph.operations, self._parameters()) / len(pieces))
                 finding = holding.finding_for(
                     run, holder, node, f"collects graphs that no backward uses: about {each} for each entry"
                 )

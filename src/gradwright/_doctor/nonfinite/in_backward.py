@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from ..._findings.finding import defined_at
+from ..._objects.functions import backward_of
 from ..._torch_private import autograd as private
 from ..._torch_private.autograd import Node
-from ..._torch_private.functions import backward_of
 from ..evidence import values
 from ..evidence.graph import Graph, leaves, operation, reach
 from ..probes.stamps import made_at

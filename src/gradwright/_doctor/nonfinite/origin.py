@@ -143,7 +143,7 @@ def _domain_advice(origin: Origin) -> str:
         )
     if name in (*_LOGS, "sqrt", "rsqrt", "pow"):
         advice = "Keep the operand above zero." + (
-            " For a softmax or sigmoid, use log_softmax or logsigmoid." * (name == "log")
+            " For a softmax or sigmoid, use log_softmax or logsigmoid." if name == "log" else ""
         )
         return with_code(advice, guard(0, lambda x: f"{x}.clamp(min={tiny})"))
     if name in ("acos", "asin", "atanh", "erfinv"):
@@ -204,7 +204,7 @@ def finding(first: Origin, reaches: str, step: int, severity: str = "") -> Findi
         advice = f"This step was not followed closely. To find the operation that made it, {rerun(step)}."
         return codes.UNTRACED(message, cause, related=places(cause, *related), help=advice, severity=severity)
     called = place(origin.stack, "called here") if origin.function else None
-    subject = f"{'the gradient of ' * origin.in_backward}{origin.operation}{origin.operands}"
+    subject = f"{'the gradient of ' if origin.in_backward else ''}{origin.operation}{origin.operands}"
     if origin.reason == "overflow":
         code, message, advice = codes.OVERFLOW, f"{subject} overflows {origin.dtype}", _overflow_advice(origin)
     elif origin.operation in _UNINITIALISED:

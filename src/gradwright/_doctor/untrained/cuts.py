@@ -132,7 +132,10 @@ def turned_off(files: Iterable[str]) -> Location | None:
 
 
 class Cuts:
-    """Each node knows the leaves behind it, and each tensor with no graph the cuts that its value came through."""
+    """Follows where gradients are cut.
+
+    Each node knows the leaves behind it, and each tensor with no graph the cuts that its value came through.
+    """
 
     def __init__(self, run: Run, node_made: Callable[[Node], None]) -> None:
         self._run, self._node_made = run, node_made

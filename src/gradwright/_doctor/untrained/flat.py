@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from ..._findings.finding import Finding, defined_at
+from ..._objects.functions import backward_of
 from ..._torch_private import autograd as private
 from ..._torch_private.autograd import Node
-from ..._torch_private.functions import backward_of
 from .. import codes
 from ..evidence import rewrite, source, values
 from ..evidence.graph import leaves, operation, reach

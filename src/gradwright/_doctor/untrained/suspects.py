@@ -27,7 +27,7 @@ _FEWEST_STEPS = 3
 
 @dataclass(eq=False)
 class _Suspect:
-    """It outlives its tensor, which is usually gone by the time that the run has ended."""
+    """A parameter that may not be training. This outlives the tensor, which is usually gone when the run ends."""
 
     reference: "weakref.ref[torch.Tensor]"
     name: str

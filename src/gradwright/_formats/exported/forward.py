@@ -11,18 +11,18 @@ from ..._capture.signature import Hole, holes
 from ..._findings.finding import Location, method_at
 from ..._ir.graph import GUARD_PREFIX, Call, Kind, Prim, Value, values_in, walk
 from ..._ir.passes.aliases import Aliases, overwritten_inputs
-from ..._objects.trees import as_outputs, leaves, plain_containers, tensors_in, tree_map
+from ..._objects.trees import as_outputs, is_table, leaves, plain_containers, tensors_in, tree_map
 from ..._torch_private import tracing as private
 from ..loaded.layout import Layout
 from .explicit_state import unwrapped
 from .members import Members, state_refusal
-from .replay.attempts import Notes, untraceable
+from .replay.attempts import Notes, unexportable
 from .replay.calls import Style, calling, through_autograd
 from .replay.gradients import without_gradient
 from .replay.memory import Ref
 from .replay.numbers import Held, hold, is_symbolic
+from .replay.replayer import Replayer
 from .replay.sources import Sources
-from .replay.tracer import Tracer
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Target:
     dynamic_shapes: Any = None
     # Whether a size that is free must be at least 2.
     without_ones: bool = False
-    tracer: Callable[..., Tracer] = Tracer
+    replayer: Callable[..., Replayer] = Replayer
 
 
 def is_float(tensor: Any) -> bool:
@@ -61,8 +61,10 @@ class Forward:
             isinstance(node, Prim) and node.name == "gradients" for node in walk(self.trace.block)
         )
         self.differentiable = self.runs_in_torch and not target.vjp
-        self.tracer = target.tracer(notes, calling(style), self.differentiable, self.runs_autograd, self.runs_in_torch)
-        self.sources = Sources(self.tracer)
+        self.replayer = target.replayer(
+            notes, calling(style), self.differentiable, self.runs_autograd, self.runs_in_torch
+        )
+        self.sources = Sources(self.replayer)
         # What the results are made of. Filled in while they are traced.
         self.structure: Any = None
         # The inputs and members to overwrite, each with whether autograd sees that.
@@ -71,7 +73,7 @@ class Forward:
         self.written_at: dict[Value, Location] = {}
 
     def _start(self, given: dict[Value, Any]) -> list[Any]:
-        block, tracer, values = self.trace.block, self.tracer, []
+        block, replayer, values = self.trace.block, self.replayer, []
         starts = dict(zip(block.params, self.examples, strict=False)) | self.members.starts
         aliases, made = Aliases(block), dict[int, Ref]()
         calls = [node for node in walk(block) if isinstance(node, Call)]
@@ -82,7 +84,7 @@ class Forward:
                 values.append(Held(value) if isinstance(value, torch.Tensor) else value)
                 continue
             start = starts[param]
-            if tracer.notes.asks_identity and id(start) in made and param not in self.members.paths:
+            if replayer.notes.asks_identity and id(start) in made and param not in self.members.paths:
                 values.append(made[id(start)])
                 continue
             if start.requires_grad and self.runs_autograd:
@@ -98,9 +100,9 @@ class Forward:
         def fill(leaf: Any) -> Any:
             if type(leaf) is OptionalOutput:
                 if type(results[leaf.present.index]) is not bool:
-                    raise untraceable("whether an output is None changes from call to call", self.where)
+                    raise unexportable("whether an output is None changes from call to call", self.where)
                 return fill(leaf.tensor) if results[leaf.present.index] else None
-            return self.tracer.tensors(results[leaf.index]) if type(leaf) is Hole else leaf
+            return self.replayer.tensors(results[leaf.index]) if type(leaf) is Hole else leaf
 
         return plain_containers(tree_map(fill, template))
 
@@ -112,7 +114,7 @@ class Forward:
             if cell and cell.written_at is not None and cell.home is None:
                 self.stores.append((param, cell.recorded))
                 self.written_at[param] = cell.written_at
-                tensors.append(self.tracer.memory.values(cell))
+                tensors.append(self.replayer.memory.values(cell))
             if param in assigned:
                 new = assigned[param] if isinstance(assigned[param], torch.Tensor) else hold(assigned[param]).tensor
                 shapes = [[private.example_of(size) for size in tensor.shape] for tensor in (new, given[param])]
@@ -144,7 +146,7 @@ class Forward:
         given = dict(zip(block.params, values, strict=True))
         starts = self._start(given)
         homes = [Ref(start.place) if isinstance(start, Ref) else start for start in starts]
-        results = self.tracer.run(block, starts)
+        results = self.replayer.run(block, starts)
         self.sources.finish(results)
         output = self._output(self.trace.outputs, results)
         if self.target.vjp:
@@ -208,7 +210,7 @@ class TorchForward(Forward):
 
     def result(self, leaf: Any, value: Any) -> Any:
         if type(value) is str:
-            raise untraceable("it returns a string, and torch.export can't load that", self.where)
+            raise unexportable("it returns a string, and torch.export can't load that", self.where)
         return value.item() if isinstance(leaf, Held) else value
 
     def returned(self, output: Any, inputs: list[Any], tensors: list[torch.Tensor]) -> Any:
@@ -232,5 +234,5 @@ def _at_holes(template: Any, tree: Any) -> list[Any]:
         return [tree]
     if not holes(template):
         return []
-    keys = template if type(template) is dict else range(len(template))
+    keys = template if is_table(template) else range(len(template))
     return [leaf for key in keys for leaf in _at_holes(template[key], tree[key])]

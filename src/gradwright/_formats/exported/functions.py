@@ -13,11 +13,11 @@ from ..._objects.trees import tree_map
 from ..._torch_private.tracing import quiet_no_grad
 from .portable import portable_call
 from .python import python_call
-from .replay.calls import Applied, Site, Style
+from .replay.calls import Applied, CallSite, Style
 from .replay.numbers import Held, hold
 
 
-def _native_call(site: Site, library: Library) -> Applied:
+def _native_call(site: CallSite, library: Library) -> Applied:
     loading.load(library)
     operator = getattr(torch.ops.gradwright, f"{library.operator}_shaped").default
     args = [
@@ -33,7 +33,7 @@ def _native_call(site: Site, library: Library) -> Applied:
 
 
 def style_for(lowered: Mapping[Call, Lowered]) -> Style:
-    def style(site: Site) -> Applied:
+    def style(site: CallSite) -> Applied:
         part = dict(lowered[site.node].parts)[site.program]
         if isinstance(part, Opaque):
             return python_call(site, part)

@@ -14,7 +14,7 @@ from ..._ir.graph import GUARD_PREFIX, Block, Value
 from ..._ir.linear_terms import as_type_of, none_of, tripwire, watching
 from ..._ir.passes.transpose import by_autograd, short_form, sources_of
 from ..._torch_private.tracing import shares_memory
-from .replay.calls import Applied, Site, through_autograd
+from .replay.calls import Applied, CallSite, through_autograd
 from .replay.flow import NEVER, OWN_LEAF
 from .replay.gradients import negated_zero, once_differentiable_zero, with_gradient_of
 from .replay.numbers import Held
@@ -23,14 +23,16 @@ from .replay.numbers import Held
 STOPPER = "_segment_reduce_backward"
 
 
-def _under_autograd(site: Site, block: Block, given: list[Any]) -> list[Any]:
+def _under_autograd(site: CallSite, block: Block, given: list[Any]) -> list[Any]:
     """Runs `block` so that autograd sees what is done to those of `given` that require a gradient."""
-    inner = site.tracer.fresh(call=site.node, grad_mode=True, differentiable=False, autograd_runs=True, transposes=True)
+    inner = site.replayer.fresh(
+        call=site.node, grad_mode=True, differentiable=False, autograd_runs=True, transposes=True
+    )
     refs = [inner.refs(item, OWN_LEAF if getattr(item, "requires_grad", False) else NEVER) for item in given]
     return inner.tensors(inner.run(block, refs))  # type: ignore[no-any-return]
 
 
-def _watching(site: Site, plan: Plan, applied: Applied, known: dict[Value, Any], anchor: torch.Tensor) -> list[Any]:
+def _watching(site: CallSite, plan: Plan, applied: Applied, known: dict[Value, Any], anchor: torch.Tensor) -> list[Any]:
     """Zeros that keep what eager saves, or that lead to the inputs that a second derivative would need."""
     program, zeros = plan.program, []
     given = [*zip(program.inputs, site.inputs, site.args, strict=True)]
@@ -50,7 +52,7 @@ def _is_saved(plan: Plan, known: dict[Value, Any], value: Value, tensor: torch.T
     return any(other is value and shares_memory(known[saved], tensor) for saved, other in plan.watched)
 
 
-def _terms(site: Site, plan: Plan, applied: Applied, residuals: list[Any], sources: list[int]) -> list[Any]:
+def _terms(site: CallSite, plan: Plan, applied: Applied, residuals: list[Any], sources: list[int]) -> list[Any]:
     """For each differentiable output, a tensor that passes its gradient to the inputs as backward does."""
     program = plan.program
     inputs, others = [site.args[index] for index in sources], [*residuals, *applied.outputs]
@@ -64,10 +66,10 @@ def _terms(site: Site, plan: Plan, applied: Applied, residuals: list[Any], sourc
     def transposed(inputs: list[Any], others: list[Any], _: Any) -> list[torch.Tensor]:
         return _under_autograd(site, by_autograd(program, sources), [*(t.requires_grad_() for t in inputs), *others])
 
-    return list(through_autograd(transposed, [inputs, others, site.tracer.taken]))
+    return list(through_autograd(transposed, [inputs, others, site.replayer.taken]))
 
 
-def _guarded(site: Site, plan: Plan, applied: Applied, known: dict[Value, Any], terms: list[Any]) -> list[Any]:
+def _guarded(site: CallSite, plan: Plan, applied: Applied, known: dict[Value, Any], terms: list[Any]) -> list[Any]:
     """`terms`, with zeros added that make autograd raise where eager does, and where the file has no derivative."""
     anchor = functools.reduce(torch.add, [none_of(term).sum() for term in terms])
     zeros = _watching(site, plan, applied, known, anchor)
@@ -76,7 +78,7 @@ def _guarded(site: Site, plan: Plan, applied: Applied, known: dict[Value, Any], 
     return [sum((as_type_of(term, zero) for zero in zeros), term) for term in terms]
 
 
-def _quadratic_term(site: Site, plan: Plan, applied: Applied, residuals: list[Any], source: int) -> torch.Tensor:
+def _quadratic_term(site: CallSite, plan: Plan, applied: Applied, residuals: list[Any], source: int) -> torch.Tensor:
     """No value and no slope, but the second derivative of an elementwise Function."""
     program, position = plan.program, plan.program.differentiable.index(True)
 
@@ -93,15 +95,15 @@ def _quadratic_term(site: Site, plan: Plan, applied: Applied, residuals: list[An
         direct = torch.zeros_like(tensor) if direct is None else direct
         return [direct if through_output is None else direct + through_output * slope]
 
-    (curve,) = through_autograd(curvature, [residuals, list(applied.outputs), site.inputs[source], site.tracer.taken])
+    (curve,) = through_autograd(curvature, [residuals, list(applied.outputs), site.inputs[source], site.replayer.taken])
     # Anything else would spoil the first derivative too.
-    assumed = site.tracer.notes.assume(site.node, "its second derivative is finite", program.location)
-    site.tracer.require(Held(curve.isfinite().all()), GUARD_PREFIX + assumed)
+    assumed = site.replayer.notes.assume(site.node, "its second derivative is finite", program.location)
+    site.replayer.require(Held(curve.isfinite().all()), GUARD_PREFIX + assumed)
     step = negated_zero(site.args[source])
     return torch.mul(step * step, curve / 2 + tripwire(step))
 
 
-def portable_call(site: Site, plan: Plan) -> Applied:
+def portable_call(site: CallSite, plan: Plan) -> Applied:
     applied, program = site.inline(), plan.program
     sources = [index for index in sources_of(program) if site.flows[index]]
     if not sources or not any(program.differentiable):

@@ -22,7 +22,7 @@ from .forward import Forward, Target, is_float
 from .interface import argument_names, assumed_inputs, eager_output, every_size
 from .members import Members
 from .mirror import mirror_of
-from .replay.attempts import Notes, Retry, untraceable
+from .replay.attempts import Notes, Retry, unexportable
 from .replay.calls import Style
 
 
@@ -98,7 +98,7 @@ def export_trace(
         except GradwrightError:
             raise
         except Exception as error:
-            raise untraceable(f"torch.export fails ({summary(error)})", forward.where) from error
+            raise unexportable(f"torch.export fails ({summary(error)})", forward.where) from error
     layout = forward.finish(program, given, layout_of(inner, [trace], depth))
     program.graph_module.meta["custom"] = {LAYOUT: layout.as_text()}
     private.tidy(program)

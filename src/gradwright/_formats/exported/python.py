@@ -8,8 +8,8 @@ from ..._ir.graph import Kind
 from ..._ir.program import Opaque
 from ..._objects.trees import tensors_in
 from ..._torch_private.tracing import quiet_no_grad
-from .replay.attempts import untraceable
-from .replay.calls import Applied, Site
+from .replay.attempts import unexportable
+from .replay.calls import Applied, CallSite
 from .replay.numbers import hold
 
 
@@ -21,11 +21,11 @@ def _as_tensor(kind: Kind, value: Any) -> Any:
     return value if kind is Kind.TENSOR else hold(value).tensor
 
 
-def python_call(site: Site, opaque: Opaque) -> Applied:
+def python_call(site: CallSite, opaque: Opaque) -> Applied:
     program = site.program
-    if site.tracer.autograd_runs and any(tensor.requires_grad for tensor in tensors_in(site.args)):
+    if site.replayer.autograd_runs and any(tensor.requires_grad for tensor in tensors_in(site.args)):
         reason = f"the model differentiates through {program.name}, which runs as Python"
-        raise untraceable(reason, site.node.location, "Ship to .pt.")
+        raise unexportable(reason, site.node.location, "Ship to .pt.")
     args = [_as_tensor(value.kind, arg) for value, arg in zip(program.inputs, site.args, strict=True)]
     like, count = site.evaluate(opaque.shapes, site.inputs), len(program.outputs)
     with quiet_no_grad():

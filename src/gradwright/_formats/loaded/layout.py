@@ -48,7 +48,7 @@ class ModuleLayout:
 
 @dataclass(frozen=True)
 class StateDictLayout:
-    """For a model with its own code for `state_dict` or `load_state_dict`."""
+    """What a model's own code for `state_dict` and `load_state_dict` does."""
 
     # The classes that have such code.
     classes: list[str]

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from ..._capture.model_recording import Trace
-from ..._capture.world import is_library
 from ..._ir.passes.aliases import Aliases
+from ..._objects.functions import is_library
 from ..._objects.members import Path, has_mode, identity, modules_of, places_of, whole_name
 from ..._torch_private.modules import BARE_ATTRIBUTES, TABLES, module_parts, script_attributes
 from .layout import ATTRIBUTE, BUFFER, NON_PERSISTENT, NUMBER, PARAMETER, Layout, ModuleLayout
@@ -60,7 +60,7 @@ def _changed_members(trace: Trace) -> list[Path]:
 
 
 class _Survey:
-    """`depth` names lead from the traced module to `model`."""
+    """Collects the layout of `model`. `depth` names lead from the traced module to `model`."""
 
     def __init__(self, model: Any, traces: Sequence[Trace], depth: int) -> None:
         self.modules = dict(modules_of(model))

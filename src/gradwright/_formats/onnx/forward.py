@@ -11,7 +11,7 @@ from ..._objects.trees import tensors_in
 from ..._torch_private import tracing as private
 from ..exported.forward import Forward
 from ..exported.members import state_refusal
-from ..exported.replay.attempts import untraceable
+from ..exported.replay.attempts import unexportable
 from ..exported.replay.numbers import hold, is_symbolic
 from ..loaded.layout import Layout
 from .stateless import Writes
@@ -29,10 +29,10 @@ class EngineForward(Forward):
         return tuple(tensors_in(output))
 
     def finish(self, program: torch.export.ExportedProgram, arguments: dict[str, Any], layout: Layout) -> Layout:
-        notes, tensors = self.tracer.notes, tensors_in(self.examples)
+        notes, tensors = self.replayer.notes, tensors_in(self.examples)
         if notes.asks_identity and len(set(map(id, tensors))) < len(tensors):
             reason = "the model asks whether two inputs are one tensor, and an engine's inputs never are"
-            raise untraceable(reason, self.where, "Ship a wrapper that takes that tensor once.")
+            raise unexportable(reason, self.where, "Ship a wrapper that takes that tensor once.")
         overwritten = self._take_out_writes(program)
         return replace(
             layout, overwritten=overwritten, asks_layout=notes.asks_layout, asks_identity=notes.asks_identity

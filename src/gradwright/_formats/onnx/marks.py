@@ -4,7 +4,6 @@ The call's operators are traced in place, so its shapes and its conditions on si
 moves what lies between two marks into the body of a named node.
 """
 
-import inspect
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -16,15 +15,15 @@ from ..._capture.model_recording import Trace
 from ..._capture.signature import Hole, fill
 from ..._findings.finding import Location
 from ..._ir.graph import Aten, Block, Call, Kind, Node, Prim, Region, Value, uses, values_in, walk
-from ..._objects.trees import is_sequence, leaves
-from ..._torch_private.functions import defines_setup_context
+from ..._objects.functions import argument_names
+from ..._objects.trees import is_sequence, is_table, leaves
 from ..._torch_private.onnx import keep_in_graphs, pass_by_shortcuts
-from ..exported.replay.calls import Applied, Site
+from ..exported.replay.calls import Applied, CallSite
 from ..exported.replay.empty import guard_against_empty
 from ..exported.replay.kernels import FORMS, run_form
 from ..exported.replay.memory import Ref
 from ..exported.replay.numbers import Held, hold, is_symbolic
-from ..exported.replay.tracer import Tracer
+from ..exported.replay.replayer import Replayer
 from .interpolation import INTERPOLATIONS
 
 DOMAIN = "gradwright"
@@ -85,7 +84,7 @@ class _Signature:
             self.named.attributes[name] = value
         elif is_sequence(value):
             return [item if _is_constant(item) else self.add(f"{name}{i}", item) for i, item in enumerate(value)]
-        elif type(value) is dict:
+        elif is_table(value):
             return {key: self.add(f"{name}_{key}", item) for key, item in value.items()}
         elif isinstance(value, torch.Tensor | Held) or is_symbolic(value):
             self.named.inputs.append(name)
@@ -101,19 +100,11 @@ class _Signature:
         return held
 
 
-def _parameter_names(function: Any, count: int) -> list[str]:
-    try:
-        parameters = list(inspect.signature(function.forward).parameters.values())
-    except (TypeError, ValueError):
-        parameters = []
-    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    names = names if defines_setup_context(function) else names[1:]
-    rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "argument")
-    return [*names, *(f"{rest}{number}" for number in range(count))][:count]
-
-
 class Marks:
-    """`style` and `tracer` are for `export_trace`. Unless `general`, bodies have their floats as constants."""
+    """The named calls of one export.
+
+    `style` and `replayer` are for `export_trace`. Unless `general`, bodies have their floats as constants.
+    """
 
     def __init__(self, trace: Trace, general: bool) -> None:
         self.trace, self.general = trace, general
@@ -124,14 +115,14 @@ class Marks:
         MARK([*signature.inputs, *signature.floats], len(self.calls) - 1)
         return len(self.calls) - 1
 
-    def style(self, site: Site) -> Applied:
+    def style(self, site: CallSite) -> Applied:
         captured, program = self.trace.uses[site.node].captured, site.program
         named = Named(program.name, DOMAIN, program.location, nodes=program.forward.nodes, call=site.node)
         named.function, signature = captured.function, _Signature(named)
         # An alias tells apart the two uses of a tensor that is passed twice, unless forward asks whether it is one.
         asks = any(isinstance(node, Prim) and node.name == "is_same" for node in walk(program.forward))
         inputs = [torch.ops.aten.alias(x) if isinstance(x, torch.Tensor) and not asks else x for x in site.inputs]
-        names = _parameter_names(captured.function, len(captured.template))
+        names = argument_names(captured.function, len(captured.template))
         named.arguments = {n: signature.add(n, x) for n, x in zip(names, fill(captured.template, inputs), strict=True)}
         for number, tensor in enumerate(inputs[len(inputs) - len(captured.lifted) :]):
             signature.add(f"outside{number}", tensor)
@@ -149,14 +140,14 @@ class Marks:
         MARK([*outputs, *(x for x in changed if not any(x is output for output in outputs))], index)
         return Applied(outputs, changed, [constants.get(id(x), x) for x in applied.residuals or ()])
 
-    def tracer(self, *args: Any, **kwargs: Any) -> Tracer:
-        tracer = _RegionTracer(*args, **kwargs)
-        tracer.marks = self
-        return tracer
+    def replayer(self, *args: Any, **kwargs: Any) -> Replayer:
+        replayer = _RegionReplayer(*args, **kwargs)
+        replayer.marks = self
+        return replayer
 
 
 @dataclass(eq=False)
-class _RegionTracer(Tracer):
+class _RegionReplayer(Replayer):
     marks: Any = None
 
     def run(self, block: Block, args: Sequence[Any]) -> list[Any]:

@@ -20,7 +20,7 @@ from ..._version import __version__
 from ..exported.explicit_state import unwrapped
 from ..exported.forward import Target
 from ..exported.program import Exported, export_trace, quietly
-from ..exported.replay.attempts import untraceable
+from ..exported.replay.attempts import unexportable
 from . import sizes
 from .forward import EngineForward
 from .graph import IR_VERSION, Graph, Lacking, Tensor, described, every_node, finished, pruned, rename, unique
@@ -33,7 +33,7 @@ from .translate import Frame, Job
 
 @dataclass
 class Model:
-    """`proto` lacks the initializers, since a message can't be larger than 2 GB."""
+    """An ONNX model and its weights. `proto` lacks the initializers, since a message can't be larger than 2 GB."""
 
     proto: onnx.ModelProto
     weights: dict[str, torch.Tensor]
@@ -69,7 +69,9 @@ def _no_symbol(symbol: Any) -> Tensor:
     raise Lacking("a size can't be worked out from the shapes of the inputs")
 
 
-def _input_guards(program: Any, inputs: dict[str, Tensor], shapes: _Shapes) -> tuple[Graph, list[str]]:
+def _input_guards(
+    program: torch.export.ExportedProgram, inputs: dict[str, Tensor], shapes: _Shapes
+) -> tuple[Graph, list[str]]:
     """ONNX Runtime checks ranks, dtypes and fixed sizes. It doesn't check that sizes of one name are equal."""
     g, conditions = Graph(lambda g, number: sizes.compute(g, private.formula(number), _no_symbol), "_check"), []
     given = {name: Tensor(g, name, tensor.dtype, tensor.fake) for name, tensor in inputs.items()}
@@ -102,12 +104,14 @@ def export(model: Any, trace: Trace, example: Example, target: Target, marks: Ma
     """Raises `Unsupported`."""
     recurrent = any(isinstance(node, Aten) and node.name in ("lstm", "gru") for node in walk(trace.block))
     with private.any_length() if recurrent and not target.vjp else contextlib.nullcontext():
-        exported = export_trace(model, trace, example, marks.style, replace(target, tracer=marks.tracer), EngineForward)
+        exported = export_trace(
+            model, trace, example, marks.style, replace(target, replayer=marks.replayer), EngineForward
+        )
     try:
         with quietly():
             return _functional(exported)
     except Exception as error:
-        raise untraceable(f"torch.export fails ({summary(error)})", method_at(unwrapped(model)[0])) from error
+        raise unexportable(f"torch.export fails ({summary(error)})", method_at(unwrapped(model)[0])) from error
 
 
 def build(exported: Exported, calls: Sequence[Named], own_bodies: frozenset[Any]) -> Model:

@@ -111,7 +111,7 @@ class Library:
         key = _fingerprint(function)
         if key not in self.functions:
             names = {other.name for other in self.functions.values() if other.domain == function.domain}
-            numbered = (function.name + f"_{number}" * (number > 1) for number in itertools.count(1))
+            numbered = (function.name + (f"_{number}" if number > 1 else "") for number in itertools.count(1))
             function.name = next(name for name in numbered if name not in names)
             self.functions[key] = function
         return self.functions[key]

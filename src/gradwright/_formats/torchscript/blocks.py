@@ -119,8 +119,9 @@ class BlockWriter:
                 self.node(node)
             else:
                 with self.out.nested("with torch.no_grad():"):
-                    self.out.add(*["torch.set_grad_enabled(True)"] * node.grad_mode)
-                    if not node.grad_mode and isinstance(node, Aten):
+                    if node.grad_mode:
+                        self.out.add("torch.set_grad_enabled(True)")
+                    elif isinstance(node, Aten):
                         self._cut = set(values_in(node.args)) - set(written(node))
                     self.node(node)
             self._cut = set()

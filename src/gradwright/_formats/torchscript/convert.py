@@ -92,7 +92,7 @@ def _check_nothing_lost(captured: CapturedModel) -> None:
 def _own_state_dicts(model: Any) -> list[str]:
     stock = torch.nn.Module.state_dict
     names = dict.fromkeys(type(m).__name__ for _, m in modules_of(model) if type(m).state_dict is not stock)
-    return [f"state_dict() lists every parameter and buffer, unlike that of {', '.join(names)}"] * bool(names)
+    return [f"state_dict() lists every parameter and buffer, unlike that of {', '.join(names)}"] if names else []
 
 
 def scripted(model: Any, captured: CapturedModel, lowered: Mapping[Captured, Lowered]) -> Converted:

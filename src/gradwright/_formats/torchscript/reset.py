@@ -48,7 +48,8 @@ def define_reset(model: Any, captured: CapturedModel, space: Namespace) -> Reset
                 if path[-1] in module_parts(modules[path[:-1]]).buffers and not (state and state.optional):
                     # `.to()` doesn't reach a plain attribute, such as this copy.
                     text += f".to({access(path)})"
-                running += [path] * bool(value.any())
+                if value.any():
+                    running.append(path)
             else:
                 assert state is not None
                 text = literal(None if state.optional else float(value) if state.kind is Kind.FLOAT else value)

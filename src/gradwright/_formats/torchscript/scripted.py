@@ -15,12 +15,11 @@ import torch
 from ..._capture.function import Captured
 from ..._capture.model_recording import Use
 from ..._capture.named import NamedCallable, unnamed
-from ..._capture.python.calls import applied_function
 from ..._capture.python.source import is_edited, source_of
 from ..._capture.signature import holes
-from ..._capture.world import in_torch, is_library, names_in
 from ..._findings.text import Lines
 from ..._ir.text import identifier
+from ..._objects.functions import applied_function, in_torch, is_library, named_by, names_in
 from ..._objects.members import modules_of
 from ..._objects.state import MISSING, Slot
 from ..._torch_private.modules import copy_module, module_parts
@@ -67,8 +66,7 @@ def _check_unedited(value: Any, seen: set[int]) -> None:
     if isinstance(value, types.FunctionType) and not in_torch(value.__code__):
         if is_edited(value):
             raise Inexpressible(f"the file of {value.__qualname__} has changed since it was imported")
-        reached = [value.__globals__.get(name) for name in names_in(value.__code__)]
-        reached += [Slot(cell).read() for cell in value.__closure__ or ()]
+        reached = named_by(value)
     elif isinstance(value, property | staticmethod | classmethod):
         reached = [getattr(value, name, None) for name in ("fget", "fset", "__func__")]
     elif isinstance(value, type) and not issubclass(value, torch.nn.Module | torch.autograd.Function):

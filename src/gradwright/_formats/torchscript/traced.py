@@ -127,7 +127,7 @@ class _Builder:
         skipped = False
         for name, parameter in signature.parameters.items():
             default = parameter.default
-            members = [name] * (name in used or type(default) in (int, float, bool, str, type(None)))
+            members = [name] if name in used or type(default) in (int, float, bool, str, type(None)) else []
             if parameter.kind is _Parameter.VAR_POSITIONAL:
                 members = [extra for extra in spread if extra.removeprefix(name).isdigit()]
             elif parameter.kind is _Parameter.VAR_KEYWORD:
@@ -138,7 +138,7 @@ class _Builder:
                 if any(member not in arguments for arguments in given) and not is_plain(default):
                     raise Inexpressible(f"only some examples pass `{member}`")
                 templates = [arguments.setdefault(member, default) for arguments in given]
-                declared[member] = parameter_type([*templates, *[None] * (default is None)], self.space)
+                declared[member] = parameter_type([*templates, *([None] if default is None else [])], self.space)
                 if skipped:
                     keyword_only.append(member)
                 elif default is None or (is_plain(default) and type_of(default, self.space) == declared[member]):
@@ -150,7 +150,7 @@ class _Builder:
             skipped |= not members or parameter.kind is _Parameter.VAR_POSITIONAL
         texts = {name: f"{_spelled(name)}: {kind}{defaults.get(name, '')}" for name, kind in declared.items()}
         last = [texts.pop(name) for name in keyword_only]
-        return [*texts.values(), *["*"] * bool(last), *last], declared
+        return [*texts.values(), *(["*"] if last else []), *last], declared
 
     def method(self, name: str) -> Any:
         traces = [trace for trace in self.captured.traces if trace.example.method == name]
@@ -185,7 +185,7 @@ class _Builder:
                     variant.conditions.append((test, f"{_dotted(paths[0])}{others} {words}"))
             for path, filled in trace.filled.items():
                 words = f"{_dotted(path)} is {'set' if filled else 'as at the start'}"
-                variant.conditions.append((f"{access(path)} is {'not ' * filled}None", words))
+                variant.conditions.append((f"{access(path)} is {'not ' if filled else ''}None", words))
         with out.nested(f"def {name}({', '.join(['self', *texts])}) -> {returns}:"):
             self.assumptions += write_variants(out, variants, "")
         return self.space.define(name, str(out))

@@ -13,7 +13,7 @@ from ..._capture.signature import Hole
 from ..._findings.text import Lines
 from ..._ir.graph import NUMBERS, Kind
 from ..._ir.text import identifier
-from ..._objects.trees import is_sequence
+from ..._objects.trees import is_sequence, is_table
 from .source import TYPES, Inexpressible, Namespace, assuming, literal, tuple_of, union
 
 
@@ -24,7 +24,7 @@ def type_of(template: Any, space: Namespace) -> str:
         return "Optional[Tensor]"
     if type(template) is list:
         return f"List[{union([type_of(item, space) for item in template] or ['Tensor'])}]"
-    if type(template) is dict:
+    if is_table(template):
         keys = union([type_of(key, space) for key in template] or ["str"])
         return f"Dict[{keys}, {union([type_of(item, space) for item in template.values()] or ['Tensor'])}]"
     if is_sequence(template):
@@ -55,7 +55,7 @@ def expression(template: Any, values: Sequence[str], space: Namespace) -> str:
         return values[template.index]
     if type(template) is OptionalOutput:
         return f"({values[template.tensor.index]} if {values[template.present.index]} else None)"
-    if type(template) is dict:
+    if is_table(template):
         pairs = ", ".join(f"{literal(key)}: {expression(item, values, space)}" for key, item in template.items())
         return f"annotate({type_of(template, space)}, {{{pairs}}})"
     if not is_sequence(template):
@@ -88,13 +88,13 @@ class Variant:
             name = f"torch.ops.prim.unchecked_unwrap_optional({name})"
         if type(template) is Hole:
             self.holes[template.index] = name
-        elif is_sequence(template) or type(template) is dict:
-            if type(template) in (list, dict) or "List[" in declared[:14]:
+        elif is_sequence(template) or is_table(template):
+            if type(template) is list or is_table(template) or "List[" in declared[:14]:
                 self.conditions.append((f"len({name}) == {len(template)}", f"{words} has {len(template)} items"))
-            for key, item in template.items() if type(template) is dict else enumerate(template):
-                if type(template) is dict:
+            for key, item in template.items() if is_table(template) else enumerate(template):
+                if is_table(template):
                     self.conditions.append((f"{literal(key)} in {name}", f"{words} has the key {key!r}"))
-                siblings = template.values() if type(template) is dict else template if type(template) is list else ()
+                siblings = template.values() if is_table(template) else template if type(template) is list else ()
                 inner = "Optional[" if any(sibling is None for sibling in siblings) else ""
                 self.match(f"{name}[{literal(key)}]", f"{words}[{key!r}]", item, inner)
         else:

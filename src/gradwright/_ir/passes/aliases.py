@@ -43,7 +43,7 @@ def _links(node: Node) -> list[tuple[Value, list[Value]]]:
 
 
 class Aliases:
-    """Parameters of the block count as apart from each other.
+    """Tells which values of a block may share memory. Its parameters count as apart from each other.
 
     With `versions`, the question is which tensors share a version counter, so that autograd would notice a write to
     one of them in the other. A result of `.data` has a counter of its own.

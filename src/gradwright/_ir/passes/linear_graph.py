@@ -26,7 +26,7 @@ class Step:
 
 @dataclass(eq=False)
 class Scale(Step):
-    """`op(*args)`, where None stands for `source`. It scales or masks each element."""
+    """A step that scales or masks each element: `op(*args)`, where None stands for `source`."""
 
     source: Step
     op: Overload

@@ -114,8 +114,8 @@ def _wanted(node: Node, block: Block, live: set[Value]) -> set[Value]:
 
 
 class _Keeper:
-    def __init__(self, root: Block, probes: Collection[Node]) -> None:
-        self.probes = probes
+    def __init__(self, root: Block, tested: Collection[Node]) -> None:
+        self.tested = tested
         # The integers that come from the values of tensors.
         self.items: set[Value] = set()
         for node in walk(root):
@@ -134,7 +134,7 @@ class _Keeper:
                     self._note_reads(inner)
 
     def may_raise(self, node: Node) -> bool:
-        if isinstance(node.location, Protected) or node in self.probes or checks_values(node):
+        if isinstance(node.location, Protected) or node in self.tested or checks_values(node):
             return True
         if isinstance(node, Call):
             inner = [each for program in node.programs for each in walk(program.forward)]
@@ -170,10 +170,10 @@ class _Keeper:
         return live
 
 
-def keep_errors(block: Block, probes: Collection[Node] = ()) -> None:
-    """Anchor each node that may raise and could be removed. `probes` are nodes that were run only to see if they do."""
+def keep_errors(block: Block, tested: Collection[Node] = ()) -> None:
+    """Anchor each node that may raise and could be removed. `tested` are nodes that were run only to see if they do."""
     name_errors(block)
-    _Keeper(block, probes).block(block, set(values_in(block.results)))
+    _Keeper(block, tested).block(block, set(values_in(block.results)))
 
 
 def protect(nodes: list[Node], assumption: str, *, catches_operators: bool) -> bool:

@@ -122,3 +122,12 @@ def _fill(container: Any, value: Any) -> None:
         numpy.asarray(container)[...] = read(value, container.dtype).reshape(container.shape)
     else:
         set_generator_state(container, value)
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    """What an object holds in its `__dict__` and its slots. No property or `__getattr__` of the user's runs."""
+    try:
+        found = dict(object.__getattribute__(value, "__dict__"))
+    except (AttributeError, TypeError):
+        found = {}
+    return found | {slot.key: held for slot in declared_slots(value) if (held := slot.read()) is not MISSING}

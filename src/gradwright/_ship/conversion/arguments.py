@@ -8,11 +8,11 @@ import torch
 
 from ..._backends.choice import check_backend
 from ..._capture.model_recording import Example
-from ..._capture.python.calls import uncompiled
 from ..._capture.signature import is_ordinary
 from ..._findings import codes
 from ..._findings.errors import GradwrightError, Unsupported
 from ..._findings.finding import method_at
+from ..._objects.functions import uncompiled
 from ..._objects.members import modules_of, tensors_of
 from ..._objects.trees import leaves
 

@@ -19,8 +19,8 @@ from ..._formats.exported.functions import style_for
 from ..._formats.exported.interface import sized_examples
 from ..._formats.exported.portable import STOPPER
 from ..._formats.exported.program import Exported, export_trace
-from ..._formats.exported.replay.attempts import Untraceable, untraceable
-from ..._formats.exported.replay.calls import Site
+from ..._formats.exported.replay.attempts import Unexportable, unexportable
+from ..._formats.exported.replay.calls import CallSite
 from ..._ir.graph import guards
 from ..verify.interface import Interface
 from ..verify.oracle import Oracle
@@ -53,7 +53,7 @@ class Source:
         traces = [trace for trace in self.captured.traces if trace.example.method == "forward"]
         self.examples = [example for example in examples if any(trace.example is example for trace in traces)]
         if not self.examples:
-            raise untraceable("no example fits forward, the only method that it has", method_at(model))
+            raise unexportable("no example fits forward, the only method that it has", method_at(model))
         self.captured.traces = [next(trace for trace in traces if trace.example is self.examples[0])]
         self.trace: Trace = self.captured.traces[0]
         self._oracle: Oracle | None = None
@@ -111,11 +111,13 @@ def _candidate(source: Source, example: Example, backend: str) -> Candidate:
     trace = source.trace
     lowered = {} if source.target.vjp else lower_all(source.captured, backend, source.order)
     while True:
-        style = style_for({call: lowered[use.captured] for call, use in trace.uses.items()}) if lowered else Site.inline
+        style = (
+            style_for({call: lowered[use.captured] for call, use in trace.uses.items()}) if lowered else CallSite.inline
+        )
         try:
             exported = export_trace(source.model, trace, example, style, source.target, TorchForward)
             break
-        except Untraceable as refusal:
+        except Unexportable as refusal:
             function = trace.uses[refusal.call].captured if refusal.call else None
             if backend != "auto" or function not in lowered or lowered[function].backend == "native":
                 raise
@@ -123,7 +125,7 @@ def _candidate(source: Source, example: Example, backend: str) -> Candidate:
             lowered[function] = lower(function.programs, "native", source.order)
 
     def explain(reason: str) -> Finding:
-        unstorable = untraceable(f"torch.export can't store it: {reason}", source.oracle.where)
+        unstorable = unexportable(f"torch.export can't store it: {reason}", source.oracle.where)
         return keyword_name(source.model) or unstorable.findings[0]
 
     return source.candidate(exported.program, exported, lowered, explain)

@@ -15,7 +15,9 @@ from .trials import Trial
 
 
 class Answer:
-    """The calls are kept if they take at most `room` bytes. Otherwise eager runs again whenever they are needed.
+    """What eager gave in one trial.
+
+    The calls are kept if they take at most `room` bytes. Otherwise eager runs again whenever they are needed.
 
     `outside` are the tensors that the model reads from elsewhere, and `members` the paths of those to compare.
     """

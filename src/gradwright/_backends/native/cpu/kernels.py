@@ -111,7 +111,7 @@ class _Writer:
 
     @contextlib.contextmanager
     def trip(self, number: str) -> Iterator[None]:
-        self.out.add(f"{'const double* numbers = ' * bool(self.plan.trip_numbers)}tile->enter({number});")
+        self.out.add(f"{'const double* numbers = ' if self.plan.trip_numbers else ''}tile->enter({number});")
         self.take_numbers(self.plan.trip_numbers, "numbers")
         self.point_at(self.sliced)
         yield

@@ -51,7 +51,7 @@ class Output:
 
 @dataclass(eq=False)
 class Compute:
-    """As a step, with cells in place of tensors."""
+    """One elementwise step of a kernel, over cells in place of tensors."""
 
     target: Cell
     expression: str
@@ -63,7 +63,7 @@ class Compute:
 
 @dataclass(eq=False)
 class Pass:
-    """It reads all that it needs of an element before it stores any, so a cell can be replaced where it lies."""
+    """One sweep over a tile. It reads all of an element before it stores any, so a cell can be reused in place."""
 
     level: Level
     computes: list[Compute] = field(default_factory=list)
@@ -183,7 +183,8 @@ class Plan:
             return self._cell(arg, level)
         if isinstance(arg, Value):
             numbers = self.trip_numbers if self._sweep and arg in self._sweep.inner else self.numbers
-            numbers += [arg] * (arg not in numbers)
+            if arg not in numbers:
+                numbers.append(arg)
         return arg
 
     def _close(self, up_to: Level = Level.element) -> None:

@@ -126,7 +126,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 
 @dataclass
 class Step:
-    """`target = expression`, for one element."""
+    """An elementwise node as C++: `target = expression`, for one element."""
 
     node: Node
     target: Value
@@ -261,7 +261,7 @@ def as_step(node: Node) -> Step | None:
         routines=routines,
         argument=argument,
     )
-    step.whole = [target] * step.in_place + ([args["mask"]] if name == "mask_fill" else [])
+    step.whole = ([target] if step.in_place else []) + ([args["mask"]] if name == "mask_fill" else [])
     return step if all(tensor.shape == target.shape for tensor in step.whole) else None
 
 

@@ -166,7 +166,8 @@ class _Reader:
             sweep.stored += [part for part in [sweep.slices[step.target]] if part not in sweep.stored]
         elif step.target not in self.computed:
             _require(step.target not in sweep.inner)
-            sweep.updated += [step.target] * (step.target not in sweep.updated)
+            if step.target not in sweep.updated:
+                sweep.updated.append(step.target)
         sweep.steps.append(step)
 
     def stack(self, param: Value, first: Value, following: Value, result: Value) -> Stack:

@@ -183,7 +183,9 @@ class FunctionWriter:
                 if test or sets_mode:
                     self.declare(item.results)
                     scopes.enter_context(self.out.nested(f"if ({test}) {{" if test else "{", "}"))
-                    self.out.add(*["gw::EnableGrad enable_grad;" if mode else "gw::NoGrad no_grad;"] * sets_mode)
+                    self.out.add(
+                        *(["gw::EnableGrad enable_grad;" if mode else "gw::NoGrad no_grad;"] if sets_mode else [])
+                    )
                 self.group(item) if isinstance(item, Group) else self.node(item)
             if index in freed and index + 1 < len(items):
                 self.out.add(" = ".join([*(self.names[value] for value in freed[index]), "{};"]))

@@ -24,7 +24,7 @@ _RUNTIMES = "gradwright_runtime_*"
 
 
 class BuildFailed(GradwrightError):
-    pass
+    """The compiler is missing, or failed."""
 
 
 def folder() -> Path:

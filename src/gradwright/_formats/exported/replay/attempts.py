@@ -12,15 +12,15 @@ class Retry(BaseException):
     """The `Notes` have changed. Half a graph can't be taken back, so the trace starts over."""
 
 
-class Untraceable(Unsupported):
-    """`call` is the call of the Function that it lies in, if any."""
+class Unexportable(Unsupported):
+    """The refusal of what a graph can't hold. `call` is the call of the Function that it lies in, if any."""
 
     call: Call | None = None
 
 
-def untraceable(reason: str, where: Location | None, help: str = "") -> Untraceable:
+def unexportable(reason: str, where: Location | None, help: str = "") -> Unexportable:
     advice = help or "Ship to .pt, which keeps branches and loops as they are."
-    return Untraceable(codes.CONSTRUCT(f"an exported graph can't hold this: {reason}", where, help=advice))
+    return Unexportable(codes.CONSTRUCT(f"an exported graph can't hold this: {reason}", where, help=advice))
 
 
 @dataclass

@@ -18,19 +18,19 @@ from ...._ir.passes.dead_code import prune
 from ...._ir.program import Program
 from ...._objects.trees import leaves, tensors_in, tree_map
 from ...._torch_private import tracing as private
-from .attempts import Notes, Retry, Untraceable, untraceable
+from .attempts import Notes, Retry, Unexportable, unexportable
 from .flow import NEVER, OWN_LEAF, Flow, joined
 from .gradients import attach
 from .memory import Keeper, Ref, parts_of
-from .tracer import Tracer
+from .replayer import Replayer
 from .variants import choose, follow_flags
 
 
 @dataclass
-class Site:
+class CallSite:
     """One call. `args` hold tensors with their gradients, and `inputs` the same without."""
 
-    tracer: Tracer
+    replayer: Replayer
     node: Call
     program: Program
     args: list[Any]
@@ -50,7 +50,7 @@ class Site:
 
     def evaluate(self, block: Block, args: Sequence[Any], **settings: Any) -> list[Any]:
         """The results of a block that no gradient passes through."""
-        inner = self.tracer.fresh(call=self.node, grad_mode=False, differentiable=False, **settings)
+        inner = self.replayer.fresh(call=self.node, grad_mode=False, differentiable=False, **settings)
         made = {id(arg): inner.refs(arg) for arg in args}
         refs = [made[id(arg)] for arg in args]
         return inner.tensors(inner.run(block, refs))  # type: ignore[no-any-return]
@@ -105,23 +105,23 @@ class Applied:
 
 
 # If the graph is differentiable, the outputs that this gives must have the Function's gradient.
-Style = Callable[[Site], Applied]
+Style = Callable[[CallSite], Applied]
 
 
-def _with_backward(site: Site, applied: Applied) -> Sequence[torch.Tensor]:
+def _with_backward(site: CallSite, applied: Applied) -> Sequence[torch.Tensor]:
     """The outputs, with backward behind them for autograd that runs during the trace."""
-    program, tracer = site.program, site.tracer
+    program, replayer = site.program, site.replayer
     if applied.residuals is None and draws(program.forward):
-        raise untraceable(f"{program.name} draws random numbers that its backward needs again", site.node.location)
+        raise unexportable(f"{program.name} draws random numbers that its backward needs again", site.node.location)
     computed = site.inline().residuals if applied.residuals is None else applied.residuals
     assert computed is not None
 
     def backward(outputs: Sequence[Any], grads: Sequence[Any]) -> list[Any]:
         again = torch.is_grad_enabled()
-        if again and tracer.differentiable and (program.once_differentiable or program.nested_call):
-            raise untraceable(f"{program.name} has no second derivative", program.location, "Set create_graph=False.")
+        if again and replayer.differentiable and (program.once_differentiable or program.nested_call):
+            raise unexportable(f"{program.name} has no second derivative", program.location, "Set create_graph=False.")
         records = again and not program.once_differentiable
-        inner = tracer.fresh(call=site.node, grad_mode=records, lends=False)
+        inner = replayer.fresh(call=site.node, grad_mode=records, lends=False)
         given = []
         for value, residual in zip(program.residuals, computed, strict=True):
             if value in program.outputs:
@@ -152,7 +152,7 @@ def _freeze_shared(program: Program, args: Sequence[Any], results: Sequence[Ref]
             ref.place.cell.frozen = f"a tensor that {program.name} returns as a view, or keeps on ctx"
 
 
-def _note_saved(site: Site, args: Sequence[Any], results: Sequence[Ref]) -> None:
+def _note_saved(site: CallSite, args: Sequence[Any], results: Sequence[Ref]) -> None:
     program, aliases = site.program, Aliases(site.program.forward)
     flowing = tensors_in([arg for arg, flow in zip(site.args, site.flows, strict=True) if flow])
     for value, ref in zip(program.inputs + program.outputs, [*args, *results], strict=True):
@@ -161,48 +161,48 @@ def _note_saved(site: Site, args: Sequence[Any], results: Sequence[Ref]) -> None
             ref.place.cell.keepers.append(Keeper(lambda: True, flowing, ref if is_operand else None))
 
 
-def _call(style: Style, tracer: Tracer, node: Call, args: list[Any]) -> list[Ref]:
-    records = tracer.records(node)
-    program = choose(node, [tracer.flow(arg) for arg in args], tracer.differentiable)
-    flows = [tracer.flow(a) if records and i in program.tracked else NEVER for i, a in enumerate(args)]
+def _call(style: Style, replayer: Replayer, node: Call, args: list[Any]) -> list[Ref]:
+    records = replayer.records(node)
+    program = choose(node, [replayer.flow(arg) for arg in args], replayer.differentiable)
+    flows = [replayer.flow(a) if records and i in program.tracked else NEVER for i, a in enumerate(args)]
     # A tensor that is passed twice stays one tensor.
-    read = {id(arg): tracer.tensors(arg, cut=True) for arg in args}
+    read = {id(arg): replayer.tensors(arg, cut=True) for arg in args}
     inputs = [read[id(arg)] for arg in args]
-    live = [tracer.tensors(arg) if flow else cut for arg, flow, cut in zip(args, flows, inputs, strict=True)]
-    site = Site(tracer, node, program, live, inputs, flows)
+    live = [replayer.tensors(arg) if flow else cut for arg, flow, cut in zip(args, flows, inputs, strict=True)]
+    site = CallSite(replayer, node, program, live, inputs, flows)
     cells = [part for part in parts_of(args) if not isinstance(part, torch.Tensor | torch.SymInt | torch.SymBool)]
     if any(cells.count(ref.place.cell) > 1 for index in site.overwritten for ref in leaves(args[index])):
-        raise untraceable(f"{program.name} overwrites a tensor that it gets twice", node.location)
+        raise unexportable(f"{program.name} overwrites a tensor that it gets twice", node.location)
     applied = style(site)
-    tracer.refuse_tangents([args[index] for index in sorted(program.tracked - applied.stops_tangents)])
-    if tracer.differentiable:
+    replayer.refuse_tangents([args[index] for index in sorted(program.tracked - applied.stops_tangents)])
+    if replayer.differentiable:
         applied.outputs = follow_flags(site, args, applied.outputs)
     outputs = applied.outputs
-    if tracer.autograd_runs and any(tensor.requires_grad for tensor in tensors_in(live)):
+    if replayer.autograd_runs and any(tensor.requires_grad for tensor in tensors_in(live)):
         outputs = _with_backward(site, applied)
     pairs = zip(flows, program.backward.results, strict=True)
     flow = joined(each.ended() if grad is None else each for each, grad in pairs)
-    results = [tracer.refs(o, flow if on else NEVER) for o, on in zip(outputs, program.differentiable, strict=True)]
+    results = [replayer.refs(o, flow if on else NEVER) for o, on in zip(outputs, program.differentiable, strict=True)]
     for index, tensor in zip(site.overwritten, applied.changed, strict=True):
         if index in program.dirty and program.inputs[index] in program.outputs:
             position = program.outputs.index(program.inputs[index])
-            tracer.write(node, args[index], outputs[position], flow, seen=records)
+            replayer.write(node, args[index], outputs[position], flow, seen=records)
             results[position] = args[index]
         else:
-            tracer.write(node, args[index], tensor, NEVER, seen=False, quiet=True)
+            replayer.write(node, args[index], tensor, NEVER, seen=False, quiet=True)
     _freeze_shared(program, args, results)
-    if tracer.matters(flow):
+    if replayer.matters(flow):
         _note_saved(site, args, results)
     return results
 
 
-def calling(style: Style) -> Callable[[Tracer, Call, list[Any]], list[Ref]]:
+def calling(style: Style) -> Callable[[Replayer, Call, list[Any]], list[Ref]]:
     """A tracer's `apply`."""
 
-    def apply(tracer: Tracer, node: Call, args: list[Any]) -> list[Ref]:
+    def apply(replayer: Replayer, node: Call, args: list[Any]) -> list[Ref]:
         try:
-            return _call(style, tracer, node, args)
-        except Untraceable as refusal:
+            return _call(style, replayer, node, args)
+        except Unexportable as refusal:
             refusal.call = node
             raise
 

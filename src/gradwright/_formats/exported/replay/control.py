@@ -28,14 +28,14 @@ from ...._ir.graph import Aten, Block, Call, Depends, If, Kind, Loop, Node, Prim
 from ...._ir.passes.aliases import Aliases
 from ...._objects.trees import leaves
 from ...._torch_private import tracing as private
-from .attempts import untraceable
+from .attempts import unexportable
 from .flow import NEVER, Flow
 from .gradients import without_gradient
 from .memory import Cell, Content, Ref, parts_of
 from .numbers import Held, compute, hold, is_symbolic
 
 if TYPE_CHECKING:
-    from .tracer import Tracer
+    from .replayer import Replayer
 
 # These raise on some values, so they can't run on the side that eager doesn't take.
 _PARTIAL: tuple[str, ...] = ("index", "gather", "scatter", "take", "put", "embedding", "one_hot", "masked_scatter")
@@ -44,7 +44,7 @@ _PARTIAL += ("nll_loss", "cross_entropy", "binary_cross_entropy", "linalg_", "ch
 
 @dataclass(frozen=True)
 class SideWithoutGradient:
-    """Where `taken` holds, eager gives no gradient to the sources in `missed`, and the graph gives them zeros."""
+    """A side of a branch on which eager gives no gradient to the sources in `missed`, and the graph gives zeros."""
 
     taken: Held
     missed: int
@@ -55,12 +55,12 @@ def _inner_nodes(node: Node) -> list[Node]:
     return [inner for block in node.blocks for inner in walk(block)]
 
 
-def _check_unshared(tracer: Tracer, node: Node) -> None:
+def _check_unshared(replayer: Replayer, node: Node) -> None:
     """A result gets memory of its own. That shows if eager's has another name too, and one of them is overwritten."""
-    root, nodes = tracer.root, list(walk(tracer.root))
+    root, nodes = replayer.root, list(walk(replayer.root))
     inside = _inner_nodes(node)
     start = nodes.index(node) + 1
-    later = nodes[start + len(inside) * isinstance(node, If) :]
+    later = nodes[start + len(inside) :] if isinstance(node, If) else nodes[start:]
     if any(isinstance(outer, Loop) and node in walk(outer.body) for outer in nodes[: start - 1]):
         later = nodes
     overwritten = [value for each in later for value in written(each)]
@@ -70,19 +70,19 @@ def _check_unshared(tracer: Tracer, node: Node) -> None:
     read = {*root.params, *values_in(root.results), *(value for each in later for value in values_in(each.args))}
     aliases = Aliases(root)
     if any(aliases.overlap(result, overwritten) and aliases.overlap(result, [*read - own]) for result in node.results):
-        raise untraceable("a tensor that it may hand on is overwritten", node.location, "Clone that tensor here.")
+        raise unexportable("a tensor that it may hand on is overwritten", node.location, "Clone that tensor here.")
 
 
-def _as_tensor(tracer: Tracer, node: Node, value: Any) -> torch.Tensor:
+def _as_tensor(replayer: Replayer, node: Node, value: Any) -> torch.Tensor:
     if isinstance(value, Ref):
-        return tracer.tensors(value)  # type: ignore[no-any-return]
+        return replayer.tensors(value)  # type: ignore[no-any-return]
     if not isinstance(value, Held | int | float) and not is_symbolic(value):
-        raise untraceable("it changes something that is neither a tensor nor a number", node.location)
+        raise unexportable("it changes something that is neither a tensor nor a number", node.location)
     return hold(value).tensor
 
 
-def _from_tensor(tracer: Tracer, value: Value, tensor: torch.Tensor, flow: Flow) -> Any:
-    return tracer.memory.new(tensor, flow) if value.kind is Kind.TENSOR else Held(tensor)
+def _from_tensor(replayer: Replayer, value: Value, tensor: torch.Tensor, flow: Flow) -> Any:
+    return replayer.memory.new(tensor, flow) if value.kind is Kind.TENSOR else Held(tensor)
 
 
 def _dense(tensor: torch.Tensor) -> torch.Tensor:
@@ -94,21 +94,21 @@ def _check_alike(node: Node, first: Sequence[torch.Tensor], second: Sequence[tor
     for a, b in zip(first, second, strict=True):
         examples = [[private.example_of(size) for size in tensor.shape] for tensor in (a, b)]
         if a.dtype is not b.dtype or examples[0] != examples[1] or a.shape != b.shape:
-            raise untraceable("the shape or dtype of a tensor depends on the way through it", node.location)
+            raise unexportable("the shape or dtype of a tensor depends on the way through it", node.location)
 
 
 class _Enclosure:
     """Traces the blocks of a node, through which no gradient passes, as graphs of their own."""
 
-    def __init__(self, tracer: Tracer, node: Node) -> None:
-        self.tracer, self.node = tracer, node
+    def __init__(self, replayer: Replayer, node: Node) -> None:
+        self.replayer, self.node = replayer, node
         parts = list(
-            {id(part): part for part in parts_of([tracer.values[value] for value in free_values(node)])}.values()
+            {id(part): part for part in parts_of([replayer.values[value] for value in free_values(node)])}.values()
         )
         self.cells = [part for part in parts if isinstance(part, Cell)]
         # A condition on sizes that is computed outside is decided as in the example.
         self.others: list[Any] = [part for part in parts if isinstance(part, torch.Tensor | torch.SymInt)]
-        self.contents = [self.content(tracer, cell) for cell in self.cells]
+        self.contents = [self.content(replayer, cell) for cell in self.cells]
 
     def packed(self) -> list[Any]:
         """`others`, with each size as the length of an empty tensor. Export fails on a size that turns out fixed."""
@@ -121,15 +121,15 @@ class _Enclosure:
     def _is_size(part: Any) -> bool:
         return isinstance(part, torch.SymInt) and private.is_certain(part >= 0)
 
-    def content(self, tracer: Tracer, cell: Cell) -> torch.Tensor:
-        tensor, flow = tracer.memory.contents[cell]
-        return without_gradient(tensor) if tracer.matters(flow) else tensor
+    def content(self, replayer: Replayer, cell: Cell) -> torch.Tensor:
+        tensor, flow = replayer.memory.contents[cell]
+        return without_gradient(tensor) if replayer.matters(flow) else tensor
 
     def trace(self, block: Block, carried: Sequence[torch.Tensor] = ()) -> tuple[Any, list[Cell], list[torch.Tensor]]:
         """A graph from `carried`, `contents` and `others` to the results and contents, the cells that it overwrites,
         and the examples of what it returns."""
-        tracer = self.tracer
-        inner = replace(tracer, memory=tracer.memory.fork(), values=dict(tracer.values), taken=None, nested=True)
+        replayer = self.replayer
+        inner = replace(replayer, memory=replayer.memory.fork(), values=dict(replayer.values), taken=None, nested=True)
         inner.differentiable = inner.autograd_runs = False
         inner.values.update(
             {v: bool(flag) for v in free_values(self.node) if type(flag := inner.values[v]) is torch.SymBool}
@@ -137,7 +137,7 @@ class _Enclosure:
         with private.unrecorded():
             given = [torch.empty_like(tensor) for tensor in (*carried, *self.contents)]
         for cell, tensor in zip(self.cells, given[len(carried) :], strict=True):
-            inner.memory.contents[cell] = Content(tensor, tracer.memory.contents[cell].flow)
+            inner.memory.contents[cell] = Content(tensor, replayer.memory.contents[cell].flow)
         before, returned = inner.memory.fork(), []
 
         def run() -> list[torch.Tensor]:
@@ -151,16 +151,16 @@ class _Enclosure:
 
     def store(self, cells: Sequence[Cell], tensors: Sequence[torch.Tensor]) -> None:
         for cell, tensor in zip(cells, tensors, strict=True):
-            old = self.tracer.memory.contents[cell]
-            self.tracer.memory.contents[cell] = Content(self.tracer.keeping_gradient(old, tensor), old.flow)
+            old = self.replayer.memory.contents[cell]
+            self.replayer.memory.contents[cell] = Content(self.replayer.keeping_gradient(old, tensor), old.flow)
 
 
-def _passes_gradient(tracer: Tracer, node: Node, args: Sequence[Any]) -> bool:
-    return tracer.matters(tracer.flow([*args, *(tracer.values[value] for value in free_values(node))]))
+def _passes_gradient(replayer: Replayer, node: Node, args: Sequence[Any]) -> bool:
+    return replayer.matters(replayer.flow([*args, *(replayer.values[value] for value in free_values(node))]))
 
 
-def _cond(tracer: Tracer, node: If, condition: Held) -> list[Any]:
-    enclosure, count = _Enclosure(tracer, node), len(node.results)
+def _cond(replayer: Replayer, node: If, condition: Held) -> list[Any]:
+    enclosure, count = _Enclosure(replayer, node), len(node.results)
     size = len(enclosure.cells)
     sides = [enclosure.trace(block) for block in node.blocks]
     _check_alike(node, sides[0][2], sides[1][2])
@@ -177,7 +177,7 @@ def _cond(tracer: Tracer, node: If, condition: Held) -> list[Any]:
     inputs = [*map(_dense, enclosure.contents), *enclosure.packed()]
     results = private.branch(condition.tensor, side(sides[0][0]), side(sides[1][0]), inputs)
     enclosure.store(changed, results[count:])
-    return [_from_tensor(tracer, v, tensor, NEVER) for v, tensor in zip(node.results, results, strict=False)]
+    return [_from_tensor(replayer, v, tensor, NEVER) for v, tensor in zip(node.results, results, strict=False)]
 
 
 def _is_partial(node: Aten) -> bool:
@@ -196,18 +196,22 @@ def _may_run_anyway(block: Block) -> bool:
     return True
 
 
-def _both_sides(tracer: Tracer, node: If, condition: Held) -> list[Any]:
+def _both_sides(replayer: Replayer, node: If, condition: Held) -> list[Any]:
     if not all(map(_may_run_anyway, node.blocks)):
-        raise untraceable("a gradient passes through it, and one side could fail or draw random numbers", node.location)
-    cells = [part for part in parts_of([tracer.values[value] for value in free_values(node)]) if isinstance(part, Cell)]
+        raise unexportable(
+            "a gradient passes through it, and one side could fail or draw random numbers", node.location
+        )
+    cells = [
+        part for part in parts_of([replayer.values[value] for value in free_values(node)]) if isinstance(part, Cell)
+    ]
     sides, changed = [], {}
     for block, taken in zip(node.blocks, (condition, compute("not", [condition])), strict=True):
-        both = taken if tracer.taken is None else compute("and", [tracer.taken, taken])
-        inner = replace(tracer, memory=tracer.memory.fork(), values=dict(tracer.values), taken=both, nested=True)
+        both = taken if replayer.taken is None else compute("and", [replayer.taken, taken])
+        inner = replace(replayer, memory=replayer.memory.fork(), values=dict(replayer.values), taken=both, nested=True)
         for cell in dict.fromkeys(cells):
-            tensor, flow = tracer.memory.contents[cell]
+            tensor, flow = replayer.memory.contents[cell]
             # The side not taken gets zeros as its gradient, and may make NaN of them.
-            if tracer.matters(flow):
+            if replayer.matters(flow):
                 inner.memory.contents[cell] = Content(torch.where(taken.tensor, tensor, without_gradient(tensor)), flow)
         before = inner.memory.fork()
         sides.append((inner, inner.block(block)))
@@ -215,8 +219,8 @@ def _both_sides(tracer: Tracer, node: If, condition: Held) -> list[Any]:
     for index, pair in enumerate(zip(sides[0][1], sides[1][1], strict=True)):
         # A flag beside it says whether a tensor is there. In a `vjp`, a gradient of None becomes zeros.
         if pair.count(None) == 1:
-            if tracer.transposes:
-                raise untraceable("whether a gradient is None depends on values", node.location)
+            if replayer.transposes:
+                raise unexportable("whether a gradient is None depends on values", node.location)
             (inner, results), (other, theirs) = sides if pair[0] is None else sides[::-1]
             results[index] = inner.memory.new(torch.zeros_like(other.tensors(theirs[index])))
     tensors = [
@@ -232,10 +236,12 @@ def _both_sides(tracer: Tracer, node: If, condition: Held) -> list[Any]:
             operator.or_, (both.reach & ~one.reach for both, one in zip(flows, own, strict=True)), 0
         )
         assert inner.taken is not None
-        tracer.sides_without_gradient.append(SideWithoutGradient(inner.taken, missed, node.location))
-    merged = [_from_tensor(tracer, value, next(picked), flow) for value, flow in zip(node.results, flows, strict=False)]
+        replayer.sides_without_gradient.append(SideWithoutGradient(inner.taken, missed, node.location))
+    merged = [
+        _from_tensor(replayer, value, next(picked), flow) for value, flow in zip(node.results, flows, strict=False)
+    ]
     for cell, flow in zip(changed, flows[len(merged) :], strict=True):
-        tracer.memory.contents[cell] = Content(next(picked), flow)
+        replayer.memory.contents[cell] = Content(next(picked), flow)
     return merged
 
 
@@ -243,28 +249,28 @@ def _is_open(condition: Any) -> bool:
     return isinstance(condition, Held) or (is_symbolic(condition) and private.example_of(condition) is None)
 
 
-def branch(tracer: Tracer, node: If, condition: Any) -> list[Any]:
-    if not _is_open(condition) or tracer.is_fixed(node):
-        return tracer.block(node.then if tracer.fix(condition, node, "this condition is {}") else node.orelse)
+def branch(replayer: Replayer, node: If, condition: Any) -> list[Any]:
+    if not _is_open(condition) or replayer.is_fixed(node):
+        return replayer.block(node.then if replayer.fix(condition, node, "this condition is {}") else node.orelse)
     held = hold(condition)
     try:
-        _check_unshared(tracer, node)
+        _check_unshared(replayer, node)
         # `cond` must return something, and a branch that only checks is cheap.
         only_checks = not node.results and all(map(_may_run_anyway, node.blocks))
         optional = any(isinstance(inner, Prim) and inner.name == "absent" for inner in _inner_nodes(node))
-        is_flag = node.args[0] in tracer.flags
-        both = is_flag or only_checks or optional or tracer.taken is not None or _passes_gradient(tracer, node, ())
-        return (_both_sides if both else _cond)(tracer, node, held)
+        is_flag = node.args[0] in replayer.flags
+        both = is_flag or only_checks or optional or replayer.taken is not None or _passes_gradient(replayer, node, ())
+        return (_both_sides if both else _cond)(replayer, node, held)
     except GradwrightError:
         if held.example is not None:
-            tracer.give_up(node)
+            replayer.give_up(node)
         raise
 
 
-def _while(tracer: Tracer, node: Loop, first: Sequence[Any]) -> list[Any]:
-    _check_unshared(tracer, node)
-    start = [_dense(_as_tensor(tracer, node, value)) for value in first]
-    enclosure, count = _Enclosure(tracer, node), len(start)
+def _while(replayer: Replayer, node: Loop, first: Sequence[Any]) -> list[Any]:
+    _check_unshared(replayer, node)
+    start = [_dense(_as_tensor(replayer, node, value)) for value in first]
+    enclosure, count = _Enclosure(replayer, node), len(start)
     graph, changed, returned = enclosure.trace(node.body, start)
     _check_alike(node, [*start, *enclosure.contents], returned)
     moving = [enclosure.cells.index(cell) for cell in changed]
@@ -280,7 +286,7 @@ def _while(tracer: Tracer, node: Loop, first: Sequence[Any]) -> list[Any]:
     others = [*(_dense(enclosure.contents[index]) for index in steady), *enclosure.packed()]
     results = private.loop(lambda running, *_: running.clone(), body, carried, others)
     enclosure.store(changed, results[count:])
-    return [_from_tensor(tracer, v, tensor, NEVER) for v, tensor in zip(node.results, results, strict=False)]
+    return [_from_tensor(replayer, v, tensor, NEVER) for v, tensor in zip(node.results, results, strict=False)]
 
 
 def _is_decided(condition: Any) -> bool:
@@ -289,22 +295,22 @@ def _is_decided(condition: Any) -> bool:
     return private.is_certain(condition) or private.is_certain(torch.sym_not(condition))
 
 
-def loop(tracer: Tracer, node: Loop, carried: list[Any]) -> list[Any]:
+def loop(replayer: Replayer, node: Loop, carried: list[Any]) -> list[Any]:
     count, fixed = 0, False
     while True:
         if not _is_decided(carried[0]):
             only_tensors = not any(type(value) is list for value in carried) and None not in leaves(carried)
-            if only_tensors and not tracer.is_fixed(node) and not _passes_gradient(tracer, node, carried):
+            if only_tensors and not replayer.is_fixed(node) and not _passes_gradient(replayer, node, carried):
                 try:
-                    return _while(tracer, node, carried)
+                    return _while(replayer, node, carried)
                 except Exception:
                     if hold(carried[0]).example is not None:
-                        tracer.give_up(node)
+                        replayer.give_up(node)
                     raise
             fixed = True
-        if not tracer.fix(carried[0], node, "this loop goes on: {}" if isinstance(carried[0], Held) else ""):
+        if not replayer.fix(carried[0], node, "this loop goes on: {}" if isinstance(carried[0], Held) else ""):
             break
-        carried, count = tracer.block(node.body, carried), count + 1
+        carried, count = replayer.block(node.body, carried), count + 1
     if fixed:
-        tracer.assume(f"this loop runs {count} times", node)
+        replayer.assume(f"this loop runs {count} times", node)
     return carried

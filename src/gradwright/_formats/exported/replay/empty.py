@@ -18,7 +18,7 @@ from ...._torch_private.zero_sizes import example_sizes, is_never_zero, value_at
 from .numbers import NUMBER_PRIMITIVES, Held, compute, hold, is_symbolic
 
 if TYPE_CHECKING:
-    from .tracer import Tracer
+    from .replayer import Replayer
 
 _TEXT = "no size is 0 where that changes this result"
 
@@ -49,18 +49,18 @@ def _computed_in_the_graph(name: str, args: Sequence[Any]) -> Any:
     return Held(torch.stack([hold(a).tensor == hold(b).tensor for a, b in zip(*args, strict=True)]).all())
 
 
-def guard_against_empty(tracer: Tracer, node: Node, results: Sequence[Any]) -> None:
+def guard_against_empty(replayer: Replayer, node: Node, results: Sequence[Any]) -> None:
     """`node` has just been traced, and gave `results`."""
     if isinstance(node, Prim) and (node.name in NUMBER_PRIMITIVES or node.name == "same_ints"):
-        args = tracer.read(node.args)
+        args = replayer.read(node.args)
         given = leaves([args, results[0]])
         is_of_sizes = any(map(is_symbolic, given)) and not any(isinstance(number, Held) for number in given)
         if is_of_sizes and _is_wrong_at_zero(PRIMITIVES[node.name].run, args, results[0]):
             is_right = compute("eq", [_computed_in_the_graph(node.name, args), hold(results[0])])
-            tracer.require(is_right, GUARD_PREFIX + tracer.assume(_TEXT, node))
+            replayer.require(is_right, GUARD_PREFIX + replayer.assume(_TEXT, node))
     elif isinstance(node, Aten) and node.op is torch.ops.aten.slice.Tensor:
-        whole, dim, *cut = tracer.read(node.args)
-        size, left = (tracer.memory.at(ref.place).size(dim) for ref in (whole, results[0]))
+        whole, dim, *cut = replayer.read(node.args)
+        size, left = (replayer.memory.at(ref.place).size(dim) for ref in (whole, results[0]))
         is_plain = not any(isinstance(number, Held) for number in cut) and not is_never_zero(size)
         if is_plain and _is_wrong_at_zero(lambda n, *cut: len(range(n)[slice(*cut)]), [size, *cut], left):
-            tracer.require(Held(hold(size).tensor > 0), GUARD_PREFIX + tracer.assume(_TEXT, node))
+            replayer.require(Held(hold(size).tensor > 0), GUARD_PREFIX + replayer.assume(_TEXT, node))

@@ -20,7 +20,7 @@ from .memory import Ref
 from .numbers import Held
 
 if TYPE_CHECKING:
-    from .tracer import Tracer
+    from .replayer import Replayer
 
 aten = torch.ops.aten
 # How ATen names the reduction of a loss.
@@ -153,18 +153,18 @@ FORMS: dict[Overload, Callable[..., Any]] = {
 }
 
 
-def run_form(tracer: Tracer, node: Aten, forms: Mapping[Overload, Callable[..., Any]]) -> list[Ref]:
+def run_form(replayer: Replayer, node: Aten, forms: Mapping[Overload, Callable[..., Any]]) -> list[Ref]:
     """The results of `node`, or none if `forms` leave it to the tracer."""
     if node.op not in forms:
         return []
 
     def number(arg: Any) -> Any:
-        if isinstance(arg, Held) and tracer.is_fixed(node) and arg.example is not None:
-            return tracer.fix(arg, node)
+        if isinstance(arg, Held) and replayer.is_fixed(node) and arg.example is not None:
+            return replayer.fix(arg, node)
         return arg.tensor.item() if isinstance(arg, Held) and not arg.tensor.is_floating_point() else arg
 
-    args, cut = tree_map(number, tracer.read(node.args)), not tracer.records(node)
+    args, cut = tree_map(number, replayer.read(node.args)), not replayer.records(node)
     if any(isinstance(arg, Held) for arg in leaves(args)):
         return []
-    result = forms[node.op](*tracer.tensors(args, cut=cut))
-    return [] if result is NotImplemented else [tracer.refs(result, tracer.flow([] if cut else args))]
+    result = forms[node.op](*replayer.tensors(args, cut=cut))
+    return [] if result is NotImplemented else [replayer.refs(result, replayer.flow([] if cut else args))]

@@ -57,7 +57,10 @@ class Cell:
 
 @dataclass(frozen=True, eq=False)
 class View:
-    """`apply` makes the view from its base. `args` are the operator's other arguments."""
+    """One step from a tensor to a view of it.
+
+    `apply` makes the view from its base. `args` are the operator's other arguments.
+    """
 
     name: str
     apply: Callable[[torch.Tensor], torch.Tensor]

@@ -22,7 +22,7 @@ from .attempts import Retry
 from .numbers import Held, compute
 
 if TYPE_CHECKING:
-    from .tracer import Tracer
+    from .replayer import Replayer
 
 QUESTIONS = ("requires_grad", "grad_enabled", "is_contiguous", "stride", "is_same")
 
@@ -54,12 +54,12 @@ def _is_idle(value: Value, root: Block) -> bool:
     return value not in values_in(root.results)
 
 
-def answer(tracer: Tracer, node: Prim, args: list[Any]) -> Any:
+def answer(replayer: Replayer, node: Prim, args: list[Any]) -> Any:
     """To one of `QUESTIONS`."""
-    name, notes = node.name, tracer.notes
-    matters = not _is_idle(node.results[0], tracer.root)
+    name, notes = node.name, replayer.notes
+    matters = not _is_idle(node.results[0], replayer.root)
     if name == "is_same":
-        are_given = all(any(arg is tracer.values[param] for param in tracer.root.params) for arg in args)
+        are_given = all(any(arg is replayer.values[param] for param in replayer.root.params) for arg in args)
         if matters and are_given and args[0] is not args[1] and not notes.asks_identity:
             # The inputs that are one tensor in the example must be one from the start.
             notes.asks_identity = True
@@ -67,16 +67,16 @@ def answer(tracer: Tracer, node: Prim, args: list[Any]) -> Any:
         return args[0] is args[1]
     if name in ("is_contiguous", "stride"):
         notes.asks_layout |= matters
-        return PRIMITIVES[name].run(tracer.memory.at(args[0].place), *args[1:])
+        return PRIMITIVES[name].run(replayer.memory.at(args[0].place), *args[1:])
     # A file without autograd is made for the example's flags.
-    is_open = matters and tracer.differentiable
+    is_open = matters and replayer.differentiable
     if name == "grad_enabled":
-        found: Any = grad_enabled() if is_open and node.grad_mode is None else tracer.records(node)
+        found: Any = grad_enabled() if is_open and node.grad_mode is None else replayer.records(node)
     else:
-        flow = tracer.flow(args[0])
+        flow = replayer.flow(args[0])
         # The graph has no leaf where the model makes one.
         is_open = is_open and bool(flow) and not flow.reaches_own_leaf
-        found = requires_grad(tracer.tensors(args[0]), flow.in_example) if is_open else flow.in_example
+        found = requires_grad(replayer.tensors(args[0]), flow.in_example) if is_open else flow.in_example
     if isinstance(found, Held):
-        tracer.flags.add(node.results[0])
+        replayer.flags.add(node.results[0])
     return found

@@ -22,7 +22,7 @@ from .memory import Cell, Keeper, Ref
 from .numbers import Held, compute
 
 if TYPE_CHECKING:
-    from .tracer import Tracer
+    from .replayer import Replayer
 
 _ADVICE = "Assign a new tensor in its place, or ship to .pt."
 
@@ -44,10 +44,10 @@ def _saved_by(node: Aten, given: list[Any], flowing: Sequence[torch.Tensor]) -> 
     return [any(private.shares_memory(tensor, kept) for kept in saved) for tensor in tensors_in([args, results])]
 
 
-def note_operator(tracer: Tracer, node: Aten, args: list[Any], given: list[Any], results: Sequence[Any]) -> None:
+def note_operator(replayer: Replayer, node: Aten, args: list[Any], given: list[Any], results: Sequence[Any]) -> None:
     """`node` has been run on `given`, which were the tensors of `args`, and a gradient may pass through it."""
     operands = [ref for ref in leaves(args) if isinstance(ref, Ref)]
-    flowing = [tensor for ref, tensor in zip(operands, tensors_in(given), strict=True) if tracer.flow(ref)]
+    flowing = [tensor for ref, tensor in zip(operands, tensors_in(given), strict=True) if replayer.flow(ref)]
     # Only a write makes anyone ask.
     saved = functools.cache(lambda: _saved_by(node, given, flowing))
     for position, ref in enumerate([*operands, *(ref for ref in leaves(results) if isinstance(ref, Ref))]):
@@ -61,19 +61,21 @@ def keepers_of(cell: Cell) -> list[Keeper]:
     return cell.keepers
 
 
-def _require_unchanged(tracer: Tracer, node: Node, keepers: list[Keeper], old: torch.Tensor, new: torch.Tensor) -> None:
+def _require_unchanged(
+    replayer: Replayer, node: Node, keepers: list[Keeper], old: torch.Tensor, new: torch.Tensor
+) -> None:
     old, new = without_gradient(old), without_gradient(new)
     fine: Any = Held(((old == new) | ((old != old) & (new != new))).all())
-    if tracer.differentiable:
+    if replayer.differentiable:
         is_recorded = questions.any_needs_gradient([tensor for keeper in keepers for tensor in keeper.flowing])
         fine = compute("or", [fine, compute("not", [is_recorded])])
-    tracer.demand(fine, "this write changes no value that backward needs", node.location, _ADVICE)
+    replayer.demand(fine, "this write changes no value that backward needs", node.location, _ADVICE)
 
 
-def before_write(tracer: Tracer, node: Node, ref: Ref, new: torch.Tensor, *, versioned: bool) -> None:
+def before_write(replayer: Replayer, node: Node, ref: Ref, new: torch.Tensor, *, versioned: bool) -> None:
     """The cell of `ref` is about to get the tensor `new`. Makes backward notice that, as far as eager's does."""
     cell = ref.place.cell
-    keepers, old = keepers_of(cell), tracer.memory.values(cell)
+    keepers, old = keepers_of(cell), replayer.memory.values(cell)
     if getattr(node, "name", "") == "set_data":
         # That gives one tensor other memory. Its views, and a result that was saved, keep the old.
         keepers = [keeper for keeper in keepers if keeper.operand is ref]
@@ -81,8 +83,8 @@ def before_write(tracer: Tracer, node: Node, ref: Ref, new: torch.Tensor, *, ver
     if not keepers:
         return
     if not versioned:
-        _require_unchanged(tracer, node, keepers, old, new)
-    elif tracer.differentiable and tracer.taken is None:
+        _require_unchanged(replayer, node, keepers, old, new)
+    elif replayer.differentiable and replayer.taken is None:
         # This raises the version, and changes nothing.
         none_of(without_gradient(old)).zero_()
         cell.keepers = []

@@ -13,24 +13,24 @@ from .attempts import Retry
 from .flow import NEVER, source
 from .memory import Cell, Ref
 from .numbers import compute
+from .replayer import Replayer
 from .saving import keepers_of
-from .tracer import Tracer
 
 
 class Sources:
-    def __init__(self, tracer: Tracer) -> None:
-        self.tracer = tracer
+    def __init__(self, replayer: Replayer) -> None:
+        self.replayer = replayer
         self._tensors: list[torch.Tensor] = []
         self._members: dict[Value, Cell] = {}
 
     def add(self, param: Value, tensor: torch.Tensor, in_example: bool, *, changes: bool, is_member: bool) -> Ref:
         """`in_example` says whether it requires a gradient there, and `changes` whether the model overwrites it."""
-        tracer = self.tracer
-        flow = source(len(self._tensors), in_example) if in_example or tracer.differentiable else NEVER
+        replayer = self.replayer
+        flow = source(len(self._tensors), in_example) if in_example or replayer.differentiable else NEVER
         self._tensors.append(tensor)
-        in_place = param in tracer.notes.in_place
+        in_place = param in replayer.notes.in_place
         # Backward may need the values that are overwritten at the end.
-        ref = tracer.memory.new(tensor.clone() if changes and not in_place else tensor, flow)
+        ref = replayer.memory.new(tensor.clone() if changes and not in_place else tensor, flow)
         ref.place.cell.home, ref.place.cell.own = tensor if in_place else None, flow.reach
         if is_member and changes:
             self._members[param] = ref.place.cell
@@ -38,7 +38,7 @@ class Sources:
 
     def conditions(self, arguments: dict[str, Any]) -> list[str]:
         """What the program must check for the model's answers to hold. `arguments` are the example's."""
-        notes, found = self.tracer.notes, []
+        notes, found = self.replayer.notes, []
         tensors = [(name, leaf) for name, leaf in named_leaves(arguments) if isinstance(leaf, torch.Tensor)]
         if notes.asks_layout:
             found += [f"{name}.is_contiguous()" for name, _ in tensors]
@@ -50,29 +50,29 @@ class Sources:
 
     def finish(self, results: list[Any]) -> None:
         """`results` are all that leaves the call, with any state that it assigns."""
-        if not self.tracer.differentiable:
+        if not self.replayer.differentiable:
             return
         self._find_saved_members()
         unsure = 0
-        for flow in map(self.tracer.flow, leaves(results)):
+        for flow in map(self.replayer.flow, leaves(results)):
             unsure |= flow.reach & ~flow.sure
-        for side in self.tracer.sides_without_gradient:
+        for side in self.replayer.sides_without_gradient:
             numbers = [n for n in range(len(self._tensors)) if side.missed & unsure & source(n, False).reach]
             if numbers:
                 needed = questions.any_needs_gradient([self._tensors[n] for n in numbers], example=False)
                 fine = compute("not", [compute("and", [side.taken, needed])])
                 text = "nothing that needs a gradient is used only on the side of this branch that isn't taken"
                 advice = "It would get zeros where eager gives None. Ship to .pt, or turn its requires_grad off."
-                self.tracer.demand(fine, text, side.location, advice)
+                self.replayer.demand(fine, text, side.location, advice)
 
     def _find_saved_members(self) -> None:
         """A member that is both saved for backward and overwritten must be one tensor throughout, as in eager."""
-        tracer = self.tracer
+        replayer = self.replayer
         found = {
             param
             for param, cell in self._members.items()
             if cell.written_at and not cell.needs_copy and (cell.was_kept or keepers_of(cell))
         }
-        if not tracer.autograd_runs and not found <= tracer.notes.in_place:
-            tracer.notes.in_place |= found
+        if not replayer.autograd_runs and not found <= replayer.notes.in_place:
+            replayer.notes.in_place |= found
             raise Retry

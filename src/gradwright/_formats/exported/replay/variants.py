@@ -14,12 +14,12 @@ from ...._ir.passes.aliases import overwritten_inputs
 from ...._ir.passes.variants import covers, only_outputs, same_outputs
 from ...._ir.program import Program
 from . import questions
-from .attempts import untraceable
+from .attempts import unexportable
 from .flow import Flow
 from .numbers import compute, hold
 
 if TYPE_CHECKING:
-    from .calls import Site
+    from .calls import CallSite
 
 
 def _first_that_holds(node: Call, needed: Sequence[bool]) -> Program | None:
@@ -33,7 +33,7 @@ def choose(node: Call, flows: Sequence[Flow], general: bool) -> Program:
     if widest is not None and (program in (None, widest) or covers(widest, program, keep_saved=False)):
         program = widest
     if program is None:
-        raise untraceable(f"{node.programs[0].name} was not recorded for these requires_grad flags", node.location)
+        raise unexportable(f"{node.programs[0].name} was not recorded for these requires_grad flags", node.location)
     return program
 
 
@@ -41,7 +41,7 @@ def _all(conditions: Sequence[Any]) -> Any:
     return functools.reduce(lambda first, second: compute("and", [first, second]), conditions, True)
 
 
-def _other_outputs(site: Site, other: Program, outputs: Sequence[torch.Tensor]) -> list[torch.Tensor] | None:
+def _other_outputs(site: CallSite, other: Program, outputs: Sequence[torch.Tensor]) -> list[torch.Tensor] | None:
     """What `other` gives, if it can run beside the graph's own program and take its place."""
     if draws(other.forward) or overwritten_inputs(other) or site.overwritten or other.guards:
         return None
@@ -50,17 +50,17 @@ def _other_outputs(site: Site, other: Program, outputs: Sequence[torch.Tensor]) 
     return found if is_alike else None
 
 
-def follow_flags(site: Site, args: Sequence[Any], outputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+def follow_flags(site: CallSite, args: Sequence[Any], outputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
     """`outputs`, for whichever of `args` need a gradient when the graph runs. It raises where it can't follow."""
-    tracer, program = site.tracer, site.program
+    replayer, program = site.replayer, site.program
     others = [other for other in site.node.programs if other is not program]
     if all(covers(program, other, keep_saved=False) for other in others):
         return outputs
 
     @functools.cache
     def has(index: int, flag: bool) -> Any:
-        flow = tracer.flow(args[index])
-        needs = questions.requires_grad(tracer.tensors(args[index]), flow.in_example) if flow else False
+        flow = replayer.flow(args[index])
+        needs = questions.requires_grad(replayer.tensors(args[index]), flow.in_example) if flow else False
         return needs if flag else compute("not", [needs])
 
     none_so_far: Any = True
@@ -78,5 +78,5 @@ def follow_flags(site: Site, args: Sequence[Any], outputs: Sequence[torch.Tensor
             flowing = [arg for arg, flow in zip(site.args, site.flows, strict=True) if flow]
             applies = _all([applies, questions.any_needs_gradient(flowing, any(f.in_example for f in site.flows))])
         text = f"the same inputs of {program.name} need a gradient as in the example"
-        tracer.demand(compute("not", [applies]), text, site.node.location, "Ship to .pt.")
+        replayer.demand(compute("not", [applies]), text, site.node.location, "Ship to .pt.")
     return outputs

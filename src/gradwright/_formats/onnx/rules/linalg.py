@@ -26,7 +26,7 @@ def _matmul(g: Graph, out: Any, a: Tensor, b: Tensor) -> Tensor:
     result = product(
         a.widened() if a.rank > 1 else a.widened().unsqueeze(0), b.widened() if b.rank > 1 else b.widened().unsqueeze(1)
     )
-    return result.squeeze(*[-2] * (a.rank == 1), *[-1] * (b.rank == 1))
+    return result.squeeze(*([-2] if a.rank == 1 else []), *([-1] if b.rank == 1 else []))
 
 
 @rule("linear")

@@ -19,7 +19,10 @@ from .table import rule
 
 
 class _Taps(NamedTuple):
-    """`places` has a row for each output, or is a vector where that copies one input."""
+    """The inputs that each output mixes.
+
+    `places` has a row for each output, or is a vector where that copies one input.
+    """
 
     places: Tensor
     weights: Tensor | None = None

@@ -15,7 +15,7 @@ from ...._ir.graph import GUARD_PREFIX, Aten, Block, Call, Guard, If, Loop, Node
 from ...._objects.trees import leaves, tree_map
 from ...._torch_private.tracing import assert_true, assert_viewable, example_of, is_certain, is_inequality
 from . import control, saving
-from .attempts import Notes, Retry, untraceable
+from .attempts import Notes, Retry, unexportable
 from .flow import NEVER, Flow, joined
 from .gradients import attach, refuse_tangent, with_gradient_of, without_gradient
 from .memory import Content, Memory, Ref
@@ -29,12 +29,12 @@ _SOMETIMES_VIEWS = frozenset(("reshape", "reshape_as", "flatten", "ravel", "cont
 
 
 @dataclass(eq=False)
-class Tracer:
-    """A tensor is a `Ref`, or None where the IR has an absent one."""
+class Replayer:
+    """Runs the nodes of the IR on PyTorch's fake tensors. A tensor is a `Ref`, or None for an absent one."""
 
     notes: Notes
     # Turns the call of a Function into its results.
-    apply: Callable[["Tracer", Call, list[Any]], Sequence[Ref]] | None = None
+    apply: Callable[["Replayer", Call, list[Any]], Sequence[Ref]] | None = None
     # Whether the graph will be differentiated when it runs, and whether autograd runs during the trace.
     differentiable: bool = False
     autograd_runs: bool = False
@@ -62,7 +62,7 @@ class Tracer:
     # By `id`: the tensors that have been checked for a tangent.
     without_tangent: dict[int, torch.Tensor] = field(default_factory=dict)
 
-    def fresh(self, **changes: Any) -> "Tracer":
+    def fresh(self, **changes: Any) -> "Replayer":
         """A tracer for another outermost block."""
         return replace(
             self, memory=Memory(), values={}, steps=0, sides_without_gradient=[], without_tangent={}, **changes
@@ -87,7 +87,7 @@ class Tracer:
                 return ref
             place = ref.place
             if ref.regained and not cut:
-                raise untraceable("it gives a gradient to a detached tensor", ref.regained, "Clone that tensor first.")
+                raise unexportable("it gives a gradient to a detached tensor", ref.regained, "Clone that tensor first.")
             place.cell.read = True
             tensor = self.memory.values(place.cell, place.views)
             stops = (cut or place.cut) and self.matters(self.memory.contents[place.cell].flow)
@@ -130,9 +130,9 @@ class Tracer:
         place, cell = ref.place, ref.place.cell
         old = self.memory.contents[cell]
         if cell.frozen:
-            raise untraceable(f"it overwrites {cell.frozen}", node.location, "Use an operator that isn't in-place.")
+            raise unexportable(f"it overwrites {cell.frozen}", node.location, "Use an operator that isn't in-place.")
         if tensor.dtype is not old.tensor.dtype:
-            raise untraceable("it writes through a view of another dtype", node.location)
+            raise unexportable("it writes through a view of another dtype", node.location)
         if place.cut and seen and self.matters(flow) and flow.in_example:
             ref.regained = node.location
         for count, view in enumerate(place.views):
@@ -169,14 +169,14 @@ class Tracer:
     def demand(self, condition: Any, text: str, where: Location, help: str) -> None:
         """A guard that the example itself may break. Then the model is refused, with `help`."""
         message = self.notes.assume(self.call, text, where)
-        self.notes.refusals[message] = untraceable(f"it would have to assume that {text}", where, help).findings[0]
+        self.notes.refusals[message] = unexportable(f"it would have to assume that {text}", where, help).findings[0]
         self.require(condition, GUARD_PREFIX + message)
 
     def fix(self, number: Any, node: Node, text: str = "") -> Any:
         """The example's value of `number`, under a guard. `text` says what is assumed, with `{}` for that value."""
         example = number.example if isinstance(number, Held) else example_of(number)
         if example is None:
-            raise untraceable("its course depends on the values in a tensor", node.location)
+            raise unexportable("its course depends on the values in a tensor", node.location)
         if isinstance(number, Held):
             message = self.assume((text or "a number is {}").format(example), node)
             self.require(Held(number.tensor == example), GUARD_PREFIX + message)
@@ -198,7 +198,7 @@ class Tracer:
         elif is_inequality(condition):
             assert_true(hold(condition).tensor, node.failure)
         elif not self.fix(condition, node):
-            raise untraceable(f"it would always raise ({node.failure})", node.location)
+            raise unexportable(f"it would always raise ({node.failure})", node.location)
 
     # Nodes.
 
@@ -216,7 +216,7 @@ class Tracer:
     def node(self, node: Node) -> Sequence[Any]:
         self.steps += 1
         if self.steps > MAX_STEPS:
-            raise untraceable(f"it unrolls into more than {MAX_STEPS:,} operations", node.location)
+            raise unexportable(f"it unrolls into more than {MAX_STEPS:,} operations", node.location)
         args = self.read(node.args)
         try:
             if isinstance(node, Aten):
@@ -237,7 +237,7 @@ class Tracer:
         except Exception as error:
             if any(isinstance(arg, Held) and arg.example is not None for arg in leaves(args)):
                 self.give_up(node)
-            raise untraceable(summary(error), node.location) from error
+            raise unexportable(summary(error), node.location) from error
         return []
 
     def is_fixed(self, node: Node) -> bool:
