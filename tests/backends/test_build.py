@@ -67,7 +67,7 @@ def test_a_damaged_entry_is_built_again(cache, damage, suffix):
 
 KILLED = """
 import os, signal, sys
-from gradwright._backends.native import cache
+from gradwright._backends.native.libraries import cache
 
 def die(*args, **kwargs):
     os.kill(os.getpid(), signal.SIGKILL)

@@ -286,7 +286,7 @@ def test_each_instruction_set(capability):
         import ctypes, sys, torch
         sys.path[:0] = [".", "backends"]
         import test_kernels as tests, test_saving
-        from gradwright._backends.native import build, library
+        from gradwright._backends.native.libraries import build, library
 
         torch.manual_seed(0)
         for dtype in (torch.float32, torch.float16):

@@ -208,7 +208,7 @@ def test_loading_needs_the_same_code(tmp_path, monkeypatch):
 
 
 def test_files_of_format_1_still_open(tmp_path):
-    shutil.unpack_archive(Path(TESTS, "formats", "samples", "python-1.zip"), tmp_path)
+    shutil.unpack_archive(Path(TESTS, "stored", "samples", "python-1.zip"), tmp_path)
     code = """
         import torch, gradwright
         for name in ("model.pt", "model.pt2"):

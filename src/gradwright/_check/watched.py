@@ -152,8 +152,10 @@ def watch(subject: Subject) -> Watched:
             result.findings.insert(0, _failure(subject, error, method, keeps and method == "backward"))
     if loose := [held for held in result.held if not held.saved and held.role == "intermediate"]:
         names, size = ", ".join(held.name for held in loose[:4]), in_bytes(sum(held.bytes for held in loose))
+        if len(loose) > 4:
+            names += " and more"
         message = (
-            f"{subject.name} keeps {names}{' and more' if len(loose) > 4 else ''} ({size}) as a plain attribute. That is no "
+            f"{subject.name} keeps {names} ({size}) as a plain attribute. That is no "
             "fault, but checkpointing and offloading miss it, and it outlives backward"
         )
         advice = "Pass it to ctx.save_for_backward if memory matters."

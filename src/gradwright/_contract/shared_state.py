@@ -58,9 +58,9 @@ def _with_helpers(method: Any) -> list[Any]:
     for home in found:
         for node in source.nodes(home):
             callee = _value(home, node.func) if isinstance(node, ast.Call) else None
-            if isinstance(callee, types.FunctionType) and callee.__globals__ is home.__globals__:
-                if callee not in found:
-                    found.append(callee)
+            is_helper = isinstance(callee, types.FunctionType) and callee.__globals__ is home.__globals__
+            if is_helper and callee not in found:
+                found.append(callee)
     return found
 
 

@@ -69,6 +69,10 @@ def read_archive(data: bytes, path: Path) -> Archive:
             # PyTorch doesn't compare the checksums, and would load damaged weights.
             if damaged := archive.testzip():
                 raise ValueError(f"the checksum of {damaged!r} is wrong")
+            # A damaged length in the directory can hide the members after it, and ours are the last.
+            count_at = data.rindex(b"PK\x05\x06") + 10
+            if int.from_bytes(data[count_at : count_at + 2], "little") not in (len(archive.infolist()), 0xFFFF):
+                raise ValueError("its directory doesn't list every member")
             if not code:
                 raise ValueError(
                     "it holds only what torch.save wrote" if "data.pkl" in members else "it holds no model"

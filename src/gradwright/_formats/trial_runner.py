@@ -205,10 +205,8 @@ def exported_loader(source: Any) -> Callable[[], Any]:
 
 
 def onnx_loader(source: str | bytes) -> Callable[[], Any]:
-    import onnx
     import onnxruntime
 
-    onnx.checker.check_model(source)
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
     session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
@@ -227,6 +225,7 @@ def loader(suffix: str, source: str | bytes) -> Callable[[], Any]:
         return io.BytesIO(source) if isinstance(source, bytes) else source
 
     if suffix == ".onnx":
+        importlib.import_module("onnx").checker.check_model(source)
         return onnx_loader(source)
     return exported_loader(opened()) if suffix == ".pt2" else lambda: torch.jit.load(opened())
 

@@ -55,7 +55,7 @@ class _NoAddresses(TorchFunctionMode):
 def _in_untaken_branch() -> bool:
     recorder = ACTIVE.get(None)
     scopes = recorder.scopes if recorder else []
-    return any(scope.undo is not None and scope.fork is not None and not scope.site.is_loop for scope in scopes)
+    return any(scope.undo is not None and scope.fork is not None and not scope.fork.is_loop for scope in scopes)
 
 
 def _run(request: Request, examples: Sequence[Any]) -> tuple[list[Any], Any]:
