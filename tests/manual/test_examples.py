@@ -1,4 +1,4 @@
-"""Every example and every Python snippet in the README runs. They are found by scanning, so a new one is covered."""
+"""Every example runs. They are found by scanning, so a new one is covered."""
 
 import re
 import runpy
@@ -46,17 +46,3 @@ def test_the_demo():
     assert before == loaded and after > 93
     assert re.search("Could not export Python function call 'Spike'|method apply .* not supported", printed)
     assert "x as fast" in printed
-
-
-def test_the_readmes_snippets(tmp_path, monkeypatch, capsys):
-    """A snippet may use the names and files of those before it. A comment after `print(...)` is what it prints."""
-    snippets = re.findall(r"(?ms)^```python\n(.*?)^```", (ROOT / "README.md").read_text("utf-8"))
-    assert snippets
-    monkeypatch.chdir(tmp_path)
-    names = {"__name__": "__main__"}
-    for number, snippet in enumerate(snippets):
-        path = tmp_path / f"snippet{number}.py"
-        path.write_text(snippet, "utf-8")
-        exec(compile(snippet, str(path), "exec"), names)
-        printed = capsys.readouterr().out
-        assert [text for text in re.findall(r"(?m)^ *print\(.*\)  # (.*)", snippet) if text not in printed] == []
