@@ -2,6 +2,7 @@
 
 import importlib
 import io
+import os
 import py_compile
 import subprocess
 import sys
@@ -258,7 +259,7 @@ def test_python_c_standard_input_and_notebook_cells(tmp_path, monkeypatch):
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
     checks = f"""
 import linecache, sys
-sys.path[:0] = {sys.path!r}
+sys.path[:0] = {[os.path.dirname(__file__), *sys.path]!r}
 import test_saved_source as tests
 from IPython.core.interactiveshell import InteractiveShell
 

@@ -141,7 +141,7 @@ def test_check_leaves_slots_and_another_bit_generator_alone():
 
 def test_a_seed_does_not_outlive_the_block_that_imported_numpy_random():
     program = """
-from gradwright._state import preserved
+from gradwright._objects.state import preserved
 with preserved():
     import numpy.random
     numpy.random.seed(0)

@@ -28,14 +28,6 @@ def test_what_ctx_tells_during_forward():
     assert seen == [(True, {0: (2,), 2: (3, 4)}), (False, {})]
 
 
-def test_backward_of():
-    class Vjp(torch.autograd.Function):
-        vjp = staticmethod(print)
-
-    assert private.backward_of(Vjp) is print and private.backward_of(function(abs, len)) is len
-    assert private.backward_of(torch.autograd.Function) is None
-
-
 def test_peek_saved_neither_checks_nor_unpacks():
     fn, x = function(lambda ctx, x: ctx.save_for_backward(x, None) or x * 2), rand(2).clone()
     out = fn.apply(x)

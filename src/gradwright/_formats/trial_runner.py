@@ -34,7 +34,7 @@ def _map(function: Callable[[torch.Tensor], Any], tree: Any, *, plain: bool = Fa
     """`_objects.trees.tree_map` for tensors. With `plain`, the containers become what a file returns in their place."""
     if isinstance(tree, dict):
         table = {key: _map(function, item, plain=plain) for key, item in tree.items()}
-        return collections.OrderedDict(table) if type(tree) is collections.OrderedDict and not plain else table
+        return collections.OrderedDict(table) if type(tree) is collections.OrderedDict else table
     if dataclasses.is_dataclass(tree):
         tree = tuple(getattr(tree, field.name) for field in dataclasses.fields(tree))
     if not isinstance(tree, tuple | list):

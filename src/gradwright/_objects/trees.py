@@ -58,9 +58,10 @@ def as_outputs(output: Any) -> tuple[Any, ...]:
 
 
 def plain_containers(tree: Any) -> Any:
-    """`tree` without named tuples and subclasses of dict."""
+    """`tree` without named tuples, and without the user's own subclasses of dict."""
     if isinstance(tree, dict):
-        return {key: plain_containers(item) for key, item in tree.items()}
+        kind = type(tree) if is_table(tree) else dict
+        return kind((key, plain_containers(item)) for key, item in tree.items())
     return (list if type(tree) is list else tuple)(map(plain_containers, tree)) if is_sequence(tree) else tree
 
 
