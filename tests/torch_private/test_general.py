@@ -113,7 +113,7 @@ def test_versions_and_tensor_hooks():
     assert version(x) == 7
     x.requires_grad_().register_hook(print)
     x.register_post_accumulate_grad_hook(repr)
-    assert tensor_hooks(x) == [print, repr]
+    assert tensor_hooks(x) == ([print], [repr])
 
 
 def test_modules():

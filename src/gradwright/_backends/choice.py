@@ -30,7 +30,9 @@ class Lowered:
         """`stopper` is the operator by which the format makes a portable Function's second derivative raise."""
         found = [text for program in self.sources or dict(self.parts) for text in program.assumptions]
         for _, part in self.parts:
-            if isinstance(part, portable.Plan):
+            if isinstance(part, portable.Plan) and part.program.forward_only:
+                found.append("a gradient through it raises an error about igamma; ship with order=1 to get one")
+            elif isinstance(part, portable.Plan):
                 found += portable.higher_assumptions(part.higher, stopper)
         return list(dict.fromkeys(found))
 

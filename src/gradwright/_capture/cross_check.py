@@ -70,7 +70,7 @@ def observe(
         return {
             "outputs": list(map(kept, outputs)),
             "arguments": list(map(kept, [*values, *identities.lifted])),
-            "gradients": _gradients(_needing_grad(outputs), _needing_grad(sources)),
+            "gradients": _gradients(_needing_grad(outputs), _needing_grad(sources)) if request.needs_backward else None,
         }
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from .._findings.finding import Location
+from .advice import Stack
 
 
 @dataclass
@@ -10,6 +11,7 @@ class ErrorFacts:
     """The user's handlers must get the exception itself, so these travel on it."""
 
     raised_at: Location | None = None
+    stack: Stack = ()
     # Whether a `raise` or `assert` of the user's raised it.
     by_statement: bool = False
     # Whether a tensor operation raised it, and so might not on other values.

@@ -158,6 +158,11 @@ class _Capture:
         self.recording = FunctionRecording(self.request, self.policy, flags, self.captured.identities, self._prove)
         return self.recording.record()
 
+    def _inner(self, function: Any, template: tuple[Any, ...], examples: list[Any]) -> Request:
+        """For a Function that this one calls."""
+        purpose = self.request.purpose and replace(self.request.purpose, gradients=True)
+        return Request(function, template, examples, purpose=purpose, replaced=self.request.replaced)
+
     def _prove(self, function: Any, template: tuple[Any, ...], examples: list[Any]) -> list[Read] | None:
         """A Function whose proof is under way counts as transparent: that is the induction over orders."""
         key = function, template_key(template)
@@ -166,7 +171,7 @@ class _Capture:
         if key not in self.proofs and len(self.assumed) < MAX_NESTING:
             self.proofs[key] = None
             with contextlib.suppress(FunctionRefused, _Diverged), _neutral(), intercept_apply(None):
-                inner = _Capture(Request(function, template, examples), Policy(), self.assumed | {key}).run()
+                inner = _Capture(self._inner(function, template, examples), Policy(), self.assumed | {key}).run()
                 if not inner.identities.outside and all(map(is_transparent, inner.programs)):
                     self.proofs[key] = inner.reads
         return self.proofs.get(key)
@@ -207,7 +212,7 @@ class _Capture:
 
     def _with_calls(self, program: Program, flags: dict[int, bool]) -> Program | None:
         def programs_of(function: Any, template: tuple[Any, ...], examples: list[Any]) -> tuple[Any, Any]:
-            inner = capture_function(Request(function, template, examples))
+            inner = capture_function(self._inner(function, template, examples))
             if inner.identities.outside:
                 raise Refused
             return inner.programs, inner.output_template

@@ -4,7 +4,7 @@ import functools
 import operator
 import sys
 from collections.abc import Callable, Collection, MutableMapping, MutableSequence, MutableSet, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from .._findings import codes
 from .._findings.finding import defined_at
 from .._ir.graph import Block, Depends, Kind, Value, walk
 from .._ir.passes.dead_code import prune, prune_program
-from .._ir.program import UNHANDLED, Program
+from .._ir.program import NO_BACKWARD, UNHANDLED, Program
 from .._ir.text import block_text
 from .._objects.functions import argument_names, backward_of
 from .._objects.members import identity
@@ -25,6 +25,7 @@ from .identities import Identities
 from .items import ItemReads, Items
 from .nested import Prover, several
 from .policy import Policy
+from .purpose import Purpose
 from .python.attributes import present
 from .recorder import Recorder, Scope
 from .signature import (
@@ -57,6 +58,14 @@ class Request:
     twice: bool = False
     # The caller's own tensors, where `examples` has copies of them.
     originals: Sequence[Any] | None = None
+    # That of the model which is being shipped. None under `gw.compile`.
+    purpose: Purpose | None = None
+    # The keys of its stand-ins that have been met.
+    replaced: set[Any] = field(default_factory=set)
+
+    @property
+    def needs_backward(self) -> bool:
+        return self.purpose is None or self.purpose.gradients
 
     @property
     def arguments(self) -> Sequence[Any]:
@@ -81,6 +90,7 @@ def _changeable(arg: Any) -> list[Any]:
 
 class _FunctionRecorder(Recorder):
     tape: Tape
+    may_stay_python, is_shipped = True, False
 
     def __init__(
         self, policy: Policy, world: World, flags: dict[int, bool], identities: Identities, arguments: Sequence[Any]
@@ -107,8 +117,10 @@ class _FunctionRecorder(Recorder):
         return self.scopes[0] is not self.forward
 
     def refuse(self, code: codes.Code, message: str, help: str = "") -> None:
-        if code in (codes.ESCAPE, codes.IMPURE):
+        if code in (codes.ESCAPE, codes.IMPURE) and self.may_stay_python:
             help = f'{help or code.help} Or keep it as Python, with backend="python".'
+        if self.in_backward and self.is_shipped:
+            help = f"{help or code.help} For a file that is only for inference, pass order=0."
         super().refuse(code, message, help)
 
     def note_lost_handler(self) -> None:
@@ -215,6 +227,9 @@ class FunctionRecording(ItemReads):
         self.request, self.recorder.attributes = request, request.attributes
         self.suspect = defined_at(request.function.forward)
         self.prove = prove
+        if request.purpose is not None:
+            self.stand_ins, self.replaced, self.keeps_operators = request.purpose.stand_ins, request.replaced, True
+            self.recorder.may_stay_python, self.recorder.is_shipped = request.purpose.in_torch, True
         self.roots.append(self.recorder.tape.grads)
         # What backward may find changed, since it runs later: values from outside, and containers among the arguments.
         self.late_reads: list[Read] = []
@@ -348,7 +363,8 @@ class FunctionRecording(ItemReads):
             dirty=frozenset(i for i, value in enumerate(forward.params) if value in dirty),
             needs=tuple(recorder.flags_read.items()),
             materialize_grads=materialize,
-            once_differentiable=is_once_differentiable(backward_of(request.function)),
+            once_differentiable=request.needs_backward and is_once_differentiable(backward_of(request.function)),
+            forward_only=not request.needs_backward and any(differentiable),
             nested_call=self.nested_call,
             notes=tuple(dict.fromkeys(recorder.notes)),
             lost_in_forward=tuple(recorder.lost_in_forward),
@@ -423,7 +439,9 @@ class FunctionRecording(ItemReads):
                 grad = Maybe(grad, recorder.fact("is_present", grad)) if flows else None
             grads.append(grad)
         try:
-            if any(differentiable):
+            if any(differentiable) and not self.request.needs_backward:
+                block.results = self._no_gradients(block.params[differentiable.index(True)])
+            elif any(differentiable):
                 block.results = self._gradients(context, grads)
         except Exception as error:
             # If eager's backward raises too, that is part of the Function. The cross-check decides.
@@ -432,6 +450,12 @@ class FunctionRecording(ItemReads):
             recorder.guard(False, f"backward raises {type(error).__name__}", mirrors_raise=True)
         block.params = [param for _, param, _ in recorder.residuals] + block.params
         return block
+
+    def _no_gradients(self, grad: Value) -> list[Any]:
+        """A backward that raises. Its results only say which inputs it is reached from."""
+        self.recorder.guard(False, NO_BACKWARD, mirrors_raise=True)
+        pairs = enumerate(self.request.examples)
+        return [grad if index in self.request.tracked and can_require_grad(e) else None for index, e in pairs]
 
     def _gradients(self, context: Context, grads: list[Any]) -> list[Any]:
         request, recorder = self.request, self.recorder

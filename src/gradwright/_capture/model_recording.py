@@ -9,23 +9,29 @@ from typing import Any
 import torch
 
 from .._findings import codes
-from .._findings.finding import Finding, Location, method_at
-from .._ir.graph import NUMBERS, Block, Call, Depends, Kind, Value
+from .._findings.finding import NOWHERE, Finding, Location, defined_at, method_at
+from .._ir.graph import NUMBERS, Block, Call, Depends, Kind, Value, used_in
 from .._ir.passes.dead_code import prune
 from .._objects.members import Path, attribute_of, has_mode, identity, item_name, modules_of, tensors_of
 from .._objects.state import MISSING, Snapshot
-from .._objects.trees import is_sequence, leaves, rebuild
+from .._objects.trees import is_sequence, is_table, leaves, rebuild, tree_map
+from .._torch_private.functions import tensor_hooks
 from .._torch_private.modules import module_parts
+from . import hooks
+from .advice import Stack, with_way_out
+from .bookkeeping import Leftovers
 from .function import Captured, FunctionRefused, capture_function
 from .function_recording import Request
+from .model_writes import ModelWrites
 from .policy import Policy
+from .purpose import Purpose
 from .python.attributes import present
-from .python.interpreter import Interpreter
 from .recorder import Recorder, Refused
 from .sequences import SymList, SymSeq
 from .signature import (
     Hole,
     argument_template,
+    can_require_grad,
     example_copy,
     fill,
     holes,
@@ -37,7 +43,10 @@ from .signature import (
     template_key,
 )
 from .symbols import Maybe, Sym, concrete, convert, number_kind, usable
+from .text import Text, spelled
 from .world import World
+
+_PLAIN_HOOK = "Have it only compute with torch operations, or ship with order=0."
 
 
 @dataclass(frozen=True)
@@ -72,6 +81,9 @@ class Knowledge:
     """What all the recordings of one model share."""
 
     capture: Callable[[Request], Captured] = capture_function
+    purpose: Purpose = field(default_factory=Purpose)
+    # The keys of the stand-ins that have been met.
+    replaced: set[Any] = field(default_factory=set)
     states: dict[Path, State] = field(default_factory=dict)
     # The length of each attribute that holds a tuple of tensors. Its items are among `states`.
     tuples: dict[Path, int] = field(default_factory=dict)
@@ -103,6 +115,10 @@ class Trace:
     next_seeds: dict[Path, torch.Tensor] = field(default_factory=dict)
     uses: dict[Call, Use] = field(default_factory=dict)
     differentiates: bool = False
+    # Whether it differs from the model's source, by a hook or a stand-in, so that only the trace can be shipped.
+    departs: bool = False
+    # The Python state that the call leaves behind.
+    left: Leftovers = field(default_factory=Leftovers)
     # Whether it ended in an exception, as it does on an example that is meant for another method.
     raised: bool = False
     notes: list[str] = field(default_factory=list)
@@ -133,6 +149,18 @@ class _ModelRecorder(Recorder):
         self.world, self.trace = world, trace
         self.paths = {id(tensor): path for path, tensor in tensors_of(model).items()}
         self._lifted: dict[Value, torch.Tensor] = {}
+        self.stack: Callable[[], Stack] = tuple
+        self.on_hook: Callable[[torch.Tensor, Any], None] = super().add_hook
+
+    def report(self, finding: Finding) -> None:
+        super().report(with_way_out(finding, self.stack()))
+
+    def add_hook(self, tensor: torch.Tensor, hook: Any) -> None:
+        self.on_hook(tensor, hook)
+
+    def has_made(self, tensor: torch.Tensor) -> bool:
+        value = self.known_value(tensor)
+        return value is not None and value not in self._lifted
 
     def member(self, source: Path | torch.Tensor, kind: Kind, example: Any) -> Any:
         if kind is Kind.TENSOR and not is_ordinary(example):
@@ -163,17 +191,19 @@ class _ModelRecorder(Recorder):
         self.trace.differentiates |= create_graph
 
 
-class ModelRecording(Interpreter):
+class ModelRecording(ModelWrites):
     """Fills in `trace`. `seeds` are the tensors that the optional attributes hold at the start."""
 
     recorder: _ModelRecorder
-    names_calls = True
+    names_calls = keeps_operators = True
 
     def __init__(
         self, model: Any, trace: Trace, knowledge: Knowledge, policy: Policy, seeds: dict[Path, torch.Tensor]
     ) -> None:
         world = World()
-        super().__init__(_ModelRecorder(policy, world, model, trace), world)
+        super().__init__(_ModelRecorder(policy, world, model, trace), world, model)
+        self.recorder.stack, self.recorder.on_hook = self.stack, self._add_hook
+        self.stand_ins, self.replaced = knowledge.purpose.stand_ins, knowledge.replaced
         self.model, self.trace, self.knowledge, self.seeds = world.add(model), trace, knowledge, seeds
         self.modules = dict(modules_of(model))
         self.paths = {identity(module): path for path, module in self.modules.items()}
@@ -190,6 +220,10 @@ class ModelRecording(Interpreter):
 
     def _real(self, path: Path) -> Any:
         return attribute_of(self.modules[path[:-1]], path[-1], MISSING)
+
+    def is_followed(self, module: torch.nn.Module, name: str) -> bool:
+        path = (*self.paths[identity(module)], name)
+        return path in self.knowledge.states or path in self.knowledge.tuples
 
     def read_state(self, module: torch.nn.Module, name: str) -> Any:
         if identity(module) not in self.paths:
@@ -212,7 +246,7 @@ class ModelRecording(Interpreter):
         return value
 
     def write_state(self, module: torch.nn.Module, name: str, value: Any) -> bool:
-        if identity(module) not in self.paths:
+        if identity(module) not in self.paths or self.was_written(module, name):
             return False
         path, value = (*self.paths[identity(module)], name), present(value)
         real = self._real(path)
@@ -254,8 +288,11 @@ class ModelRecording(Interpreter):
         try:
             use = self._capture(function, template, examples, holders)
         except FunctionRefused as refusal:
-            self.trace.function_findings += refusal.findings
-            recorder.findings += refusal.findings
+            if function is hooks.Hook:
+                raise
+            findings = [with_way_out(finding, self.stack(), function) for finding in refusal.findings]
+            self.trace.function_findings += findings
+            recorder.findings += findings
             if refusal.output is MISSING:
                 raise Refused from None
             return refusal.output
@@ -279,6 +316,62 @@ class ModelRecording(Interpreter):
         node.results = [Value(Kind.TENSOR, output.depends) for output in captured.programs[0].outputs]
         results = [recorder.define(value, output) for value, output in zip(node.results, outputs, strict=True)]
         return fill(captured.output_template, results)
+
+    def _through_hook(self, tensor: torch.Tensor, hook: Any, *, is_parameter: bool = False) -> None:
+        """From here on, `tensor` stands for itself with `hook` on its gradient."""
+        recorder, where = self.recorder, self.location() if defined_at(hook) == NOWHERE else defined_at(hook)
+        self.trace.departs = True
+        try:
+            hooked = self.apply_function(hooks.Hook, [tensor, hook], {})
+        except FunctionRefused as refusal:
+            cause = refusal.findings[0]
+            message = f"a file can't carry this gradient hook: {cause.message}"
+            return recorder.report(codes.HOOK(message, self.location() if self.frames else where, help=_PLAIN_HOOK))
+        call = recorder.scopes[-1].block.nodes[-1]
+        assert isinstance(call, Call)
+        if is_parameter and not all(map(hooks.is_linear, call.programs)):
+            message = "this hook isn't linear, and a parameter's hook sees the sum of the gradients of all calls"
+            recorder.report(codes.HOOK(message, where, help="Apply it to `.grad` before the optimizer's step."))
+        recorder.bind(tensor, recorder.arg(hooked))
+
+    def _add_hook(self, tensor: torch.Tensor, hook: Any) -> None:
+        recorder, purpose = self.recorder, self.knowledge.purpose
+        if not (purpose.gradients or purpose.autograd):
+            return
+        value = recorder.arg(tensor)
+        if reason := hooks.obstacle(recorder, value):
+            return recorder.refuse(codes.HOOK, f"a file can't carry this gradient hook: {reason}")
+        scopes, depth = recorder.scopes, recorder.scopes.index(recorder.home(value)) + 1
+        if depth == len(scopes):
+            recorder.guard(
+                recorder.requires_grad(tensor), "a hook is put on a tensor with no gradient", mirrors_raise=True
+            )
+        recorder.scopes = scopes[:depth]
+        try:
+            self._through_hook(tensor, hook)
+        finally:
+            recorder.scopes = scopes
+
+    def _hook_parameters(self) -> None:
+        """The hooks that are in place before the model runs."""
+        for path, tensor in tensors_of(self.model).items() if self.knowledge.purpose.autograd else ():
+            before, after = tensor_hooks(tensor)
+            for hook in [*before, *(() if self.knowledge.purpose.gradients else after)]:
+                self._through_hook(tensor, self.world.add(hook), is_parameter=True)
+            for hook in after if self.knowledge.purpose.gradients else ():
+                message = f"the hook on `{'.'.join(path)}` runs after its gradient is stored, and a file can't carry it"
+                self.recorder.report(codes.HOOK(message, defined_at(hook), help="Put it on the loaded model's tensor."))
+
+    def hooked_module(self, module: torch.nn.Module, found: list[Any], output: Any) -> Any:
+        if self.knowledge.purpose.gradients:
+            return super().hooked_module(module, found, output)
+        self.trace.departs = True
+
+        def ended(leaf: Any) -> Any:
+            is_reached = self.knowledge.purpose.autograd and can_require_grad(leaf)
+            return self.apply_function(hooks.Hook, [leaf, None], {}) if is_reached else leaf
+
+        return tree_map(ended, output)
 
     def _kind_of(self, leaf: Any) -> Kind | None:
         if type(leaf) is Sym or type(leaf) is SymSeq:
@@ -304,6 +397,8 @@ class ModelRecording(Interpreter):
                     attributes,
                     twice=True,
                     originals=[*map(self.recorder.original, holders)],
+                    purpose=self.knowledge.purpose,
+                    replaced=self.replaced,
                 )
             ),
             list(map(outline, examples)),
@@ -317,7 +412,7 @@ class ModelRecording(Interpreter):
         return use
 
     def _output(self, value: Any, results: list[Any]) -> Any:
-        value = usable(value)
+        value = spelled(usable(value))
         if type(value) is Maybe:
             return OptionalOutput(self._output(value.tensor, results), self._output(value.present, results))
         if is_sequence(value):
@@ -356,7 +451,8 @@ class ModelRecording(Interpreter):
                 self.overlay[path] = recorder.member(path, state.kind, start)
         args, kwargs = fill(trace.inputs, concrete(holders) if recorder.policy.concrete else holders)
         # The caller would see a change to a list or dict that it passed.
-        self.world.add([arg for arg in (*args, *kwargs.values()) if type(arg) in (list, dict)])
+        lent = Snapshot().add([arg for arg in (*args, *kwargs.values()) if type(arg) is list or is_table(arg)])
+        self.fixed.update(map(id, self.world.add(lent.objects())))
         return args, kwargs
 
     def record(self) -> None:
@@ -364,6 +460,7 @@ class ModelRecording(Interpreter):
         block = recorder.scopes[0].block
         with self.running():
             args, kwargs = self._start()
+            self._hook_parameters()
             trace.outputs = self._output(self.call(trace.example.callee(self.model), args, kwargs), block.results)
             for path, held in self.overlay.items():
                 value = present(usable(held))
@@ -386,7 +483,19 @@ class ModelRecording(Interpreter):
         trace.ran_unseen = self.world.ran_unseen
         if self.world.ran_unseen:
             trace.training = {path: m.training for path, m in self.modules.items() if has_mode(m)}
-        trace.block = prune(block)
+        recorder.findings += self.read_by([use.captured for use in trace.uses.values()])
+        trace.block, trace.departs = prune(block), trace.departs or bool(self.stand_ins)
+        _drop_unused_outsiders(trace)
+        if self.left:
+            trace.left, recorder.has_ended = Leftovers(self.left, [recorder.has_made]), True
+
+
+def _drop_unused_outsiders(trace: Trace) -> None:
+    """A tensor from elsewhere goes into the file, as another model's state would if this one only resets it."""
+    count, used = len(trace.input_examples), set(used_in(trace.block))
+    pairs = zip(trace.members, trace.block.params[count:], strict=True)
+    kept = [(member, param) for member, param in pairs if type(member) is tuple or param in used]
+    trace.members, trace.block.params[count:] = [member for member, _ in kept], [param for _, param in kept]
 
 
 @dataclass(frozen=True)
@@ -412,7 +521,7 @@ def _as_named_tuple(kind: type) -> Any:
 
 def _settled(args: Any) -> Any:
     """Arguments for a Function, with each optional tensor and each list of tensors fixed as in the example."""
-    if type(args) in (Maybe, SymList) or (type(args) is SymSeq and args.value.kind is Kind.TENSORS):
+    if type(args) in (Maybe, SymList, Text) or (type(args) is SymSeq and args.value.kind is Kind.TENSORS):
         return list(args) if type(args) is SymList else args.concrete()
     if type(args) in (list, tuple):
         return type(args)(map(_settled, args))

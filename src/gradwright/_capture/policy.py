@@ -12,6 +12,10 @@ class Restart(BaseException):
     """Not an `Exception`, so that it passes through the user's `except` clauses."""
 
 
+class Outdated(BaseException):
+    """A recording has read a size or number that an earlier one left behind."""
+
+
 class Staging(enum.IntEnum):
     STAGED = 0
     # A loop whose first iteration runs apart, because it gives some variable its type.

@@ -20,7 +20,7 @@ from .._objects.trees import is_sequence
 from .._torch_private.operators import Overload, schema
 from .errors import facts_of
 from .examples import Examples
-from .policy import Fork, Policy
+from .policy import Fork, Outdated, Policy
 from .sequences import SymList, SymSeq
 from .symbols import ACTIVE, Maybe, Sym, Symbolic, plain_number
 
@@ -85,6 +85,9 @@ class Recorder:
         self.locate: Callable[[], Location] = lambda: NOWHERE
         self._homes: dict[Value, Scope] = {}
         self._negated: dict[Value, Sym] = {}
+        # A model may leave this recording's symbols where a later one finds them.
+        self.has_ended = False
+        self._lent: list[torch.Tensor] = []
         self._count = 0
         self._epoch = 0
 
@@ -120,6 +123,10 @@ class Recorder:
     def differentiate_by(self, tensors: Sequence[torch.Tensor]) -> None:
         """Called before the gradients of `tensors` are asked for."""
 
+    def add_hook(self, tensor: torch.Tensor, hook: Any) -> None:
+        """`tensor.register_hook(hook)`."""
+        self.refuse(codes.HOOK, "a gradient hook is Python code, which a shipped file can't carry")
+
     @contextlib.contextmanager
     def watch(self, on: bool) -> Iterator[None]:
         before, self.watching = self.watching, on
@@ -130,8 +137,11 @@ class Recorder:
 
     # Findings.
 
+    def report(self, finding: Finding) -> None:
+        self.findings.append(finding)
+
     def refuse(self, code: codes.Code, message: str, help: str = "") -> None:
-        self.findings.append(code(message, self.locate(), help=help))
+        self.report(code(message, self.locate(), help=help))
 
     def stop(self, code: codes.Code, message: str, help: str = "") -> Refused:
         self.refuse(code, message, help)
@@ -179,6 +189,8 @@ class Recorder:
     def arg(self, holder: Any) -> Any:
         """What the user's code holds, as an argument of a node."""
         kind = type(holder)
+        if self.has_ended:
+            raise Outdated
         if kind is SymList:
             return self.arg(holder.items)
         if kind is Sym or kind is SymSeq:
@@ -218,6 +230,14 @@ class Recorder:
     def example(self, holder: Any) -> Any:
         return Evaluator(self.examples).read(self.arg(holder))
 
+    def lend(self, tensor: torch.Tensor) -> Any:
+        """The NumPy view of one of the `constants`. Neither may be overwritten, since the other would change too."""
+        example = self.example(tensor)
+        self._lent.append(example)
+        array = example.numpy()
+        array.flags.writeable = False
+        return array
+
     def name_of(self, tensor: torch.Tensor) -> str:
         return str(self.arg(tensor).name or "tensor")
 
@@ -233,6 +253,8 @@ class Recorder:
         return self.speculating or (self.outer is not None and self.outer.may_be_off_path)
 
     def _before_write(self, tensor: torch.Tensor) -> None:
+        if any(tensor.untyped_storage().data_ptr() == lent.untyped_storage().data_ptr() for lent in self._lent):
+            raise self.stop(codes.ESCAPE, "this overwrites a tensor whose memory NumPy has too")
         for scope in reversed(self.scopes):
             if scope.undo is not None:
                 scope.undo.append(TensorBackup(tensor))

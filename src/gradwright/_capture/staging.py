@@ -17,7 +17,7 @@ from .._ir.primitives import fits as fits_64_bits
 from .._objects.state import MISSING, Slot, Snapshot
 from .._objects.trees import is_sequence, is_table, rebuild
 from .errors import facts_of
-from .policy import Fork, Restart
+from .policy import Fork, Outdated, Restart
 from .recorder import Recorder, Scope
 from .sequences import SymSeq
 from .symbols import Maybe, Poison, Sym, convert, negate, number_kind
@@ -81,10 +81,18 @@ class Stager:
     def __init__(self, recorder: Recorder, snapshot: Callable[[], Snapshot]) -> None:
         self.recorder, self.snapshot = recorder, snapshot
         self.list_origins: dict[int, tuple[list[Any], object]] = {}
+        # One for each branch or loop that is being recorded.
+        self._open: list[Snapshot] = []
+
+    def watch(self, container: Any) -> None:
+        """`container`, which no snapshot covers, is about to change for the first time."""
+        for snapshot in self._open:
+            snapshot.add_shallow(container)
 
     def _record(self, scope: Scope, body: Callable[[], Any], *, speculative: bool) -> _Arm:
         """Run `body` inside `scope`, then put the Python state back."""
         before = self.snapshot()
+        self._open.append(before)
         try:
             with self.recorder.inside(scope, speculative=speculative):
                 result = body()
@@ -92,7 +100,7 @@ class Stager:
                 scope, result, {slot.identity: (slot, old, slot.read()) for slot, old in before.changes()}, before
             )
         finally:
-            before.restore()
+            self._open.pop().restore()
 
     def _resized(self, slot: Slot, fork: Fork) -> Restart:
         """A container changed its length in staged code. A list of tensors can do that, if we know in advance."""
@@ -109,7 +117,7 @@ class Stager:
         failure: BaseException | None = None
         try:
             other = self._record(scope, orelse if taken else then, speculative=True)
-        except (Restart, KeyboardInterrupt):
+        except (Restart, Outdated, KeyboardInterrupt):
             raise
         except BaseException as error:
             failure = error

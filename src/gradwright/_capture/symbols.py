@@ -20,7 +20,7 @@ from .._ir.graph import NUMBERS, Depends, Kind, Value
 from .._ir.primitives import COMPARISONS, DIVISIONS, PRIMITIVES, WHOLE_FLOATS, fits
 from .._objects.trees import tree_map
 from .exactness import Checks
-from .policy import Fork
+from .policy import Fork, Outdated
 
 if TYPE_CHECKING:
     from .recorder import Recorder
@@ -360,7 +360,8 @@ class Poison(Symbolic):
         self.recorder, self.fork = recorder, fork
 
     def concrete(self, *args: Any) -> Any:
-        raise self.recorder.policy.give_up(self.fork)
+        restart = self.recorder.policy.give_up(self.fork)
+        raise Outdated if self.recorder.has_ended else restart
 
     __bool__ = __iter__ = __len__ = __getitem__ = __getattr__ = __eq__ = __call__ = __float__ = __index__ = concrete
     __add__ = __radd__ = __mul__ = __rmul__ = __sub__ = __rsub__ = __truediv__ = __rtruediv__ = concrete

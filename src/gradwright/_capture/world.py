@@ -1,7 +1,7 @@
 """Everything that existed before the captured call: globals, classes, config objects, the model itself.
 
-Captured code may read it, and the reads are logged so that a compiled Function is never served stale. It may not write
-to it, since the recording would not repeat the write.
+Captured code may read it, and the reads are logged so that a compiled Function is never served stale. A Function may
+not write to it, since the recording would not repeat the write. A model may, within the rule in `bookkeeping.py`.
 """
 
 import os
@@ -72,14 +72,23 @@ class World:
         self.log: list[tuple[int, str]] = []
         # By the `id` of a generator: what to tell of each item, which code that runs as it is will then look at.
         self.waiting: dict[int, list[Callable[[Any], None]]] = {}
+        # By `id`: the containers that the recording has written to, and the new objects that it has put there.
+        self.written: dict[int, Any] = {}
+        self.stored: dict[int, Any] = {}
         self._scanned: dict[Any, None] = {}
 
     def __contains__(self, value: Any) -> bool:
         return value in self.snapshot or issubclass(type(value), type | types.ModuleType)
 
     def add(self, value: Any) -> Any:
-        self.snapshot.add(value)
+        if id(value) not in self.stored:
+            self.snapshot.add(value)
         return value
+
+    def note_stored(self, value: Any) -> None:
+        """What the call has made stays its own, even when it is read back from the world."""
+        if value not in self:
+            self.stored[id(value)] = value
 
     def read(self, owner: Any, name: str, value: Any, *, is_global: bool = False) -> Any:
         home = owner.get("__name__", "") if is_global else owner.__name__ if type(owner) is types.ModuleType else ""

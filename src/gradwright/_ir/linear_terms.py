@@ -104,6 +104,14 @@ def watching(anchor: Tensor, tensor: Tensor) -> Tensor:
     return as_type_of(anchor, zero)
 
 
+def dead_end(inputs: list[Tensor], like: Tensor) -> Tensor:
+    """Zeros in the shape of `like`, whose backward raises if it has to reach one of `inputs`."""
+    nothing = torch.cat([none_of(tensor).reshape(0).float() for tensor in inputs])
+    # It has no derivative by its first argument, and `run_decompositions` leaves it alone.
+    zero = torch.igamma(nothing, torch.ones_like(nothing)).sum()
+    return as_type_of(like, zero).expand_as(like)
+
+
 def tripwire(like: Tensor) -> Tensor:
     """Zeros in the shape of `like`, whose backward raises unless their gradient is zero.
 

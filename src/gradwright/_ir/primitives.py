@@ -121,6 +121,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "mask_fill_": Primitive(_mask_fill, stable=False, writes=True),
     # The transposition of a backward.
     "transposed": Primitive(linear_terms.transposed, Kind.TENSORS, stable=False, writes=True),
+    "dead_end": Primitive(linear_terms.dead_end, Kind.TENSOR),
     "last_scattered": Primitive(linear_terms.last_scattered, Kind.TENSOR),
     "last_put": Primitive(linear_terms.last_put, Kind.TENSOR),
     "expanded": Primitive(torch.Tensor.expand, Kind.TENSOR),

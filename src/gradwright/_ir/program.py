@@ -9,6 +9,7 @@ from .graph import Block, Guard, Value, guards
 
 # Starts the note on a handler that a recording leaves out. Where eager would run it, the recording raises.
 UNHANDLED = "no error inside `try` or `with` needs its handler"
+NO_BACKWARD = "gradwright: this file was shipped with order=0, and has no gradient through its Functions"
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +47,8 @@ class Program:
     needs: tuple[tuple[int, bool], ...] = ()
     materialize_grads: bool = True
     once_differentiable: bool = False
+    # Whether backward was left unrecorded. It then raises, and its results only say which inputs it is reached from.
+    forward_only: bool = False
     # Where backward calls another Function, whose own backward is not recorded: second derivatives must raise.
     nested_call: Location | None = None
     notes: tuple[str, ...] = ()

@@ -7,7 +7,6 @@ import torch
 
 from .._findings import codes
 from .._findings.finding import NOWHERE, Finding, defined_at
-from .._torch_private.functions import tensor_hooks
 from .._torch_private.modules import module_parts, script_attributes
 
 Path = tuple[str, ...]
@@ -87,9 +86,8 @@ def has_mode(module: torch.nn.Module) -> bool:
 
 
 def registered_hooks(model: Any) -> list[Finding]:
-    """Gradient hooks that are in place before the model runs. A run wouldn't show them: a hook can be idle."""
+    """The backward hooks of the model's modules. A run wouldn't show them all: a hook can be idle."""
     hooks = [(path, hook) for path, module in modules_of(model) for hook in module_parts(module).backward_hooks]
-    hooks += [(path, hook) for path, tensor in tensors_of(model).items() for hook in tensor_hooks(tensor)]
     findings = []
     for path, hook in hooks:
         where = defined_at(hook)

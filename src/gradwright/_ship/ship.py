@@ -1,30 +1,33 @@
 """`gw.ship`, `gw.script` and `gw.export`."""
 
+import dataclasses
 import functools
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
 import torch
 
+from .._capture.purpose import Purpose
 from .._findings import codes
-from .._findings.errors import GradwrightError, Unsupported
+from .._findings.errors import GradwrightError, Mismatch, Unsupported
 from .._formats.onnx import extra
 from .._formats.table import EXPORTED, FORMATS, ONNX, TORCHSCRIPT, Format
 from .._objects.functions import uncompiled
 from .._objects.members import modules_of, places_of
 from .._objects.state import neutral_context
 from .._report.progress import report
+from .._torch_private.library import never_compiling
 from .._torch_private.modules import module_parts
-from .conversion.arguments import check_options, examples_from, model_as_written
+from .conversion.arguments import check_options, examples_from, model_as_written, stand_ins_from
 from .conversion.attempts import Attempts, Candidate
+from .conversion.common import WRONG_STAND_IN
 from .files import RECORDS, serialised, target_path, write
 from .shipment import Shipment, to_record
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Options:
     """What the user has asked for, besides the model and its inputs."""
 
@@ -34,12 +37,25 @@ class Options:
     vjp: bool = False
     state: Sequence[str] = ()
     dynamic_shapes: Any = None
+    replace: Any = None
+
+    def purpose(self, kind: Format) -> Purpose:
+        autograd = kind is not ONNX and not self.vjp
+        gradients = self.vjp or (autograd and self.order > 0)
+        return Purpose(gradients, autograd, kind is not ONNX, kind is TORCHSCRIPT, stand_ins_from(self.replace))
 
     def check(self, kind: Format) -> None:
         check_options(self.backend, self.order, self.vjp, self.state)
         if kind is TORCHSCRIPT and (self.vjp or self.state):
             message = f"{'vjp' if self.vjp else 'state'} is for .pt2 and .onnx"
             raise Unsupported(codes.USAGE(message, help="Leave it out: a .pt file has autograd, and keeps its state."))
+        if kind is TORCHSCRIPT and self.dynamic_shapes is not None:
+            advice = "Leave it out: a .pt file keeps every size free that it can."
+            raise Unsupported(codes.USAGE("dynamic_shapes is for .pt2 and .onnx", help=advice))
+        if self.vjp and self.order == 0:
+            raise Unsupported(
+                codes.USAGE("`vjp` asks for gradients, and order=0 for none", help="Leave one of them out.")
+            )
         if self.backend == "python" and kind is ONNX:
             advice = "Ship to .pt or .pt2, or write the Function with torch operations."
             raise Unsupported(codes.USAGE("an ONNX engine can't run a Function's Python", help=advice))
@@ -56,28 +72,33 @@ def _convert(
 ) -> tuple[Candidate, Shipment]:
     """The first conversion that passes `verify`. Each format's code is imported only when it is used."""
     options.check(kind)
-    model, attempts = model_as_written(model), Attempts(verify)
-    with neutral_context(own_hooks=False):
+    model, purpose, attempts = model_as_written(model), options.purpose(kind), Attempts(verify)
+    with neutral_context(own_hooks=False), never_compiling():
         examples = examples_from(model, inputs, options.kwargs)
         if kind is TORCHSCRIPT:
             from .conversion.scripted import to_script
 
-            to_script(model, examples, options.backend, options.order, attempts)
-            return attempts.outcome()
-        from .._formats.exported.forward import Target
-        from .conversion.state import with_state
-
-        model, examples = with_state(model, examples, options.state, options.vjp)
-        target = Target(options.vjp, options.dynamic_shapes)
-        if kind is ONNX:
-            from .conversion.onnx import to_onnx
-
-            to_onnx(model, examples, target, attempts)
+            to_script(model, examples, options.backend, options.order, purpose, attempts)
         else:
-            from .conversion.exported import to_program
+            from .._formats.exported.forward import Target
+            from .conversion.state import with_state
 
-            to_program(model, examples, options.backend, options.order, target, attempts)
+            model, examples = with_state(model, examples, options.state, options.vjp)
+            target = Target(options.vjp, options.dynamic_shapes)
+            if kind is ONNX:
+                from .conversion.onnx import to_onnx
+
+                to_onnx(model, examples, target, purpose, attempts)
+            else:
+                from .conversion.exported import to_program
+
+                to_program(model, examples, options.backend, options.order, target, purpose, attempts)
+    try:
         return attempts.outcome()
+    except Mismatch as mismatch:
+        if not purpose.stand_ins:
+            raise
+        raise Mismatch(*(dataclasses.replace(each, help=WRONG_STAND_IN) for each in mismatch.findings)) from None
 
 
 def _in_this_process(model: Any, inputs: Any, kind: Format, options: Options) -> tuple[Any, Shipment]:
@@ -92,7 +113,13 @@ def _in_this_process(model: Any, inputs: Any, kind: Format, options: Options) ->
 
 
 def script(
-    model: Any, inputs: Any, *, kwargs: dict[str, Any] | None = None, backend: str = "auto", order: int = 1
+    model: Any,
+    inputs: Any,
+    *,
+    kwargs: dict[str, Any] | None = None,
+    backend: str = "auto",
+    order: int = 1,
+    replace: Mapping[Any, Any] | None = None,
 ) -> torch.jit.ScriptModule:
     """Like `torch.jit.script`, with every Function's gradient inside. The arguments are those of `ship`.
 
@@ -102,7 +129,7 @@ def script(
     from .._formats.torchscript.loaded import guarded
 
     module: torch.jit.ScriptModule
-    module, shipment = _in_this_process(model, inputs, TORCHSCRIPT, Options(kwargs, backend, order))
+    module, shipment = _in_this_process(model, inputs, TORCHSCRIPT, Options(kwargs, backend, order, replace=replace))
     model = uncompiled(model)
     places = places_of(model)
     for first, original in modules_of(model):
@@ -126,6 +153,7 @@ def export(
     order: int = 1,
     vjp: bool = False,
     state: Sequence[str] = (),
+    replace: Mapping[Any, Any] | None = None,
 ) -> torch.export.ExportedProgram:
     """Like `torch.export.export`, with every Function's gradient inside. The other arguments are those of `ship`.
 
@@ -133,7 +161,7 @@ def export(
     `model`, except the buffers that `model` assigns anew, and has been compared with eager in this process.
     `torch.export.save` writes it; `gw.save` also writes its native operators, if it has any.
     """
-    options = Options(kwargs, backend, order, vjp, state, dynamic_shapes)
+    options = Options(kwargs, backend, order, vjp, state, dynamic_shapes, replace)
     program, shipment = _in_this_process(model, inputs, EXPORTED, options)
     RECORDS[program] = to_record(shipment)
     return cast(torch.export.ExportedProgram, program)
@@ -149,6 +177,8 @@ def ship(
     order: int = 1,
     vjp: bool = False,
     state: Sequence[str] = (),
+    dynamic_shapes: Any = None,
+    replace: Mapping[Any, Any] | None = None,
 ) -> Shipment:
     """Write `model` to a file that has its custom gradients inside, and verify that file in a fresh process.
 
@@ -159,11 +189,14 @@ def ship(
         kwargs: Keyword arguments, for every example.
         backend: "portable" for stock operators, "native" for generated C++, or "auto" for portable where it is exact.
             With "python", the file runs each Function's own code, and needs it to load.
-        order: The highest derivative to verify.
+        order: The highest derivative to verify. With 0, no backward is recorded, and a gradient through one raises.
         vjp: The file also takes a cotangent for each floating-point output, and also returns a gradient for each input
             that requires one in the example. Not for `.pt`.
         state: Tensors that the model keeps from call to call, named as in its `state_dict`. The file takes them after
             the model's positional arguments, and returns their new values after its outputs. Not for `.pt`.
+        dynamic_shapes: Which sizes must be free and which fixed, as `torch.export.export` takes it. Not for `.pt`.
+        replace: Maps a Function, function, method or module class to a stand-in that is recorded in its place. The
+            file is still compared with the unchanged model.
 
     Raises:
         Unsupported: The file could not have matched eager PyTorch. Its findings list every reason.
@@ -188,4 +221,5 @@ def ship(
         write(candidate.result, target, record_for, candidate.layout)
         return shipments[0]
 
-    return _convert(model, inputs, kind, Options(kwargs, backend, order, vjp, state), write_if_verified)[1]
+    options = Options(kwargs, backend, order, vjp, state, dynamic_shapes, replace)
+    return _convert(model, inputs, kind, options, write_if_verified)[1]

@@ -209,8 +209,9 @@ def set_version(tensor: torch.Tensor, number: int) -> None:
         torch._C._autograd._unsafe_set_version_counter((tensor,), (number,))
 
 
-def tensor_hooks(tensor: torch.Tensor) -> list[Any]:
-    return [*(tensor._backward_hooks or {}).values(), *(tensor._post_accumulate_grad_hooks or {}).values()]
+def tensor_hooks(tensor: torch.Tensor) -> tuple[list[Any], list[Any]]:
+    """Those that see a gradient before it is stored, and those that run afterwards."""
+    return [*(tensor._backward_hooks or {}).values()], [*(tensor._post_accumulate_grad_hooks or {}).values()]
 
 
 def defines_setup_context(function: Any) -> bool:

@@ -1,11 +1,19 @@
-"""The private APIs that an operator with Python kernels needs."""
+"""The private APIs of operators with Python kernels, ours and the user's, and of `torch.compile`'s wrappers."""
 
 import contextlib
+import gc
+import re
+import sys
+import types
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.utils import _python_dispatch
+
+from .operators import Overload, direct_call, is_composite
+
+_KERNELS: dict[Overload, types.FunctionType | None] = {}
 
 
 def below_autograd() -> contextlib.AbstractContextManager[Any]:
@@ -25,3 +33,91 @@ def outside_tracing() -> contextlib.AbstractContextManager[Any]:
     """New tensors are real ones, and nothing is recorded."""
     disabled: contextlib.AbstractContextManager[Any] = _python_dispatch._disable_current_modes()
     return disabled
+
+
+def custom_op_parts(op: Overload) -> tuple[Any, Any, Any] | None:
+    """The forward, `setup_context` and backward of a `torch.library.custom_op` that has one kernel for all devices."""
+    definition = torch._library.custom_ops.OPDEFS.get(op.name())
+    if definition is None or list(definition._backend_fns) != [None] or any(definition._autocast_dtype.values()):
+        return None
+    return definition._init_fn, definition._setup_context_fn, definition._backward_fn
+
+
+def operator_of(value: Any) -> Overload | None:
+    """The operator behind the result of `torch.library.custom_op`."""
+    return value._opoverload if type(value) is torch._library.custom_ops.CustomOpDef else None
+
+
+def is_only_composite(op: Overload) -> bool:
+    """Whether `op` is made of other operators on every device, and for autograd."""
+    keys = ("CPU", "CUDA", "Autograd", "AutogradCPU", "AutogradCUDA")
+    return is_composite(op) and not any(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in keys)
+
+
+class _Entered(BaseException):
+    """Ends a call as soon as it has shown which function it runs."""
+
+
+def python_kernel(op: Overload, args: Sequence[Any], kwargs: dict[str, Any]) -> types.FunctionType | None:
+    """The Python function that was registered for a composite `op`. None if its kernel is C++.
+
+    PyTorch keeps that function where Python can't ask for it. So this starts a call, and looks at its first frame.
+    """
+    if op not in _KERNELS:
+        entered: list[tuple[types.CodeType, dict[str, Any]]] = []
+
+        def look(frame: types.FrameType, event: str, _: Any) -> None:
+            if event == "call":
+                entered.append((frame.f_code, dict(frame.f_locals)))
+                raise _Entered
+
+        call, before = direct_call(op), sys.getprofile()
+        with torch._C.DisableTorchFunction(), contextlib.suppress(_Entered):
+            try:
+                sys.setprofile(look)
+                call(*args, **kwargs)
+            finally:
+                sys.setprofile(before)
+        _KERNELS[op] = _function_with(*entered[0]) if entered else None
+    return _KERNELS[op]
+
+
+def _function_with(code: types.CodeType, variables: dict[str, Any]) -> types.FunctionType | None:
+    """The one function that has this code, and these values in its closure."""
+
+    def fits(function: types.FunctionType) -> bool:
+        cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+        return all(name in variables and cell.cell_contents is variables[name] for name, cell in cells)
+
+    found = [each for each in gc.get_referrers(code) if type(each) is types.FunctionType and fits(each)]
+    return found[0] if len(found) == 1 else None
+
+
+def loaded_libraries() -> list[str]:
+    """The paths that `torch.ops.load_library` has been given."""
+    return sorted(torch.ops.loaded_libraries)
+
+
+def without_dynamo(function: Any) -> Any:
+    """The function that `torch.compile` or `torch.compiler.disable` has wrapped, or else `function`."""
+    own = vars(function) if type(function) is types.FunctionType else {}
+    # A decorator around the wrapper may have copied both attributes.
+    if own.get("_torchdynamo_wrapper_id") == id(function):
+        return own["_torchdynamo_orig_callable"]
+    is_lazy = "__wrapped__" in own and function.__globals__.get("__name__") in (
+        "torch._compile",
+        "torch._dynamo.external_utils",
+    )
+    return own["__wrapped__"] if is_lazy and function.__code__.co_name == "inner" else function
+
+
+def never_compiling() -> contextlib.AbstractContextManager[Any]:
+    """Whatever `torch.compile` has wrapped runs as it is. Nothing has been, if its machinery isn't imported."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
+
+
+def is_compiled(op: Overload) -> bool:
+    """Whether every kernel that a call of `op` may run is C++, so that loading its library is enough to run it."""
+    lines = [line for line in torch._C._dispatch_dump(op.name()).splitlines() if "registered at" in line]
+    kernels = [line for line in lines if not line.startswith(("debug", "Meta"))]
+    return bool(kernels) and not any(re.search(r"registered at (.*\.py|<.*>|/dev/null):", line) for line in kernels)

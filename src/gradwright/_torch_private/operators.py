@@ -32,6 +32,8 @@ class Formal:
 
 @dataclass(frozen=True)
 class Schema:
+    """`name` has its namespace, as in `quantized::linear`, unless that is ATen's."""
+
     name: str
     overload: str
     formals: tuple[Formal, ...]
@@ -42,6 +44,8 @@ class Schema:
 @functools.cache
 def schema(op: Overload) -> Schema:
     raw: Any = op._schema
+    # A library that declares no schema can't say what it writes to. With no result, it must be its arguments.
+    writes_all = op.namespace != "aten" and not raw.returns and not raw.is_mutable
     formals = tuple(
         Formal(
             a.name,
@@ -52,7 +56,7 @@ def schema(op: Overload) -> Schema:
             a.default_value,
             a.is_out,
             a.alias_info is not None,
-            a.alias_info is not None and a.alias_info.is_write,
+            a.alias_info.is_write if a.alias_info is not None else writes_all and "Tensor" in str(a.real_type),
         )
         for a in raw.arguments
     )
@@ -61,9 +65,9 @@ def schema(op: Overload) -> Schema:
 
 
 @functools.cache
-def overloads(name: str) -> tuple[Overload, ...]:
-    """The overloads of `aten::name` that the dispatcher knows. The others exist only in TorchScript."""
-    packet = getattr(torch.ops.aten, name, None)
+def overloads(name: str, namespace: str = "aten") -> tuple[Overload, ...]:
+    """The overloads of an operator that the dispatcher knows. The others exist only in TorchScript."""
+    packet = getattr(getattr(torch.ops, namespace), name, None)
     if not isinstance(packet, Packet):
         return ()
     found = (getattr(packet, overload) for overload in packet.overloads())
@@ -87,7 +91,7 @@ def direct_call(op: Overload) -> Callable[..., Any]:
 
 def is_torch_builtin(function: Any) -> bool:
     """Whether `function` is a C function of torch that stands for an ATen operator."""
-    if not isinstance(function, types.BuiltinFunctionType):
+    if not isinstance(function, types.BuiltinFunctionType) or function.__name__ == "__new__":
         return False
     homes = [
         getattr(torch._C, name) for name in ("_VariableFunctions", "_nn", "_linalg", "_special", "_fft", "_sparse")

@@ -140,7 +140,9 @@ def _check(program: Program) -> None:
 
 
 def always_raises(program: Program) -> bool:
-    return any(isinstance(node, Guard) and node.args[0] is False for node in program.backward.nodes)
+    """Whether the user's own backward does."""
+    raises = any(isinstance(node, Guard) and node.args[0] is False for node in program.backward.nodes)
+    return raises and not program.forward_only
 
 
 def plan(program: Program, order: int) -> Plan:

@@ -5,21 +5,23 @@ import inspect
 import math
 import operator
 import types
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from ..._findings import codes
 from ..._ir.errors import Anchor
 from ..._ir.graph import Kind
 from ..._ir.primitives import WHOLE_FLOATS, fits
 from ..._objects.functions import in_torch, is_library, is_ours
-from ..._objects.state import MISSING, Slot
+from ..._objects.state import MISSING, Slot, declared_slots
 from ..._objects.trees import leaves
-from ..._torch_private.modules import python_class
+from ..._torch_private.modules import TABLES, python_class
+from ..bookkeeping import Write
 from ..sequences import SymList, SymSeq
 from ..symbols import DeviceType, Maybe, Sym, Symbolic, concrete, convert, negate, usable
 from ..tensors import functions
+from ..text import Text, joined, later
 from .machine import Frame, Machine
 
 _MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
@@ -46,13 +48,22 @@ class Attributes(Machine):
         return self.tensor_method(method, value) if isinstance(value, torch.Tensor) else value
 
     def outside_write(self, what: str) -> None:
-        self.recorder.refuse(codes.SIDE_EFFECT, f"{what} is Python state that outlives the call, and is changed here")
+        self.recorder.report(Write(what, self.location()).refusal())
 
     def pin_devices(self, values: Any) -> None:
         """Guard the type of each tensor's device among `values`, before code that we can't follow looks at it."""
         for leaf in leaves(values):
             if type(leaf) is torch.device and self.recorder.known_value(leaf) is not None:
                 DeviceType(self.recorder, leaf).concrete()
+
+    def text_of(self, function: Any, args: Sequence[Any]) -> Text | None:
+        """`function(*args)` for one that makes text, if that can wait until something looks at it."""
+
+        def make(*given: Any) -> Any:
+            self.pin_devices(given)
+            return self.natively(function, *concrete(given))
+
+        return None if self.recorder.policy.concrete else later(make, args)
 
     # Variables.
 
@@ -67,20 +78,25 @@ class Attributes(Machine):
         cell = frame.cells.get(name)
         if cell is not None:
             value = self.check_bound(frame, name)
-            return self.world.read(cell, "", value) if cell in self.world else usable(value)
+            return self.world.read(cell, "", usable(value)) if cell in self.world else usable(value)
         scope = frame.function.__globals__
         if name in scope:
-            return self.world.read(scope, name, scope[name], is_global=True)
+            return self.world.read(scope, name, usable(scope[name]), is_global=True)
         if not hasattr(builtins, name):
             raise NameError(f"name {name!r} is not defined")
         return getattr(builtins, name)
 
     def store_name(self, frame: Frame, name: str, value: Any) -> None:
-        if name in frame.declared_global or frame.cells.setdefault(name, types.CellType()) in self.world:
+        scope, is_global = frame.function.__globals__, name in frame.declared_global
+        slot = Slot(scope, name) if is_global else Slot(frame.cells.setdefault(name, types.CellType()))
+        if is_global and is_library(scope.get("__name__", "")):
             self.outside_write(f"`{name}`")
-        else:
+        elif not (is_global or slot.container in self.world):
             self.name_value(value, name)
-            Slot(frame.cells[name]).write(value)
+            slot.write(value)
+        elif self.may_change(slot.container, f"`{name}`"):
+            self.world.note_stored(value)
+            slot.write(value)
 
     # Attributes.
 
@@ -119,7 +135,7 @@ class Attributes(Machine):
             return inherited
         if owner not in self.world:
             return usable(self.natively(getattr, owner, name))
-        value = self.natively(getattr, owner, name, MISSING)
+        value = usable(self.natively(getattr, owner, name, MISSING))
         self.world.read(owner, name, value)
         return getattr(owner, name) if value is MISSING else value
 
@@ -151,8 +167,25 @@ class Attributes(Machine):
             self.name_value(value, name)
             self.natively(delattr, owner, name) if value is MISSING else self.natively(setattr, owner, name, value)
         elif not (isinstance(owner, torch.nn.Module) and self.write_state(owner, name, value)):
-            holder = getattr(owner, "__name__", type(owner).__name__)
-            self.outside_write(f"`{holder}.{name}`")
+            setter = python_method(owner, "__delattr__" if value is MISSING else "__setattr__")
+            if setter is None or (isinstance(owner, torch.nn.Module) and in_torch(setter.__code__)):
+                self.store_plainly(owner, name, value)
+            else:
+                self.call(setter, [owner, name] if value is MISSING else [owner, name, value], {})
+
+    def store_plainly(self, owner: Any, name: str, value: Any) -> None:
+        """Sets or deletes an attribute of an object of the world, past any `__setattr__` of the user's."""
+        if isinstance(owner, torch.nn.Module) and self.write_state(owner, name, value):
+            return
+        what = f"`{getattr(owner, '__name__', type(owner).__name__)}.{name}`"
+        slot = _slot_of(owner, name, value)
+        if slot is None or (value is MISSING and slot.read() is MISSING):
+            self.outside_write(what)
+        elif self.may_change(slot.container, what, name):
+            if slot.member is not None:
+                self.unstage()
+            self.world.note_stored(value)
+            slot.write(value)
 
     # Items.
 
@@ -160,6 +193,9 @@ class Attributes(Machine):
         owner = present(owner)
         if isinstance(owner, torch.Tensor):
             return self.tensor_method("__getitem__", owner, index)
+        if (module := self.module_behind(owner, index)) is not None:
+            state = self.read_state(module, index)
+            return usable(owner[index] if state is MISSING else state)
         if method := python_method(owner, "__getitem__"):
             return self.call(method, [owner, index], {})
         if isinstance(index, torch.Tensor) and isinstance(owner, tuple | list):
@@ -170,9 +206,17 @@ class Attributes(Machine):
         owner = present(owner)
         if isinstance(owner, torch.Tensor):
             self.tensor_method("__setitem__", owner, index, value)
-        elif owner in self.world:
-            self.outside_write(f"this {type(owner).__name__}")
-        elif value is MISSING:
+            return
+        if owner in self.world:
+            if method := python_method(owner, "__delitem__" if value is MISSING else "__setitem__"):
+                self.call(method, [owner, index] if value is MISSING else [owner, index, value], {})
+                return
+            if (module := self.module_behind(owner, index)) is not None and self.write_state(module, index, value):
+                return
+            if not self.may_change(owner, f"this {type(owner).__name__}", index):
+                return
+            self.world.note_stored(value)
+        if value is MISSING:
             self.natively(operator.delitem, owner, index)
         else:
             self.natively(operator.setitem, owner, index, value)
@@ -229,9 +273,13 @@ class Attributes(Machine):
             and torch.is_tensor(right if left is None else left)
         ):
             return name == "ne"
-        if own != f"__{name}__" and left in self.world:
-            self.outside_write(f"this {type(left).__name__}")
+        changes_world = own != f"__{name}__" and left in self.world and not python_method(left, own)
+        if changes_world and not self.may_change(left, f"this {type(left).__name__}"):
             return left
+        if name == "add" and Text in (type(left), type(right)) and isinstance(left, str) and isinstance(right, str):
+            return joined([left, right])
+        if name == "mod" and type(left) is str and (text := self.text_of(operator.mod, [left, right])) is not None:
+            return text
         if type(left) is type(right) is torch.device and None in map(self.recorder.known_value, (left, right)):
             self.pin_devices([left, right])
         if not isinstance(left, torch.Tensor) and python_method(left, own):
@@ -263,6 +311,25 @@ class Attributes(Machine):
         if name in ("eq", "ne"):
             return (left is right) == (name == "eq")
         raise TypeError(f"unsupported operand types for {name}: {type(left).__name__!r} and {type(right).__name__!r}")
+
+
+def _slot_of(owner: Any, name: str, value: Any) -> Slot | None:
+    """Where an attribute is kept, if setting it to `value` does no more than put that there."""
+    if isinstance(owner, type | types.ModuleType):
+        is_module = isinstance(owner, types.ModuleType)
+        if is_library(owner.__name__ if is_module else owner.__module__):
+            return None
+        return Slot(vars(owner) if is_module else owner, name)
+    if inspect.isdatadescriptor(inspect.getattr_static(type(owner), name, None)):
+        return next((slot for slot in declared_slots(owner) if slot.key == name), None)
+    if isinstance(owner, torch.nn.Module):
+        parameters, buffers, children = (vars(owner).get(table, ()) for table in TABLES)
+        is_member = isinstance(value, torch.nn.Module | torch.nn.Parameter) or name in parameters or name in children
+        if is_member or name == "training" or isinstance(owner, torch.jit.ScriptModule):
+            return None
+        if name in buffers:
+            return Slot(buffers, name) if isinstance(value, torch.Tensor | None) else None
+    return Slot(vars(owner), name) if type(getattr(owner, "__dict__", None)) is dict else None
 
 
 def _folds_wrongly(name: str, left: Any, right: Any) -> bool:

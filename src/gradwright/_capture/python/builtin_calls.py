@@ -25,6 +25,7 @@ from ..._torch_private.modes import CONTEXT_QUERIES, is_enabled
 from ..sequences import SymSeq
 from ..symbols import Sym, Symbolic, common_kind, compute, convert, extreme, negate, number_kind
 from ..tensors import autograd, creation
+from ..text import spelled
 from . import iteration, stand_ins
 from .attributes import Attributes, present
 from .overrides import hand_over, overriders
@@ -82,13 +83,14 @@ def _math(name: str, m: Attributes, *args: Any) -> Any:
     return derived[name]() if name in derived else compute(name, x, *more)
 
 
-def _getattr(m: Attributes, owner: Any, name: str, default: Any = MISSING) -> Any:
+def attribute_or(m: Attributes, owner: Any, name: str, *default: Any) -> Any:
+    """`getattr`."""
     try:
-        return m.load_attribute(owner, name)
+        return m.load_attribute(owner, spelled(name))
     except AttributeError:
-        if default is MISSING:
+        if not default:
             raise
-        return default
+        return default[0]
 
 
 def _isinstance(m: Attributes, value: Any, kinds: Any) -> bool:
@@ -186,12 +188,12 @@ _TABLE: list[tuple[Any, Handler]] = [
     *iteration.HANDLERS,
     (type, _type),
     (super, _super),
-    (getattr, _getattr),
-    (hasattr, lambda m, owner, name: _getattr(m, owner, name, _TABLE) is not _TABLE),
+    (getattr, attribute_or),
+    (hasattr, lambda m, owner, name: attribute_or(m, owner, name, _TABLE) is not _TABLE),
     (vars, lambda m, *args: m.load_attribute(args[0], "__dict__") if args else NotImplemented),
     (logging.getLogger, lambda m, *args: logging.getLogger(*args)),
-    (setattr, lambda m, owner, name, value: m.store_attribute(owner, name, value)),
-    (delattr, lambda m, owner, name: m.store_attribute(owner, name, MISSING)),
+    (setattr, lambda m, owner, name, value: m.store_attribute(owner, spelled(name), value)),
+    (delattr, lambda m, owner, name: m.store_attribute(owner, spelled(name), MISSING)),
     (isinstance, _isinstance),
     (bool, lambda m, value=False: m.truth(value)),
     (int, functools.partial(_cast, Kind.INT)),

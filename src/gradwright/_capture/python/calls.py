@@ -3,6 +3,7 @@
 import collections
 import functools
 import inspect
+import re
 import types
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +17,9 @@ from ..._findings.finding import NOWHERE, defined_at
 from ..._objects.functions import applied_function, in_torch, is_library, is_ours, uncompiled
 from ..._objects.state import MISSING, python_random_state
 from ..._objects.trees import leaves
+from ..._objects.twins import with_state_of
 from ..._torch_private.graphs import python_original
+from ..._torch_private.library import is_compiled, operator_of, without_dynamo
 from ..._torch_private.modules import HOOK_TABLES, module_parts, python_class
 from ..._torch_private.operators import Overload, Packet, is_tensor_method, is_torch_builtin, operator_name, overloads
 from ..named import NamedCallable, Naming, naming_of, op
@@ -25,11 +28,13 @@ from ..regions import record_region
 from ..signature import is_plain
 from ..symbols import concrete
 from ..tensors import binding, functions, leaving
+from ..text import spelled
 from ..world import home_of, is_impure
 from . import stand_ins
 from .attributes import Attributes, present, python_method
 from .builtin_calls import HANDLERS, numpy_on_symbols
 from .cached import call_cached, is_cached
+from .operators import as_python
 from .overrides import hand_over, overriders
 from .source import Source, source_of
 
@@ -38,8 +43,9 @@ _TRANSPARENT = frozenset(("builtins", "operator", "_operator", "itertools", "fun
 _TRANSPARENT |= {"_collections", "math", "_weakref", "weakref", "_abc", "types", "typing", "_typing"}
 MUTATORS = frozenset(("append", "appendleft", "extend", "insert", "pop", "popleft", "popitem", "remove", "clear"))
 MUTATORS |= {"sort", "reverse", "update", "setdefault", "add", "discard", "__setitem__", "__delitem__"}
-_TORCH_SETTINGS = ("get_", "_get_", "is_", "_is_")
-_TORCH_QUERIES = (*_TORCH_SETTINGS, "_has_", "_cuda_get", "_log_api")
+# The names of C functions that only ask, such as `_cuda_isCurrentStreamCapturing`.
+_TORCH_QUERY = re.compile(r"(^|_)(get|is|has|are|can|len|peek)(_|[A-Z])|^_log_api|^maybe_current_level$")
+_ON_MODULES = (torch.nn.Module.__setattr__, torch.nn.Module.__delattr__, torch.nn.Module.register_buffer)
 _TORCH_VALUES = (torch.device, torch.finfo, torch.iinfo, torch.promote_types, torch.can_cast)
 
 
@@ -71,6 +77,10 @@ class Calls(Attributes):
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if (original := uncompiled(function)) is not function:
             return self.call(self.world.add(original), args, kwargs)
+        if (original := without_dynamo(function)) is not function:
+            return self.call(original if function in self.made else self.world.add(original), args, kwargs)
+        if self.stand_ins and (original := self._replaced(function, args)) is not None:
+            return self._call_stand_in(original, args, kwargs)
         if (naming := _naming_of_call(function)) is not None and self.names_calls:
             return self._call_named(naming, function, args, kwargs)
         if type(function) is NamedCallable:
@@ -99,8 +109,8 @@ class Calls(Attributes):
             if overriders(given := [*args, *kwargs.values()]):
                 return hand_over(self, function, given, *args, **kwargs)
             return self._call_tensor(function.__name__, args, kwargs, method=is_tensor_method(function))
-        if isinstance(function, Overload | Packet):
-            return self._call_operator(function, args, kwargs)
+        if isinstance(function, Overload | Packet) or operator_of(function):
+            return self._call_operator(operator_of(function) or function, args, kwargs)
         if isinstance(function, torch.jit.ScriptFunction) and python_original(function):
             return self.call(python_original(function), args, kwargs)
         if isinstance(function, type):
@@ -110,6 +120,29 @@ class Calls(Attributes):
         if python_method(function, "__call__"):
             return self.call(self.class_member(kind, "__call__"), [function, *args], kwargs)
         return self._call_c(function, args, kwargs)
+
+    def _replaced(self, function: Any, args: Sequence[Any]) -> Any:
+        """The key in `stand_ins` that this is a call of, if any."""
+        keys = [applied_function(function), function]
+        if args and isinstance(args[0], torch.nn.Module) and function is getattr(type(args[0]), "forward", None):
+            keys += type(args[0]).__mro__
+            keys = [key for key in keys if not isinstance(key, type) or getattr(key, "forward", None) is function]
+        return next((key for key in self.stand_ins if any(key is each for each in keys)), None)
+
+    def _call_stand_in(self, original: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        every, stand_in = self.stand_ins, self.world.add(self.stand_ins[original])
+        self.replaced.add(original)
+        # It may call what it stands for.
+        self.stand_ins = {key: value for key, value in every.items() if key is not original}
+        try:
+            if isinstance(stand_in, type) and issubclass(stand_in, torch.autograd.Function):
+                return self.apply_function(stand_in, args, kwargs)
+            if isinstance(stand_in, type) and issubclass(stand_in, torch.nn.Module):
+                twin = self.world.add(with_state_of(args[0], stand_in))
+                return self.call(stand_in.forward, [twin, *args[1:]], kwargs)
+            return self.call(stand_in, args, kwargs)
+        finally:
+            self.stand_ins = every
 
     def _call_named(self, naming: Naming, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         self.names_calls = False
@@ -124,9 +157,18 @@ class Calls(Attributes):
 
     def _call_operator(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         namespace, _, name = operator_name(op).partition("::")
+        candidates = [op] if isinstance(op, Overload) else overloads(name, namespace)
         if namespace != "aten":
-            return self._opaque(op, args, kwargs, f"{namespace}::{name} is not one of PyTorch's own operators")
-        candidates = [op] if isinstance(op, Overload) else overloads(name)
+            for candidate in candidates[:1] if len(candidates) == 1 else ():
+                if (result := as_python(self, candidate, args, kwargs)) is not NotImplemented:
+                    return result
+            if not (self.keeps_operators and candidates and all(map(is_compiled, candidates))):
+                why = f"{namespace}::{name} is not one of PyTorch's own operators"
+                return self._opaque(op, args, kwargs, why)
+            # Its kernel may trust its arguments.
+            self._only_as_in_eager()
+            if self.recorder.may_be_off_path:
+                raise self.recorder.stop(codes.ESCAPE, f"{namespace}::{name} is called only on other values")
         results = binding.try_call(self.recorder, candidates, args, kwargs)
         if results is None:
             raise binding.no_overload(self.recorder, name, args, kwargs)
@@ -147,6 +189,8 @@ class Calls(Attributes):
             return function(*args, **kwargs)
         if function is torch.nn.Module.__call__:
             return self._call_module(args[0], args[1:], kwargs)
+        if function in _ON_MODULES and args[0] in self.world:
+            return self._change_module(*bind_arguments(function, args, kwargs).values())
         if function is vars(torch.Tensor).get("__pow__") or function is vars(torch.Tensor).get("__ipow__"):
             return self._call_tensor(name, args, kwargs, method=True)
         if functions.is_handled(name) and getattr(torch.Tensor, name, None) is function:
@@ -174,6 +218,15 @@ class Calls(Attributes):
             self._impure(function)
         return result
 
+    def _change_module(self, module: torch.nn.Module, name: str, value: Any = MISSING, persistent: Any = None) -> None:
+        """One of `_ON_MODULES`. With `persistent`, it is `register_buffer`."""
+        parts = module_parts(module)
+        is_persistent = name in parts.buffers and name not in parts.non_persistent
+        if persistent is not None and bool(persistent) != is_persistent:
+            self.outside_write(f"the set of keys in the state_dict of {type(module).__name__}")
+        else:
+            self.store_plainly(module, name, value)
+
     def _impure(self, function: Any) -> None:
         name = getattr(function, "__name__", "this")
         self.recorder.refuse(codes.IMPURE, f"{name}() reads or changes state that can't be recorded")
@@ -185,10 +238,6 @@ class Calls(Attributes):
             return self._opaque(module, args, kwargs, "a loaded or traced script module has no Python source to record")
         for table in HOOK_TABLES if module in self.world else ():
             self.world.read(module, table, getattr(module, table, MISSING))
-        for hook in parts.backward_hooks:
-            where = defined_at(hook)
-            message = f"a backward hook on {type(module).__name__} is Python code, which a shipped file can't carry"
-            self.recorder.findings.append(codes.HOOK(message, self.location() if where == NOWHERE else where))
         args = tuple(args)
         for hook, with_kwargs in parts.pre_hooks:
             result = self.call(self.world.add(hook), [module, args, *([kwargs] if with_kwargs else [])], {})
@@ -202,6 +251,13 @@ class Calls(Attributes):
         for hook, with_kwargs in parts.post_hooks:
             result = self.call(self.world.add(hook), [module, args, *([kwargs] if with_kwargs else []), output], {})
             output = output if result is None else result
+        return self.hooked_module(module, parts.backward_hooks, output) if parts.backward_hooks else output
+
+    def hooked_module(self, module: torch.nn.Module, hooks: list[Any], output: Any) -> Any:
+        """What a module with backward hooks returns."""
+        for where in map(defined_at, hooks):
+            message = f"a backward hook on {type(module).__name__} is Python code, which a shipped file can't carry"
+            self.recorder.report(codes.HOOK(message, self.location() if where == NOWHERE else where))
         return output
 
     def _construct(self, cls: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -231,11 +287,24 @@ class Calls(Attributes):
             return function(*concrete(args), **concrete(kwargs))
         if is_cached(owner) and name == "cache_clear":
             return self.outside_write("this cache")
+        if name in ("__setattr__", "__delattr__"):
+            target, key, *value = [owner, *args] if type(function) is types.MethodWrapperType else args
+            if target in self.world and not isinstance(target, torch.Tensor):
+                return self.store_plainly(target, spelled(key), value[0] if value else MISSING)
+        if isinstance(owner, dict) and name in ("get", "values", "items", "copy"):
+            keys = [key for key in (args[:1] if name == "get" else owner) if self.module_behind(owner, key) is not None]
+            if keys:
+                function = getattr(owner | {key: self.load_item(owner, key) for key in keys if key in owner}, name)
         if name in MUTATORS and isinstance(owner, list | dict | set | collections.deque) and owner in self.world:
-            self.outside_write(f"this {type(owner).__name__}")
-            return self.natively(getattr(owner.copy(), name), *args, **kwargs)
+            if not self.may_change(owner, f"this {type(owner).__name__}"):
+                return self.natively(getattr(owner.copy(), name), *args, **kwargs)
+            for arg in args:
+                self.world.note_stored(arg)
         if home in _TRANSPARENT or isinstance(owner, tuple | list | dict):
             takes_text = function in (str, repr, format) or isinstance(owner, str)
+            formats = function in (str, repr, format) or (type(owner) is str and name == "format")
+            if formats and not kwargs and (text := self.text_of(function, args)) is not None:
+                return text
             for arg in args:
                 if type(arg) is types.FunctionType and arg not in self.made and self.world.scan(arg, []) is not None:
                     self._impure(arg)
@@ -244,11 +313,11 @@ class Calls(Attributes):
             return self.natively(function, *(concrete(args) if takes_text else args), **kwargs)
         if any(isinstance(leaf, torch.Tensor) for leaf in leaves([args, kwargs])):
             return self._opaque(function, args, kwargs, f"{name}() takes a tensor's data out of PyTorch")
-        if home.partition(".")[0] == "torch" and not (function in _TORCH_VALUES or name.startswith(_TORCH_QUERIES)):
+        if home.partition(".")[0] == "torch" and not (function in _TORCH_VALUES or _TORCH_QUERY.search(name)):
             raise self.recorder.stop(codes.CONSTRUCT, f"{name}() acts on PyTorch's global state, and can't be recorded")
         args, kwargs = concrete(args), concrete(kwargs)
         result = self.natively(function, *args, **kwargs)
-        if home.partition(".")[0] == "torch" and name.startswith(_TORCH_SETTINGS) and is_plain(result):
+        if home.partition(".")[0] == "torch" and _TORCH_QUERY.search(name) and "_log_" not in name and is_plain(result):
             self.world.ask(functools.partial(function, *args, **kwargs), result)
         return result
 

@@ -16,6 +16,7 @@ from ..._torch_private.operators import ASSERTIONS
 from ..policy import Fork, Staging
 from ..sequences import SymList
 from ..symbols import DeviceType, Sym, both, concrete, negate, number_kind, usable
+from ..text import joined
 from .attributes import present
 from .builtin_calls import OUTPUT
 from .calls import MUTATORS, Calls
@@ -224,10 +225,13 @@ class Expressions(Calls):
             result = negate(functools.reduce(both, [negate(self.truth(left == item)) for item in right], True))
         else:
             result = self.natively(operator.contains, present(right), present(left))
+            if result and type(right) is dict:
+                # Only one side of a staged branch may have put it there.
+                usable(self.natively(right.get, present(left)))
         return negate(result) if isinstance(op, ast.IsNot | ast.NotIn) else result
 
     def _JoinedStr(self, node: ast.JoinedStr) -> Any:
-        return "".join(self.items(node.values))
+        return joined(self.items(node.values))
 
     def _FormattedValue(self, node: ast.FormattedValue) -> Any:
         value = self.evaluate(node.value)

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..._objects.state import MISSING
 from ..errors import facts_of
-from ..policy import Restart
+from ..policy import Outdated, Restart
 from ..recorder import Refused
 from .builtin_calls import Mode, as_mode
 from .catching import catches_operators, jumps, only_raises, suppressed_by
@@ -19,7 +19,7 @@ from .statements import Signal, Statements
 def _is_abort(error: BaseException) -> bool:
     """Whether `error` ends the recording, and is none that the user's code would meet in eager."""
     is_interrupt = isinstance(error, KeyboardInterrupt) and not facts_of(error).by_statement
-    return is_interrupt or isinstance(error, Restart | Refused)
+    return is_interrupt or isinstance(error, Restart | Refused | Outdated)
 
 
 class Handlers(Statements):

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from .calls import bind_arguments
-from .generators import Generators
 from .machine import Frame
+from .matching import Matching
 from .source import Source
 from .statements import END_OF_FUNCTION
 
 
-class Interpreter(Generators):
+class Interpreter(Matching):
     def interpret(
         self, function: types.FunctionType, source: Source, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:

@@ -5,7 +5,7 @@ import inspect
 import sys
 import threading
 import types
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,16 +19,19 @@ from ..._ir.graph import Node
 from ..._ir.passes.raising import keep_errors, protect
 from ..._ir.program import UNHANDLED
 from ..._objects.functions import in_torch, is_ours
-from ..._objects.state import MISSING, Snapshot
+from ..._objects.state import MISSING, Slot, Snapshot
 from ..._torch_private.apply import intercept_apply
 from ..._torch_private.modes import inside_forward
 from ..._torch_private.modules import module_parts, python_class
+from ..advice import Stack
+from ..bookkeeping import Write
 from ..errors import facts_of
 from ..policy import Fork, Restart
 from ..recorder import Recorder
 from ..staging import Stager
 from ..symbols import ACTIVE, Sym, concrete
 from ..tensors import functions
+from ..text import spelled
 from ..world import World
 from .catching import has_handler
 from .iterators import Consumer, Iterators, is_iterator
@@ -138,10 +141,15 @@ class _Entered:
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         if error is not None and facts_of(error).raised_at is None:
             facts_of(error).raised_at = self.machine.location()
+        if error is not None and not facts_of(error).stack:
+            facts_of(error).stack = self.machine.stack()
         self.machine.frames.pop()
 
 
 class Machine:
+    # Whether a registered C++ operator is recorded as a call. Recording runs it again, and it may have a state.
+    keeps_operators = False
+
     def __init__(self, recorder: Recorder, world: World) -> None:
         self.recorder, self.world = recorder, world
         self.frames: list[Frame] = []
@@ -157,6 +165,9 @@ class Machine:
         self.raised_unseen: list[Exception] = []
         # What memoised functions have returned for the tensors of this run, each with its arguments.
         self.memoised: dict[Any, tuple[Any, Any]] = {}
+        # What `replace=` records in the place of a callable, and the keys that have been met.
+        self.stand_ins: Mapping[Any, Any] = {}
+        self.replaced: set[Any] = set()
         self.stager = Stager(recorder, self._snapshot)
         self.iterators = Iterators(recorder, world)
         # The functions that interpreted code has defined. Unlike all others, they aren't part of the world.
@@ -189,6 +200,22 @@ class Machine:
         """Take `module.name = value` into the recording, if that is possible."""
         return False
 
+    def may_change(self, container: Any, what: str, key: Any = MISSING) -> bool:
+        """Called before a write to a container of the world. If that isn't allowed, this refuses it."""
+        self.recorder.report(Write(what, self.location()).refusal())
+        return False
+
+    def module_behind(self, table: Any, key: Any) -> torch.nn.Module | None:
+        """The module whose attribute `key` is `table[key]`, if the recording keeps that module's state."""
+        return None
+
+    def keep_changes(self, changes: list[tuple[Slot, Any]]) -> list[Slot]:
+        """Told of each slot of the world that has changed, before it is put back. Returns those that must not."""
+        return [slot for slot, _ in changes]
+
+    def stack(self) -> Stack:
+        return [(frame.function, frame.location) for frame in self.frames]
+
     def location(self) -> Location:
         """The innermost line outside torch, or failing that the innermost."""
         frames = [frame for frame in self.frames if not is_ours(frame.function.__code__)]
@@ -198,7 +225,10 @@ class Machine:
     def _snapshot(self) -> Snapshot:
         cells = [cell for frame in self.frames for cell in frame.cells.values()]
         cells += [cell for state in self.suspended.values() for cell in state]
-        return Snapshot(exclude=self.world.snapshot).add(*cells, *self.roots)
+        snapshot = Snapshot(exclude=self.world.snapshot).add(*cells, *self.roots)
+        for container in self.world.written.values():
+            snapshot.add_shallow(container)
+        return snapshot.add(*self.world.stored.values())
 
     @contextlib.contextmanager
     def rooted(self, container: Any) -> Iterator[None]:
@@ -220,6 +250,8 @@ class Machine:
 
     def natively(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Let Python run `function`, and record the tensor operations in it."""
+        if function is not bool and function is not setattr:
+            args = tuple(map(spelled, args))
         if function in _ITERATING:
             args = tuple(map(_own_children, args))
         if not any(function is each for each in _NOT_ADVANCING):
@@ -271,7 +303,11 @@ class Machine:
         if not self.recorder.watching:
             return real(*args, **kwargs)
         with self.recorder.watch(False):
-            return self.apply_function(function, args, kwargs)
+            return (
+                self.call(function.apply, args, kwargs)
+                if function in self.stand_ins
+                else self.apply_function(function, args, kwargs)
+            )
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -288,7 +324,7 @@ class Machine:
                 keep_errors(block, self.tested)
         finally:
             ACTIVE.reset(token)
-            changes = [slot for slot, _ in self.world.snapshot.changes() if slot.key != "__warningregistry__"]
+            changes = self.keep_changes([c for c in self.world.snapshot.changes() if c[0].key != "__warningregistry__"])
             self.world.snapshot.restore()
             if changes:
                 what = f"`{changes[0].key}`" if type(changes[0].key) is str else "a Python object"

@@ -24,7 +24,7 @@ from ..._objects.functions import in_torch
 Definition = ast.FunctionDef | ast.Lambda
 Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 _DIFFERS = Doubt("the file has changed since it was imported, or an import hook rewrote it", quotable=True)
-_NOT_INTERPRETED = ("ClassDef", "AsyncFunctionDef", "Match", "TryStar", "TypeAlias", "Await", "YieldFrom")
+_NOT_INTERPRETED = ("ClassDef", "AsyncFunctionDef", "TryStar", "TypeAlias", "Await", "YieldFrom")
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def _hidden_names(inner: list[ast.AST]) -> frozenset[str]:
             bound.add(node.id)
         elif isinstance(node, ast.arg):
             bound.add(node.arg)
-        elif isinstance(node, ast.FunctionDef | ast.ExceptHandler):
+        elif isinstance(node, ast.FunctionDef | ast.ExceptHandler | ast.MatchAs | ast.MatchStar):
             bound.add(node.name)
         elif isinstance(node, ast.alias):
             bound.add(node.asname or node.name.partition(".")[0])
@@ -73,7 +73,9 @@ def _hidden_names(inner: list[ast.AST]) -> frozenset[str]:
 def _is_plain_producer(inner: list[ast.AST]) -> bool:
     """Whether a generator only hands out items from a loop. One that takes values or cleans up is left to Python."""
     statements = [node.value for node in inner if isinstance(node, ast.Expr)]
-    protected = [child for node in inner if isinstance(node, ast.Try | ast.With) for child in own_nodes(node)]
+    protected = [
+        child for node in inner if isinstance(node, ast.Try | ast.With | ast.Match) for child in own_nodes(node)
+    ]
     yields = [node for node in inner if isinstance(node, ast.Yield)]
     has_loop = any(isinstance(node, ast.For | ast.While) for node in inner)
     return has_loop and all(node in statements and node not in protected for node in yields)
@@ -113,8 +115,28 @@ def _within(spot: tuple[int, int | None], node: ast.expr | ast.stmt) -> bool:
     return (node.lineno, node.col_offset) <= spot < (node.end_lineno, node.end_col_offset)
 
 
+class _AsLoops(ast.NodeTransformer):
+    """Writes the statement `yield from items` as a loop."""
+
+    def visit_Expr(self, node: ast.Expr) -> ast.stmt:
+        if not isinstance(node.value, ast.YieldFrom):
+            return node
+        name = f"<item {node.lineno}>"
+        loop = ast.For(
+            ast.Name(name, ast.Store()), node.value.value, [ast.Expr(ast.Yield(ast.Name(name, ast.Load())))], []
+        )
+        return ast.fix_missing_locations(ast.copy_location(loop, node))
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.stmt:
+        """A nested function is compiled from its tree, and gets its own turn."""
+        return node
+
+
 def describe(node: Definition) -> Source | None:
     """None if the function uses syntax that the interpreter leaves to Python."""
+    if any(isinstance(child, ast.YieldFrom) for child in own_nodes(node)):
+        node = copy.deepcopy(node)
+        _AsLoops().generic_visit(node)
     inner = list(own_nodes(node))
     for child in inner:
         name = getattr(child, "attr", None) or getattr(child, "id", "")

@@ -15,6 +15,7 @@ from ..._torch_private.operators import Formal, Overload, overloads, schema
 from ..recorder import Recorder
 from ..sequences import SymIter, SymList, SymSeq
 from ..symbols import Maybe, Sym, convert, number_kind, plain_number
+from ..text import Text
 
 _ALIASES = {
     "input": "self",
@@ -94,7 +95,7 @@ def _fit(recorder: Recorder, value: Any, formal: str, length: int, lenient: bool
     return (lambda: value) if fits else None
 
 
-def _arrange(formals: Sequence[Formal], args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any] | None:
+def arrange(formals: Sequence[Formal], args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any] | None:
     """One argument per formal, or None. A formal stands for its own default."""
     positional = [formal for formal in formals if not formal.keyword_only]
     if positional and positional[-1].type in ("List[int]", "List[SymInt]") and len(args) > len(positional):
@@ -133,7 +134,7 @@ def _fit_all(recorder: Recorder, formals: Sequence[Formal], values: list[Any], l
 def _plain(value: Any) -> Any:
     if type(value) in (list, tuple):
         return tuple(map(_plain, value))
-    return value.concrete() if type(value) is Maybe else plain_number(value)
+    return value.concrete() if type(value) in (Maybe, Text) else plain_number(value)
 
 
 def try_call(
@@ -147,7 +148,7 @@ def try_call(
     with recorder.watch(False):
         for lenient, op in itertools.product((False, True), candidates):
             formals = schema(op).formals
-            values = _arrange(formals, args, kwargs)
+            values = arrange(formals, args, kwargs)
             if values is not None and (holders := _fit_all(recorder, formals, values, lenient)) is not None:
                 return _named(op, recorder.aten(op, _with_default_dtype(recorder, op, holders)))
     return None

@@ -148,11 +148,15 @@ def _number_first(recorder: Recorder, name: str, number: Any, tensor: torch.Tens
 def call_function(recorder: Recorder, name: str, args: Sequence[Any], kwargs: dict[str, Any], *, method: bool) -> Any:
     """Record `torch.name(*args)`, or with `method`, `args[0].name(*args[1:])`."""
     args = [plain_number(arg) for arg in args]
+    if name == "register_hook":
+        return recorder.add_hook(*args, **kwargs)
     if name in _HOOKS:
         recorder.refuse(codes.HOOK, "a gradient hook is Python code, which a shipped file can't carry")
         return None
     if name == "tolist" and recorder.arg(args[0]) in recorder.constants:
         return recorder.example(args[0]).tolist()
+    if name in ("numpy", "__array__") and len(args) == 1 and recorder.arg(args[0]) in recorder.constants:
+        return recorder.lend(args[0])
     if name == "tolist" and _is_few_integers(recorder.example(args[0])):
         return _integers(recorder, args[0])
     if name not in HANDLERS and complex in map(type, args) and (tensors := list(filter(torch.is_tensor, args))):

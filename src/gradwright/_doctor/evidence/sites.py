@@ -1,8 +1,5 @@
 """Which frames are the user's, and the places in their code."""
 
-import contextlib
-import functools
-import glob
 import itertools
 import os
 import sys
@@ -13,6 +10,7 @@ from types import CodeType, FrameType
 from typing import TypeAlias
 
 from ..._findings.finding import Location
+from ..._findings.installed import is_installed
 from ..._findings.sources import PACKAGE_FOLDER, lines_of
 
 _OUTER_FOLDERS = (PACKAGE_FOLDER, sysconfig.get_path("scripts") + os.sep)
@@ -66,24 +64,6 @@ def parting(one: Stack, other: Stack) -> Stack:
     return one
 
 
-@functools.lru_cache(maxsize=64)
-def _installed_in(folder: str) -> frozenset[str]:
-    """The files and folders that an installer has put into `folder`, as `pip install --target` does."""
-    names: set[str] = set()
-    for record in glob.glob(os.path.join(glob.escape(folder), "*.dist-info", "RECORD")):
-        with contextlib.suppress(OSError), open(record, encoding="utf-8", errors="replace") as lines:
-            names.update(line.partition(",")[0].partition("/")[0] for line in lines)
-    return frozenset(names)
-
-
-def _is_installed(file: str) -> bool:
-    if {"site-packages", "dist-packages"}.intersection(file.split(os.sep)):
-        return True
-    folders = [os.path.join(entry, "") for entry in sys.path if isinstance(entry, str) and entry]
-    inside = ((folder, file.removeprefix(folder)) for folder in folders if file.startswith(folder))
-    return any(rest.partition(os.sep)[0] in _installed_in(folder) for folder, rest in inside)
-
-
 class UserCode:
     """All code is the user's, apart from Python's own and installed packages. `packages` count as theirs anyway."""
 
@@ -100,7 +80,7 @@ class UserCode:
             return True
         if file.startswith("<"):
             return module == "__main__"
-        return not (package == "torch" or file.startswith(_LIBRARY_FOLDERS) or _is_installed(file))
+        return not (package == "torch" or file.startswith(_LIBRARY_FOLDERS) or is_installed(file))
 
     def _table(self, frame: FrameType) -> dict[object, Site] | None:
         code = frame.f_code

@@ -55,7 +55,8 @@ _PRIMITIVES |= {
     "grad_of": "{0}.grad",
 }
 _PRIMITIVES |= {
-    name: f"helpers.{name}({{0}}, {{1}})" for name in ("expanded", "reduced", "broadcast_sizes", "summed_count")
+    name: f"helpers.{name}({{0}}, {{1}})"
+    for name in ("expanded", "reduced", "broadcast_sizes", "summed_count", "dead_end")
 }
 _PRIMITIVES |= {name: f"helpers.{name}({{0}}, {{1}}, {{2}})" for name in ("transposed", "last_put", "summed_sizes")}
 _PRIMITIVES["last_scattered"] = "helpers.last_scattered({0}, {1}, {2}, {3})"
@@ -159,4 +160,5 @@ class BlockWriter:
             plain = formal.type[9:-1] if formal.type.startswith("Optional[") else formal.type
             text = self.arg(arg, plain.replace("SymInt", "int"))
             args.append(f"{formal.name}={text}" if formal.keyword_only else text)
-        return f"aten.{node.name}({', '.join(args)})"
+        callee = f"aten.{node.name}" if node.op.namespace == "aten" else f"torch.ops.{node.name.replace('::', '.')}"
+        return f"{callee}({', '.join(args)})"

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ..._ir.linear_terms import dead_end as dead_end
 from ..._ir.linear_terms import last_put as last_put
 from ..._ir.linear_terms import last_scattered as last_scattered
 from ..._ir.linear_terms import none_of as none_of

@@ -176,6 +176,7 @@ class _Builder:
                 variants[-1].match(_spelled(member), f"`{member}`", arguments[member], declared[member])
         # A flag that changes nothing in any trace need not be tested.
         modal = len({repr(variant.code) for variant in variants}) > 1 or len({repr(t.training) for t in traces}) == 1
+        modal |= self.captured.lacks_a_mode
         for trace, variant in zip(traces, variants, strict=True):
             for flag, words in ((True, "in training mode"), (False, "in evaluation mode")):
                 paths = [p for path, on in trace.training.items() if on is flag and modal for p in self.places[path]]

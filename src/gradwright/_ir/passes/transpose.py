@@ -47,6 +47,11 @@ def by_autograd(program: Program, sources: Sequence[int]) -> Block:
     out = Builder(program.location)
     inputs, outputs = [Value(Kind.TENSOR) for _ in sources], [Value(Kind.TENSOR) for _ in program.outputs]
     residuals = [replace(param) for param in program.residual_params]
+    if program.forward_only:
+        ends = [
+            out.prim("dead_end", tuple(inputs), o) for o, on in zip(outputs, program.differentiable, strict=True) if on
+        ]
+        return Block([*inputs, *residuals, *outputs], out.nodes, ends)
     # Backward is linear, so their values don't matter.
     dummies = [out.aten(aten.zeros_like.default, o, memory_format=torch.contiguous_format) for o in outputs]
     flowing = [dummy for dummy, flows in zip(dummies, program.differentiable, strict=True) if flows]
@@ -117,7 +122,7 @@ def _steps_reversed(out: Builder, graph: LinearGraph, inputs: dict[int, Value], 
 
 def short_form(program: Program, sources: Sequence[int]) -> ShortForm | None:
     """None unless there is one differentiable output, whose gradient backward only scales, masks, adds and sums."""
-    graph = linear_graph(program)
+    graph = None if program.forward_only else linear_graph(program)
     if graph is None or not sources:
         return None
     out, inputs = Builder(program.location), {index: Value(Kind.TENSOR) for index in sources}

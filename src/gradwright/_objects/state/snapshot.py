@@ -88,8 +88,8 @@ class Snapshot:
             elif type(copy) is tuple:
                 children += copy
         if issubclass(kind, tuple | frozenset):
-            # With `+=`, a subclass would get to run its own `__radd__`.
-            children.extend(value)
+            # A subclass doesn't get to run its own `__len__` or `__iter__`.
+            children += (tuple if issubclass(kind, tuple) else frozenset).__iter__(value)
         return children
 
     def _in_slots(self, value: Any) -> list[Any]:

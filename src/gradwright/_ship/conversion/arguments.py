@@ -12,7 +12,7 @@ from ..._capture.signature import is_ordinary
 from ..._findings import codes
 from ..._findings.errors import GradwrightError, Unsupported
 from ..._findings.finding import method_at
-from ..._objects.functions import uncompiled
+from ..._objects.functions import applied_function, uncompiled, unwrap_op
 from ..._objects.members import modules_of, tensors_of
 from ..._objects.trees import leaves
 
@@ -76,8 +76,10 @@ def check_options(backend: Any, order: Any, vjp: Any = False, state: Any = ()) -
     if not isinstance(backend, str):
         raise GradwrightError(codes.USAGE(f"`backend` is a {type(backend).__name__}", help="Give a back end's name."))
     check_backend(backend)
-    if type(order) is not int or order < 1:
-        raise GradwrightError(codes.USAGE(f"`order` is {order!r}", help="Give the highest derivative, from 1 up."))
+    if type(order) is not int or order < 0:
+        raise GradwrightError(
+            codes.USAGE(f"`order` is {order!r}", help="Give the highest derivative, or 0 for inference only.")
+        )
     if not isinstance(vjp, int | None):
         raise GradwrightError(codes.USAGE(f"`vjp` is a {type(vjp).__name__}", help="Give True or False."))
     state = () if state is None else state
@@ -85,3 +87,23 @@ def check_options(backend: Any, order: Any, vjp: Any = False, state: Any = ()) -
     if not is_collection or not all(isinstance(name, str) for name in state) or len(set(state)) < len(state):
         advice = 'Give a list of different names, as in state=["neuron.voltage"].'
         raise GradwrightError(codes.USAGE(f"`state` is {state!r}", help=advice))
+
+
+def stand_ins_from(given: Any) -> dict[Any, Any]:
+    """`replace`, with each Function as its class, and each method as its plain function."""
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping) or not all(map(callable, (*given, *given.values()))):
+        advice = "Map each Function, function, method or module class to its stand-in, as in replace={Kernel: twin}."
+        raise GradwrightError(codes.USAGE("`replace` is not a dict of things that can be called", help=advice))
+    found = {}
+    for original, stand_in in given.items():
+        if isinstance(original, torch.nn.Module) or (inspect.ismethod(original) and not _is_of_class(original)):
+            advice = "Give its class, or the class's method. The stand-in then takes the object as its first argument."
+            raise GradwrightError(codes.USAGE("`replace` has a single object, or its bound method", help=advice))
+        found[applied_function(original) or getattr(original, "__func__", original)] = unwrap_op(stand_in)
+    return found
+
+
+def _is_of_class(method: Any) -> bool:
+    return isinstance(method.__self__, type) or applied_function(method) is not None

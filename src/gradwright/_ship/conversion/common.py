@@ -1,36 +1,58 @@
 """What the conversions to all formats share."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ..._backends.choice import Lowered, lower
-from ..._capture.function import Captured
+from ..._capture.function import Captured, capture_function
 from ..._capture.model import CapturedModel, capture_model
-from ..._capture.model_recording import Example
-from ..._findings.errors import Unsupported
+from ..._capture.model_recording import Example, Trace
+from ..._capture.purpose import Purpose
+from ..._findings import codes
+from ..._findings.errors import GradwrightError, Mismatch, Unsupported
+from ..._ir.graph import Prim, walk
 from ..._report.progress import report
 from ..shipment import ShippedFunction
 from ..verify.oracle import check_runs
 from .overwrites import overwrites_in
 
+WRONG_STAND_IN = "Check that each stand-in in `replace` computes what its original does, with the same gradient."
 
-def capture(model: Any, examples: list[Example], backend: str = "auto") -> tuple[CapturedModel, list[torch.Tensor]]:
+
+def capture(
+    model: Any, examples: list[Example], backend: str, purpose: Purpose
+) -> tuple[CapturedModel, list[torch.Tensor]]:
     """The recording, and the tensors that the model reads from elsewhere. Raises if the model fails in eager."""
     report("Recording the model and its Functions")
+    programs_of = capture_function
     if backend == "python":
         # Importing this registers operators.
         from ..._backends.python.program import as_operator
 
-        captured = capture_model(model, examples, as_operator)
-    else:
-        captured = capture_model(model, examples)
+        programs_of = as_operator
+    captured = capture_model(model, examples, programs_of, purpose)
+    if not purpose.gradients and any(trace.raised or _differentiates(trace) for trace in captured.traces):
+        # Its own forward needs the gradients.
+        captured = capture_model(model, examples, programs_of, replace(purpose, gradients=True))
+    mismatches = [finding for finding in captured.findings if finding.code == codes.MISMATCH.number]
+    if mismatches and captured.replaced:
+        raise Mismatch(*(replace(finding, help=WRONG_STAND_IN) for finding in mismatches))
+    unused = [key for key in purpose.stand_ins if key not in captured.replaced]
+    if unused and not captured.findings:
+        message = f"`replace` has {getattr(unused[0], '__qualname__', unused[0])}, which the examples never call"
+        raise GradwrightError(codes.USAGE(message, help="Leave it out, or give an example that reaches it."))
     outside = [member for trace in captured.traces for member in trace.members if isinstance(member, torch.Tensor)]
     for trace in captured.traces:
         if trace.raised and not captured.fatal:
             check_runs(model, trace.example, outside)
     return captured, outside
+
+
+def _differentiates(trace: Trace) -> bool:
+    return any(isinstance(node, Prim) and node.name in ("gradients", "backward") for node in walk(trace.block))
 
 
 def lower_all(captured: CapturedModel, backend: str, order: int) -> dict[Captured, Lowered]:

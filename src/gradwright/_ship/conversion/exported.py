@@ -11,6 +11,7 @@ from ..._backends.choice import Lowered, lower
 from ..._capture.function import Captured
 from ..._capture.model import exported_methods
 from ..._capture.model_recording import Example, Trace
+from ..._capture.purpose import Purpose
 from ..._findings.errors import Unsupported
 from ..._findings.finding import Finding, method_at
 from ..._formats.exported.explicit_state import state_names, unwrapped
@@ -41,12 +42,13 @@ class Source:
         examples: list[Example],
         order: int,
         target: Target,
+        purpose: Purpose,
         backend: str = "auto",
         *,
         is_flat: bool = False,
     ) -> None:
         self.model, self.order, self.target, self.is_flat = model, order, target, is_flat
-        self.captured, self.outside = capture(model, examples, backend)
+        self.captured, self.outside = capture(model, examples, backend, purpose)
         if self.captured.findings:
             raise Unsupported(*self.captured.findings)
         # An example may be meant for another method.
@@ -109,7 +111,7 @@ class Source:
 
 def _candidate(source: Source, example: Example, backend: str) -> Candidate:
     trace = source.trace
-    lowered = {} if source.target.vjp else lower_all(source.captured, backend, source.order)
+    lowered = {} if source.target.vjp else lower_all(source.captured, backend, max(source.order, 1))
     while True:
         style = (
             style_for({call: lowered[use.captured] for call, use in trace.uses.items()}) if lowered else CallSite.inline
@@ -122,7 +124,7 @@ def _candidate(source: Source, example: Example, backend: str) -> Candidate:
             if backend != "auto" or function not in lowered or lowered[function].backend == "native":
                 raise
             assert function is not None
-            lowered[function] = lower(function.programs, "native", source.order)
+            lowered[function] = lower(function.programs, "native", max(source.order, 1))
 
     def explain(reason: str) -> Finding:
         unstorable = unexportable(f"torch.export can't store it: {reason}", source.oracle.where)
@@ -132,11 +134,11 @@ def _candidate(source: Source, example: Example, backend: str) -> Candidate:
 
 
 def to_program(
-    model: Any, examples: list[Example], backend: str, order: int, target: Target, attempts: Attempts
+    model: Any, examples: list[Example], backend: str, order: int, target: Target, purpose: Purpose, attempts: Attempts
 ) -> None:
     """Tries the most general sizes first, and portable Functions before native ones."""
     check_quotable(model)
-    source = Source(model, examples, order, target, backend)
+    source = Source(model, examples, order, target, purpose, backend)
     for example in source.sized_examples():
         if attempts.succeeds("exported", functools.partial(_candidate, source, example, backend)):
             return

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..._capture.model_recording import Example
+from ..._capture.purpose import Purpose
 from ..._findings import codes
 from ..._findings.errors import Unsupported, summary
 from ..._findings.finding import Finding, Location, method_at
@@ -128,12 +129,12 @@ class _Export:
         return self.source.candidate(model, exported, {}, functools.partial(_unstorable, self.source))
 
 
-def to_onnx(model: Any, examples: list[Example], target: Target, attempts: Attempts) -> None:
+def to_onnx(model: Any, examples: list[Example], target: Target, purpose: Purpose, attempts: Attempts) -> None:
     """Tries the most general sizes first, and nodes that read their floats before those that have them fixed.
 
     Every back end gives the same file: ONNX has no autograd, so stock operators carry any backward.
     """
-    source = Source(model, examples, 1, target, is_flat=True)
+    source = Source(model, examples, 1, target, purpose, is_flat=True)
     nodes = list(walk(source.trace.block))
     has_floats = any(node.region and node.region.parameters for node in nodes) or any(
         type(arg) is float for use in source.trace.uses.values() for arg in use.examples

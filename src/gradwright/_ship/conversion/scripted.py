@@ -9,6 +9,7 @@ from ..._backends.native.libraries.build import BuildFailed
 from ..._capture.function import Captured
 from ..._capture.model import CapturedModel
 from ..._capture.model_recording import Example
+from ..._capture.purpose import Purpose
 from ..._findings import codes
 from ..._findings.errors import Unsupported, summary
 from ..._findings.finding import Finding, method_at
@@ -32,12 +33,14 @@ def _inexpressible(model: Any, reason: str, *, by_torch: bool = True) -> Finding
     return about_a_name or codes.SIGNATURE(f"TorchScript can't express this model ({reason})", method_at(model))
 
 
-def to_script(model: Any, examples: list[Example], backend: str, order: int, attempts: Attempts) -> None:
+def to_script(
+    model: Any, examples: list[Example], backend: str, order: int, purpose: Purpose, attempts: Attempts
+) -> None:
     """Tries the model's own source and then its recording, with portable Functions first."""
     check_quotable(model)
-    captured, outside = capture(model, examples, backend)
+    captured, outside = capture(model, examples, backend, purpose)
     # A model that differentiates in its own forward needs one more derivative of its Functions.
-    needed = order + 1 if any(trace.differentiates for trace in captured.traces) else order
+    needed = max(order + any(trace.differentiates for trace in captured.traces), 1)
 
     @functools.cache
     def oracle() -> Oracle:
@@ -66,7 +69,8 @@ def to_script(model: Any, examples: list[Example], backend: str, order: int, att
 
     def succeeds(lowered: dict[Captured, Lowered], is_retry: bool = False) -> bool:
         # A recording with findings has gaps, but TorchScript may still compile the source.
-        routes: list[_Route] = [convert.scripted] if captured.findings else [convert.scripted, convert.traced]
+        routes: list[_Route] = [] if any(trace.departs for trace in captured.traces) else [convert.scripted]
+        routes += [] if captured.findings else [convert.traced]
         for route in routes:
             way = f"{route.__name__}, native" if is_retry else route.__name__
             if attempts.succeeds(way, functools.partial(candidate, route, lowered), needs_compiler=is_retry):

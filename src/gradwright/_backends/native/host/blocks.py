@@ -12,7 +12,7 @@ from ...._ir.graph import Aten, Block, Guard, If, Kind, Loop, Node, Prim, Value,
 from ...._ir.passes.aliases import Aliases
 from ...._ir.primitives import MATH
 from ...._ir.text import Names
-from ...._torch_private.operators import Overload, schema
+from ...._torch_private.operators import Overload, operator_name, schema
 from ..cpu.kernels import NAME, kernel_source
 from ..cpu.stages import Plan
 from ..fusion.gather import schedule
@@ -56,7 +56,7 @@ class Declarations:
     kernels: dict[str, str] = field(default_factory=dict)
 
     def operator(self, op: Overload) -> str:
-        name = "_".join(filter(None, ["aten", schema(op).name, schema(op).overload]))
+        name = "_".join(filter(None, [*operator_name(op).split("::"), schema(op).overload]))
         return self.operators.setdefault(
             op, name if name not in self.operators.values() else f"{name}_{len(self.operators)}"
         )
@@ -69,7 +69,7 @@ class Declarations:
 
     def __str__(self) -> str:
         lines = [
-            f'const gw::Operator {name}("aten::{schema(op).name}", "{schema(op).overload}");'
+            f'const gw::Operator {name}("{operator_name(op)}", "{schema(op).overload}");'
             for op, name in self.operators.items()
         ]
         return "\n".join([*lines, "", *(text.replace(NAME, name) for text, name in self.kernels.items())])

@@ -57,8 +57,11 @@ bool copy_directly(const Tensor& to, const Tensor& from) {
 }
 
 struct Callee {
-  c10::OperatorHandle handle;
+  const char *name, *overload;
   bool is_copy;
+  // Looked up at the first call. If its library isn't loaded, an error while ours loads would end the process.
+  std::once_flag found;
+  std::optional<c10::OperatorHandle> handle;
 };
 
 }  // namespace
@@ -82,17 +85,17 @@ int64_t Value::to_int() const { return plain(boxed(*this).toSymInt()); }
 double Value::to_float() const { return boxed(*this).toDouble(); }
 
 Operator::Operator(const char* name, const char* overload)
-    : handle_(new Callee{c10::Dispatcher::singleton().findSchemaOrThrow(name, overload),
-                         std::string_view(name) == "aten::copy_" && !*overload}) {}
+    : handle_(new Callee{name, overload, std::string_view(name) == "aten::copy_" && !*overload}) {}
 
 Value Operator::operator()(Values arguments) const {
   const Value* given = arguments.begin();
-  const Callee& callee = *static_cast<const Callee*>(handle_);
+  Callee& callee = *static_cast<Callee*>(const_cast<void*>(handle_));
   if (callee.is_copy && copy_directly(tensor_of(given[0]), tensor_of(given[1]))) return given[0];
   torch::jit::Stack stack;
   stack.reserve(arguments.size());
   for (const Value& argument : arguments) stack.push_back(boxed(argument));
-  callee.handle.callBoxed(stack);
+  std::call_once(callee.found, [&] { callee.handle = c10::Dispatcher::singleton().findSchemaOrThrow(callee.name, callee.overload); });
+  callee.handle->callBoxed(stack);
   if (stack.size() > 1) return wrap(c10::ivalue::Tuple::create(std::move(stack)));
   return stack.empty() ? Value() : wrap(std::move(stack[0]));
 }

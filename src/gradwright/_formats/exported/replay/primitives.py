@@ -54,7 +54,7 @@ def run_primitive(replayer: Replayer, node: Prim, args: list[Any]) -> Any:
         return _mask_fill(replayer, node, *args)
     if name in ("gradients", "backward", "has_grad", "grad_of"):
         return _autograd(replayer, node, args)
-    if name in ("expanded", "reduced", "transposed", "last_scattered", "last_put"):
+    if name in ("expanded", "reduced", "transposed", "dead_end", "last_scattered", "last_put"):
         return _transposing(replayer, name, args)
     if name == "autocast_enabled":
         return False

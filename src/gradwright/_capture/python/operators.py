@@ -1,0 +1,59 @@
+"""Calls of registered operators that are not ATen's. Each takes the machine first."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..._torch_private import library
+from ..._torch_private.operators import Overload, schema
+from ..signature import is_plain
+from ..symbols import concrete
+from ..tensors import binding
+from .attributes import Attributes
+
+
+def as_python(m: Attributes, op: Overload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The result of `op` through the Python that it was defined by, or NotImplemented."""
+    formals = schema(op).formals
+    values = binding.arrange(formals, args, kwargs)
+    if values is None:
+        return NotImplemented
+    given = {f.name: _as_dispatched(f.default if v is f else v) for f, v in zip(formals, values, strict=True)}
+    positional = [given[formal.name] for formal in formals if not formal.keyword_only]
+    keywords = {formal.name: given[formal.name] for formal in formals if formal.keyword_only}
+    if (parts := library.custom_op_parts(op)) is not None:
+        if keywords or any(formal.written or "List[Tensor]" in formal.type for formal in formals):
+            return NotImplemented
+        return m.apply_function(m.world.add(_as_function(op.name().partition("::")[2], *parts)), positional, {})
+    if not library.is_only_composite(op):
+        return NotImplemented
+    kernel = library.python_kernel(
+        op, m.recorder.example(positional), dict(zip(keywords, m.recorder.example([*keywords.values()]), strict=True))
+    )
+    if kernel is None:
+        return NotImplemented
+    # PyTorch leaves out the arguments that have their defaults, so the kernel's own apply.
+    pairs = [(formal, given[formal.name]) for formal in formals]
+    unset = {f.name for f, value in pairs if f.has_default and is_plain(value) and concrete(value) == f.default}
+    while positional and formals[len(positional) - 1].name in unset:
+        positional.pop()
+    return m.call(m.world.add(kernel), positional, {key: v for key, v in keywords.items() if key not in unset})
+
+
+def _as_dispatched(value: Any) -> Any:
+    """A kernel gets a list for any sequence."""
+    return list(value) if isinstance(value, tuple) else value
+
+
+@functools.cache
+def _as_function(name: str, forward: Any, setup_context: Any, backward: Any) -> Any:
+    """A `torch.library.custom_op` has the parts of a Function."""
+    members = {"forward": forward, "setup_context": setup_context or _keep_nothing, "backward": backward}
+    methods = {key: staticmethod(member) for key, member in members.items() if member is not None}
+    return type(name, (torch.autograd.Function,), methods)
+
+
+def _keep_nothing(ctx: Any, inputs: Any, output: Any) -> None:
+    pass
