@@ -19,6 +19,7 @@ _HOMES = {
     "NamedCallable": "._capture.named",
     "Naming": "._capture.named",
     "Op": "._compile.op",
+    "Record": "._formats.loaded.records",
     "Shipment": "._ship.shipment",
     "ShippedFunction": "._ship.shipment",
     "Verification": "._ship.shipment",

@@ -11,9 +11,9 @@ T = TypeVar("T")
 def settled(policy: Policy, record: Callable[[], T]) -> T:
     """Each `Restart` has changed the policy in a way that can't be undone, so this ends."""
     while True:
-        before = repr((policy.levels, policy.forced, policy.growing_lists))
+        before = policy.learnt()
         try:
             return record()
         except Restart:
-            if before == repr((policy.levels, policy.forced, policy.growing_lists)):
+            if before == policy.learnt():
                 raise RuntimeError("staging made no progress") from None

@@ -228,7 +228,7 @@ class FunctionRecording(ItemReads):
         self.suspect = defined_at(request.function.forward)
         self.prove = prove
         if request.purpose is not None:
-            self.stand_ins, self.replaced, self.keeps_operators = request.purpose.stand_ins, request.replaced, True
+            self.stand_ins, self.replaced, self.is_shipping = request.purpose.stand_ins, request.replaced, True
             self.recorder.may_stay_python, self.recorder.is_shipped = request.purpose.in_torch, True
         self.roots.append(self.recorder.tape.grads)
         # What backward may find changed, since it runs later: values from outside, and containers among the arguments.

@@ -167,6 +167,8 @@ class _Explorer:
                     if frozenset(trace.next_seeds) not in seen and len(seen) < MAX_STATE_SHAPES:
                         seen.add(frozenset(trace.next_seeds))
                         pending.append(trace.next_seeds)
+        if len(seen) < MAX_STATE_SHAPES:
+            captured.traces = _without_idle_state(captured.traces)
         for example in examples:
             if not any(example.args is used.args for used in captured.examples):
                 captured.traces.append(failed[id(example.args)])
@@ -184,6 +186,19 @@ def _meaning(trace: Trace) -> Any:
     block = replace(trace.block, params=[*trace.block.params[:count], *(param for _, param in members)])
     sources = [member if type(member) is tuple else id(member) for member, _ in members]
     return block_text(block), sources, repr((trace.outputs, trace.writes))
+
+
+def _without_idle_state(traces: list[Trace]) -> list[Trace]:
+    """One trace serves a call that does the same whether or not its optional attributes are set, as after a reset."""
+    groups: dict[Any, list[Trace]] = {}
+    for trace in traces:
+        groups.setdefault((id(trace.example), repr(trace.training)), []).append(trace)
+    kept = []
+    for first, *others in groups.values():
+        if others and not first.findings and all(not t.findings and _meaning(t) == _meaning(first) for t in others):
+            first.filled, others = {}, []
+        kept += [first, *others]
+    return [trace for trace in traces if trace in kept]
 
 
 def capture_model(

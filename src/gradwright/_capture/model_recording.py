@@ -11,10 +11,10 @@ import torch
 from .._findings import codes
 from .._findings.finding import NOWHERE, Finding, Location, defined_at, method_at
 from .._ir.graph import NUMBERS, Block, Call, Depends, Kind, Value, used_in
-from .._ir.passes.dead_code import prune
+from .._ir.passes.dead_code import without_unread_writes
 from .._objects.members import Path, attribute_of, has_mode, identity, item_name, modules_of, tensors_of
 from .._objects.state import MISSING, Snapshot
-from .._objects.trees import is_sequence, is_table, leaves, rebuild, tree_map
+from .._objects.trees import held_tensors, is_holder, is_sequence, is_table, leaves, rebuild, tree_map
 from .._torch_private.functions import tensor_hooks
 from .._torch_private.modules import module_parts
 from . import hooks
@@ -42,7 +42,7 @@ from .signature import (
     punch,
     template_key,
 )
-from .symbols import Maybe, Sym, concrete, convert, number_kind, usable
+from .symbols import Maybe, Poison, Sym, Symbolic, concrete, convert, number_kind, usable
 from .text import Text, spelled
 from .world import World
 
@@ -114,6 +114,8 @@ class Trace:
     # The tensors in the optional attributes afterwards.
     next_seeds: dict[Path, torch.Tensor] = field(default_factory=dict)
     uses: dict[Call, Use] = field(default_factory=dict)
+    # The fields of each result that is both a dict and a dataclass.
+    records: list[list[str]] = field(default_factory=list)
     differentiates: bool = False
     # Whether it differs from the model's source, by a hook or a stand-in, so that only the trace can be shipped.
     departs: bool = False
@@ -195,7 +197,7 @@ class ModelRecording(ModelWrites):
     """Fills in `trace`. `seeds` are the tensors that the optional attributes hold at the start."""
 
     recorder: _ModelRecorder
-    names_calls = keeps_operators = True
+    names_calls = is_shipping = True
 
     def __init__(
         self, model: Any, trace: Trace, knowledge: Knowledge, policy: Policy, seeds: dict[Path, torch.Tensor]
@@ -395,7 +397,7 @@ class ModelRecording(ModelWrites):
                     examples,
                     state,
                     attributes,
-                    twice=True,
+                    twice=self.knowledge.purpose.twice,
                     originals=[*map(self.recorder.original, holders)],
                     purpose=self.knowledge.purpose,
                     replaced=self.replaced,
@@ -418,7 +420,9 @@ class ModelRecording(ModelWrites):
         if is_sequence(value):
             return rebuild(value, [self._output(item, results) for item in value])
         if isinstance(value, dict):
-            return {concrete(key): self._output(item, results) for key, item in value.items()}
+            if is_dataclass(kind := type(value)):
+                self.trace.records.append([each.name for each in fields(kind)])
+            return {concrete(key): self._output(self._opened(key, item), results) for key, item in value.items()}
         if is_dataclass(type(value)):
             items = [self._output(getattr(value, each.name), results) for each in fields(value)]
             return _as_named_tuple(value.__class__)(*items)
@@ -428,6 +432,17 @@ class ModelRecording(ModelWrites):
         if not isinstance(value, int | float | str | None):
             raise self.recorder.stop(codes.SIGNATURE, f"the model returns a {type(value).__name__}")
         return value
+
+    def _opened(self, key: Any, item: Any) -> Any:
+        """An object that the call has made, among the results in a dict, as the tuple of its tensors."""
+        is_container = is_sequence(item) or isinstance(item, dict | Symbolic) or is_dataclass(type(item))
+        if is_container or not is_holder(item):
+            return item
+        inside = Snapshot().add(item).objects()
+        if any(type(each) in (Maybe, Poison, SymList) or (is_holder(each) and each in self.world) for each in inside):
+            return item
+        self.recorder.note(f"the result {key!r} is the tuple of the tensors in its {type(item).__name__}")
+        return held_tensors(item)
 
     def _start(self) -> tuple[Any, Any]:
         recorder, trace = self.recorder, self.trace
@@ -484,7 +499,7 @@ class ModelRecording(ModelWrites):
         if self.world.ran_unseen:
             trace.training = {path: m.training for path, m in self.modules.items() if has_mode(m)}
         recorder.findings += self.read_by([use.captured for use in trace.uses.values()])
-        trace.block, trace.departs = prune(block), trace.departs or bool(self.stand_ins)
+        trace.block, trace.departs = without_unread_writes(block), trace.departs or bool(self.stand_ins)
         _drop_unused_outsiders(trace)
         if self.left:
             trace.left, recorder.has_ended = Leftovers(self.left, [recorder.has_made]), True

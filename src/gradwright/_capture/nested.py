@@ -9,7 +9,7 @@ from .._findings import codes
 from .._findings.finding import Location
 from .._ir.graph import Call, Kind, Value
 from .._ir.program import Program
-from .._objects.functions import backward_of
+from .._objects.functions import backward_of, has_backward
 from .._torch_private.functions import defines_setup_context, is_once_differentiable
 from .context import Context, Needs
 from .python.attributes import present
@@ -64,8 +64,8 @@ class NestedCalls(Interpreter):
         is_live = (self.may_differentiate if mode is None else mode) and any(
             can_require_grad(present(arg)) for arg in args
         )
-        transparent = is_live and self._is_transparent(function, args)
-        if is_live and mode is None and not transparent and self.programs_of is not None:
+        transparent = is_live and has_backward(function) and self._is_transparent(function, args)
+        if is_live and mode is None and not transparent and self.programs_of is not None and has_backward(function):
             return self._as_call(function, args)
         context = Context(
             Needs(len(args), lambda i: torch.is_tensor(args[i]) and bool(recorder.requires_grad(args[i])))

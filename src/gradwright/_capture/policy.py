@@ -39,6 +39,8 @@ class Policy:
     forced: set[Fork] = field(default_factory=set)
     # By the expression that creates a list: True if the list grows in staged code, False if it must stay plain.
     growing_lists: dict[object, bool] = field(default_factory=dict)
+    # The functions and statements that are recorded once with an optional tensor, and once with None.
+    splits: set[Fork] = field(default_factory=set)
     # The last resort, for code that chokes on symbolic values: stage nothing, and guard everything that is read.
     concrete: bool = False
 
@@ -46,7 +48,7 @@ class Policy:
         return Staging.FROZEN if self.concrete else self.levels.get(fork, Staging.STAGED)
 
     def learnt(self) -> tuple[object, ...]:
-        return dict(self.levels), set(self.forced), dict(self.growing_lists)
+        return dict(self.levels), set(self.forced), dict(self.growing_lists), set(self.splits)
 
     def is_frozen(self, fork: Fork) -> bool:
         return self.level(fork) is Staging.FROZEN

@@ -11,6 +11,8 @@ class Purpose:
 
     # Whether it gives gradients. If not, each Function's backward is left unrecorded, and raises.
     gradients: bool = True
+    # Whether it gives second derivatives.
+    twice: bool = True
     # Whether autograd runs it, so that its parameters get gradients and a user can ask for one that it lacks.
     autograd: bool = True
     # Whether PyTorch runs it, so that it could call a Function's Python.

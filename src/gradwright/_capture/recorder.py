@@ -22,7 +22,7 @@ from .errors import facts_of
 from .examples import Examples
 from .policy import Fork, Outdated, Policy
 from .sequences import SymList, SymSeq
-from .symbols import ACTIVE, Maybe, Sym, Symbolic, plain_number
+from .symbols import ACTIVE, NAMELESS, Maybe, Sym, Symbolic, plain_number
 
 if TYPE_CHECKING:
     from .tensors.tape import Tape
@@ -51,7 +51,7 @@ class Scope:
     fork: Fork | None = None
     known: dict[Any, Any] = field(default_factory=dict)
     guarded: set[Value] = field(default_factory=set)
-    # Conditions whose outcome is known here, because they led here.
+    # Conditions whose outcome is known here, because they led here or have been guarded.
     decided: dict[Value, bool] = field(default_factory=dict)
     # Set while the block runs on values that would not have led into it: what to restore afterwards.
     undo: list[TensorBackup] | None = None
@@ -83,11 +83,13 @@ class Recorder:
         # For a tensor that an operator, a branch or a list has only handed on in the example: which it was before.
         self.same_in_example: dict[Value, Value] = {}
         self.locate: Callable[[], Location] = lambda: NOWHERE
+        # Called before an optional tensor is fixed as in the example.
+        self.before_fixing: Callable[[Maybe], None] = lambda optional: None
         self._homes: dict[Value, Scope] = {}
         self._negated: dict[Value, Sym] = {}
         # A model may leave this recording's symbols where a later one finds them.
         self.has_ended = False
-        self._lent: list[torch.Tensor] = []
+        self._unwritten: list[tuple[torch.Tensor, Callable[[], BaseException]]] = []
         self._count = 0
         self._epoch = 0
 
@@ -173,7 +175,7 @@ class Recorder:
             return example
         if value.kind in (Kind.INTS, Kind.TENSORS):
             return SymSeq(self, value, list(example), text or value.name or "a sequence")
-        return Sym(self, value, example, text or value.name or "a number")
+        return Sym(self, value, example, text or value.name or NAMELESS)
 
     def bind(self, holder: Any, value: Value) -> None:
         self.examples.bind(holder, value)
@@ -230,11 +232,14 @@ class Recorder:
     def example(self, holder: Any) -> Any:
         return Evaluator(self.examples).read(self.arg(holder))
 
+    def keep_unwritten(self, tensor: torch.Tensor, otherwise: Callable[[], BaseException]) -> None:
+        """If the memory of `tensor` is overwritten later, the result of `otherwise` is raised."""
+        self._unwritten.append((self.example(tensor), otherwise))
+
     def lend(self, tensor: torch.Tensor) -> Any:
         """The NumPy view of one of the `constants`. Neither may be overwritten, since the other would change too."""
-        example = self.example(tensor)
-        self._lent.append(example)
-        array = example.numpy()
+        self.keep_unwritten(tensor, lambda: self.stop(codes.ESCAPE, "this overwrites a tensor that NumPy has too"))
+        array = self.example(tensor).numpy()
         array.flags.writeable = False
         return array
 
@@ -253,8 +258,9 @@ class Recorder:
         return self.speculating or (self.outer is not None and self.outer.may_be_off_path)
 
     def _before_write(self, tensor: torch.Tensor) -> None:
-        if any(tensor.untyped_storage().data_ptr() == lent.untyped_storage().data_ptr() for lent in self._lent):
-            raise self.stop(codes.ESCAPE, "this overwrites a tensor whose memory NumPy has too")
+        for kept, otherwise in self._unwritten:
+            if tensor.untyped_storage().data_ptr() == kept.untyped_storage().data_ptr():
+                raise otherwise()
         for scope in reversed(self.scopes):
             if scope.undo is not None:
                 scope.undo.append(TensorBackup(tensor))
@@ -379,6 +385,8 @@ class Recorder:
         where = self.locate()
         message = f"{text} ({where.quoted})"
         self.scopes[-1].guarded.add(holds)
+        if isinstance(holds, Value):
+            self.scopes[-1].decided.update(self._outcomes(holds, True))
         self.append(Guard((holds,), [], where, message, mirrors_raise))
 
     def decided(self, flag: Any) -> Any:
@@ -387,13 +395,15 @@ class Recorder:
             return flag
         return next((scope.decided[flag.value] for scope in self.scopes if flag.value in scope.decided), flag)
 
+    def _outcomes(self, flag: Value, outcome: bool) -> dict[Value, bool]:
+        return {flag: outcome} | ({self._negated[flag].value: not outcome} if flag in self._negated else {})
+
     def branch_scope(self, fork: Fork, condition: Sym, outcome: bool) -> Scope:
-        decided = {condition.value: outcome}
-        if condition.value in self._negated:
-            decided[self._negated[condition.value].value] = not outcome
-        return Scope(Block(), fork, decided=decided)
+        return Scope(Block(), fork, decided=self._outcomes(condition.value, outcome))
 
     def optional(self, tensor: torch.Tensor, present: Any) -> Any:
+        if type(present) is Sym and present.text == NAMELESS:
+            present.text = f"`{self.name_of(tensor)} is not None`"
         return Maybe(tensor, present) if type(present) is Sym else tensor if present else None
 
     @contextlib.contextmanager

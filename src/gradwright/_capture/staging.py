@@ -321,4 +321,4 @@ class _Merge:
         depends = [value.depends for value in (sources if kind is Kind.TENSOR else [*sources, self.node.args[0]])]
         name = next((value.name for value in sources if value.name), "")
         self.node.results.append(Value(kind, max(depends), name))
-        return recorder.define(self.node.results[-1], examples[0], name or "the condition")
+        return recorder.define(self.node.results[-1], examples[0], name)

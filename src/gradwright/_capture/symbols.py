@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from .recorder import Recorder
 
 ACTIVE: contextvars.ContextVar[Recorder] = contextvars.ContextVar("recorder")
+# The text of a symbol, until the user's code gives it a name or tests it.
+NAMELESS = "a computed value"
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**"}
 _SIGNS |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "and": "and", "or": "or"}
 
@@ -207,7 +209,7 @@ class Sym(Symbolic):
 
     def __init__(self, recorder: Recorder, value: Value, example: Any, text: str) -> None:
         self.recorder, self.value, self.example = recorder, value, example
-        self.text = text if len(text) < 100 else "a computed value"
+        self.text = text if len(text) < 100 else NAMELESS
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -348,7 +350,13 @@ class Maybe(Symbolic):
         self.tensor, self.present = tensor, present
 
     def concrete(self) -> Any:
-        return self.tensor if self.present.recorder.decided(self.present) else None
+        recorder = self.present.recorder
+        flag = recorder.decided(self.present)
+        if type(flag) is Sym:
+            recorder.before_fixing(self)
+            text = f"{recorder.name_of(self.tensor)} is {'not ' if flag.example else ''}None"
+            recorder.guard(flag if flag.example else negate(flag), text)
+        return self.tensor if concrete_hint(flag) else None
 
 
 class Poison(Symbolic):

@@ -9,21 +9,23 @@ from .progress import progress
 from .target import STAND_IN, add_target, build
 
 _RETURNS = "(model, inputs)"
+_OPTIONS = ("kwargs", "backend", "order", "vjp", "state", "dynamic_shapes", "replace")
 
 
 def add_to(commands: Any) -> None:
     parser = commands.add_parser("ship", help="write a model to a file, and verify the file in a fresh process")
     add_target(parser, _RETURNS)
     parser.add_argument("out", metavar="OUT", help="the file to write, ending in .pt, .pt2 or .onnx")
-    parser.add_argument("--backend", default="auto", metavar="B", help="auto (the default), portable, native or python")
+    parser.add_argument("--backend", metavar="B", help="auto (the default), portable, native or python")
     parser.add_argument(
-        "--order", type=int, default=1, metavar="N", help="the highest derivative to verify (default: 1)"
+        "--order", type=int, metavar="N", help="the highest derivative to verify, or 0 for inference (default: 1)"
     )
-    parser.add_argument("--vjp", action="store_true", help="also take cotangents and return gradients; not for .pt")
+    parser.add_argument(
+        "--vjp", action="store_true", default=None, help="also take cotangents and return gradients; not for .pt"
+    )
     parser.add_argument(
         "--state",
         action="append",
-        default=[],
         metavar="NAME",
         help="a tensor that the model keeps, as an input and an output; not for .pt",
     )
@@ -35,10 +37,14 @@ def _run(options: argparse.Namespace) -> None:
     from .._ship.files import target_path
     from .._ship.ship import ship
 
-    settings = {"backend": options.backend, "order": options.order, "vjp": options.vjp, "state": options.state}
+    flags = {name: value for name in _OPTIONS if (value := getattr(options, name, None)) is not None}
     target_path(options.out)
-    check_options(**settings)
-    model, inputs = build(options.target, _RETURNS)
+    check_options(**{"backend": "auto", "order": 1} | flags)
+    model, inputs, *more = build(options.target, _RETURNS, takes_options=True)
+    settings = {**(more[0] if more else {}), **flags}
+    for name in settings.keys() - _OPTIONS:
+        advice = f"Its options are those of gw.ship: {', '.join(_OPTIONS)}."
+        raise GradwrightError(codes.USAGE(f"{options.target} returned the unknown option {name!r}", help=advice))
     try:
         with progress():
             shipment = ship(model, inputs, options.out, **settings)

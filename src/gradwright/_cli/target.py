@@ -60,8 +60,8 @@ def _advice(error: BaseException, place: str, name: str) -> str:
     return "Make it run first."
 
 
-def build(target: str, returns: str) -> tuple[Any, Any]:
-    """The pair that the target's function returns. `returns` describes it, for errors."""
+def build(target: str, returns: str, *, takes_options: bool = False) -> tuple[Any, ...]:
+    """The pair that the target's function returns, which a dict of options may follow. `returns` is for errors."""
     place, _, name = target.rpartition(":")
     if not place or not name:
         raise _usage(f"{target} doesn't name a function", returns)
@@ -84,6 +84,6 @@ def build(target: str, returns: str) -> tuple[Any, Any]:
         sys.argv = arguments
     if not isinstance(built, tuple | list):
         raise _usage(f"{target} returned a {type(built).__name__}", returns)
-    if len(built) != 2:
+    if len(built) != 2 and not (takes_options and len(built) == 3 and isinstance(built[2], dict)):
         raise _usage(f"{target} returned a {type(built).__name__} of length {len(built)}, not a pair", returns)
-    return built[0], built[1]
+    return tuple(built)

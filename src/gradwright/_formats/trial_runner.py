@@ -37,6 +37,8 @@ def _map(function: Callable[[torch.Tensor], Any], tree: Any, *, plain: bool = Fa
         return collections.OrderedDict(table) if type(tree) is collections.OrderedDict else table
     if dataclasses.is_dataclass(tree):
         tree = tuple(getattr(tree, field.name) for field in dataclasses.fields(tree))
+    if hasattr(tree, "__dict__") and not (callable(tree) or isinstance(tree, torch.Tensor | tuple | list)):
+        tree = tuple(_tensors(vars(tree)))
     if not isinstance(tree, tuple | list):
         return function(tree) if isinstance(tree, torch.Tensor) else tree
     items = [_map(function, item, plain=plain) for item in tree]
@@ -241,6 +243,8 @@ def main(path: str, trials_path: str, call_path: str) -> None:
         for name in json.load(file)["libraries"]:
             torch.ops.load_library(os.path.join(f"{path}.ops", name))
     job = torch.load(trials_path, weights_only=True)
+    for library in job["libraries"]:
+        torch.ops.load_library(library)
     torch.set_num_threads(job["threads"])
     if job["imports"]:
         sys.path[:0] = job["imports"]

@@ -27,7 +27,9 @@ def written(node: Node) -> list[Value]:
 def is_random(node: Node) -> bool:
     if isinstance(node, Call):
         return any(draws(program.forward) for program in node.programs)
-    return isinstance(node, Aten) and torch.Tag.nondeterministic_seeded in node.op.tags
+    if not isinstance(node, Aten) or torch.Tag.nondeterministic_seeded not in node.op.tags:
+        return False
+    return node.named.get("train") is not False and node.named.get("dropout_p") != 0
 
 
 def draws(block: Block) -> bool:

@@ -65,12 +65,23 @@ def plain_containers(tree: Any) -> Any:
     return (list if type(tree) is list else tuple)(map(plain_containers, tree)) if is_sequence(tree) else tree
 
 
+def is_holder(value: Any) -> bool:
+    """Whether `value` is an object with attributes, such as a cache of keys and values, and no tensor or code."""
+    return type(value).__dictoffset__ != 0 and not callable(value) and not issubclass(type(value), torch.Tensor)
+
+
+def held_tensors(holder: Any) -> tuple[Any, ...]:
+    """The tensors in an object's attributes, at any depth and in their order."""
+    found = [held_tensors(leaf) if is_holder(leaf) else leaf for leaf in leaves(list(vars(holder).values()))]
+    return tuple(tensors_in(found))
+
+
 def as_recorded(output: Any) -> Any:
-    """A model's result as a file returns it: in plain containers, with a tuple for a dataclass."""
+    """A model's result as a file returns it: in plain containers, with a tuple for a dataclass or another object."""
 
     def opened(leaf: Any) -> Any:
         if not dataclasses.is_dataclass(type(leaf)):
-            return leaf
+            return held_tensors(leaf) if is_holder(leaf) else leaf
         return as_recorded(tuple(getattr(leaf, field.name) for field in dataclasses.fields(leaf)))
 
     return tree_map(opened, plain_containers(output))

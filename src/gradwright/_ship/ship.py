@@ -42,7 +42,9 @@ class Options:
     def purpose(self, kind: Format) -> Purpose:
         autograd = kind is not ONNX and not self.vjp
         gradients = self.vjp or (autograd and self.order > 0)
-        return Purpose(gradients, autograd, kind is not ONNX, kind is TORCHSCRIPT, stand_ins_from(self.replace))
+        return Purpose(
+            gradients, self.order > 1, autograd, kind is not ONNX, kind is TORCHSCRIPT, stand_ins_from(self.replace)
+        )
 
     def check(self, kind: Format) -> None:
         check_options(self.backend, self.order, self.vjp, self.state)
@@ -215,7 +217,7 @@ def ship(
 
         def record_for(draft: Path) -> dict[str, Any]:
             report("Verifying in a fresh process")
-            shipments.append(candidate.shipment(target, candidate.oracle.verify_fresh(draft)))
+            shipments.append(candidate.shipment(target, candidate.oracle.verify_fresh(draft, candidate.libraries)))
             return to_record(shipments[0])
 
         write(candidate.result, target, record_for, candidate.layout)

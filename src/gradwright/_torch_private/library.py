@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import inspect
 import re
 import sys
 import types
@@ -13,7 +14,7 @@ from torch.utils import _python_dispatch
 
 from .operators import Overload, direct_call, is_composite
 
-_KERNELS: dict[Overload, types.FunctionType | None] = {}
+_KERNELS: dict[tuple[Overload, str, bool], types.FunctionType | None] = {}
 
 
 def below_autograd() -> contextlib.AbstractContextManager[Any]:
@@ -35,12 +36,12 @@ def outside_tracing() -> contextlib.AbstractContextManager[Any]:
     return disabled
 
 
-def custom_op_parts(op: Overload) -> tuple[Any, Any, Any] | None:
-    """The forward, `setup_context` and backward of a `torch.library.custom_op` that has one kernel for all devices."""
+def autograd_parts(op: Overload) -> tuple[Any, Any] | None:
+    """The `setup_context` and backward of a `torch.library.custom_op`, either of which may be None."""
     definition = torch._library.custom_ops.OPDEFS.get(op.name())
-    if definition is None or list(definition._backend_fns) != [None] or any(definition._autocast_dtype.values()):
+    if definition is None or any(definition._autocast_dtype.values()):
         return None
-    return definition._init_fn, definition._setup_context_fn, definition._backward_fn
+    return definition._setup_context_fn, definition._backward_fn
 
 
 def operator_of(value: Any) -> Overload | None:
@@ -48,38 +49,60 @@ def operator_of(value: Any) -> Overload | None:
     return value._opoverload if type(value) is torch._library.custom_ops.CustomOpDef else None
 
 
-def is_only_composite(op: Overload) -> bool:
-    """Whether `op` is made of other operators on every device, and for autograd."""
-    keys = ("CPU", "CUDA", "Autograd", "AutogradCPU", "AutogradCUDA")
-    return is_composite(op) and not any(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in keys)
+def depends_on_device(op: Overload) -> bool:
+    """Whether a device has a kernel of its own for `op`."""
+    keys = [prefix + device for prefix in ("", "Autograd") for device in ("CPU", "CUDA", "MPS", "XPU")]
+    return any(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in keys)
+
+
+def has_own_autograd(op: Overload, device: torch.device) -> bool:
+    """Whether the first kernel that a call runs is also the one that gives `op` its gradient."""
+    name = device.type.upper()
+
+    def has(key: str) -> bool:
+        return bool(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key))
+
+    return has("Autograd") or has(f"Autograd{name}") or (is_composite(op) and not has(name))
 
 
 class _Entered(BaseException):
     """Ends a call as soon as it has shown which function it runs."""
 
 
-def python_kernel(op: Overload, args: Sequence[Any], kwargs: dict[str, Any]) -> types.FunctionType | None:
-    """The Python function that was registered for a composite `op`. None if its kernel is C++.
+def python_kernel(
+    op: Overload, args: Sequence[Any], kwargs: dict[str, Any], device: torch.device, *, with_autograd: bool
+) -> types.FunctionType | None:
+    """The Python function that a call of `op` runs first, with or below autograd. None if that kernel is C++.
 
     PyTorch keeps that function where Python can't ask for it. So this starts a call, and looks at its first frame.
     """
-    if op not in _KERNELS:
-        entered: list[tuple[types.CodeType, dict[str, Any]]] = []
+    entered: list[tuple[types.CodeType, dict[str, Any]]] = []
 
-        def look(frame: types.FrameType, event: str, _: Any) -> None:
-            if event == "call":
-                entered.append((frame.f_code, dict(frame.f_locals)))
-                raise _Entered
+    def look(frame: types.FrameType, event: str, _: Any) -> None:
+        if event == "call":
+            entered.append((frame.f_code, dict(frame.f_locals)))
+            raise _Entered
 
-        call, before = direct_call(op), sys.getprofile()
-        with torch._C.DisableTorchFunction(), contextlib.suppress(_Entered):
+    if (op, device.type, with_autograd) not in _KERNELS:
+        call, before, level = (
+            direct_call(op),
+            sys.getprofile(),
+            contextlib.nullcontext() if with_autograd else below_autograd(),
+        )
+        with torch._C.DisableTorchFunction(), level, contextlib.suppress(_Entered):
             try:
                 sys.setprofile(look)
                 call(*args, **kwargs)
             finally:
                 sys.setprofile(before)
-        _KERNELS[op] = _function_with(*entered[0]) if entered else None
-    return _KERNELS[op]
+        _KERNELS[op, device.type, with_autograd] = _function_with(*entered[0]) if entered else None
+    kernel = _KERNELS[op, device.type, with_autograd]
+    if kernel is None or kernel.__globals__ is not vars(torch._library.custom_ops):
+        return kernel
+    # This one only checks the results of the user's.
+    definition = torch._library.custom_ops.OPDEFS[op.name()]
+    wrapper = without_dynamo(definition._backend_fns.get(device.type) or definition._backend_fns[None])
+    return None if definition._disabled_kernel else inspect.getclosurevars(wrapper).nonlocals["fn"]
 
 
 def _function_with(code: types.CodeType, variables: dict[str, Any]) -> types.FunctionType | None:
@@ -121,3 +144,8 @@ def is_compiled(op: Overload) -> bool:
     lines = [line for line in torch._C._dispatch_dump(op.name()).splitlines() if "registered at" in line]
     kernels = [line for line in lines if not line.startswith(("debug", "Meta"))]
     return bool(kernels) and not any(re.search(r"registered at (.*\.py|<.*>|/dev/null):", line) for line in kernels)
+
+
+def is_torchs_own(op: Overload) -> bool:
+    """Whether `op` comes with PyTorch, as those in `quantized::` do."""
+    return re.search(r"registered at \S*/aten/src/ATen/", torch._C._dispatch_dump(op.name())) is not None

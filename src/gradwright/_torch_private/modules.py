@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils import _pytree
 
 # The class of a loaded script module.
 CompiledModule = torch.jit._script.RecursiveScriptModule
@@ -140,3 +141,8 @@ def script_attributes(module: Any) -> dict[str, Any]:
     """The attributes of a script module, which are not in its `__dict__`. Submodules are left out."""
     kind = vars(module).get("_concrete_type") if isinstance(module, torch.nn.Module) else None
     return {name: module._c.getattr(name) for name in kind.get_attributes()} if kind else {}
+
+
+def register_container(cls: type, flatten: Callable[..., Any], unflatten: Callable[..., Any]) -> None:
+    """Lets PyTorch's own tools, such as `DistributedDataParallel`, find the tensors in an instance of `cls`."""
+    _pytree.register_pytree_node(cls, flatten, unflatten)

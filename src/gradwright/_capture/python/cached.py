@@ -1,17 +1,22 @@
 """Calls of a function that `functools.lru_cache` wraps. Eager gets what the cache holds, which may be stale."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from ..._findings import codes
-from ..._ir.graph import used_in, walk
+from ..._ir.effects import is_random
+from ..._ir.graph import Block, Kind, used_in, values_in, walk
 from ..._ir.passes.aliases import Aliases
 from ..._objects.state import MISSING
-from ..._objects.trees import leaves, tensors_in
-from ..symbols import concrete
+from ..._objects.trees import leaves, tensors_in, tree_map
+from ..policy import Fork
+from ..sequences import SymSeq
+from ..signature import is_plain
+from ..symbols import Sym, concrete
 from .attributes import Attributes
 
 
@@ -31,6 +36,8 @@ def call_cached(m: Attributes, function: Any, args: Sequence[Any], kwargs: dict[
         message = "this memoised function knows a tensor by its identity, so a later call may get an earlier result"
         m.recorder.refuse(codes.IMPURE, message, "Call it without the cache, through its `__wrapped__`.")
         return m.call(function.__wrapped__, args, kwargs)
+    if m.is_shipping and not tensors and (result := _for_any_size(m, function, args, kwargs)) is not MISSING:
+        return result
     m.pin_devices([args, kwargs])
     m.world.pinned.update({id(leaf): leaf for leaf in leaves([args, kwargs])})
     with_grad = torch.is_grad_enabled() if m.recorder.grad_mode is None else m.recorder.grad_mode
@@ -40,6 +47,51 @@ def call_cached(m: Attributes, function: Any, args: Sequence[Any], kwargs: dict[
     # The cache may be cleared, or drop this result for others.
     m.world.ask(functools.partial(_held, call, with_grad), result)
     return result
+
+
+def _for_any_size(m: Attributes, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The function's own result, where the cache would fix a size. MISSING if that can't stand for the cache's.
+
+    It can if it is computed from the arguments alone, and if the cache holds the same for the example.
+    """
+    recorder, fork = m.recorder, Fork(function)
+    if recorder.policy.is_frozen(fork) or not any(type(leaf) in (Sym, SymSeq) for leaf in leaves([args, kwargs])):
+        return MISSING
+    nodes, members, findings = recorder.scopes[-1].block.nodes, recorder.scopes[0].block.params, len(recorder.findings)
+    count, member_count = len(nodes), len(members)
+    result = m.call(function.__wrapped__, args, kwargs)
+    made = list(walk(Block(nodes=nodes[count:])))
+    own = {value for node in made for value in node.results}
+    reads_tensors = any(v.kind is Kind.TENSOR and v not in own for node in made for v in values_in(node.args))
+    is_pure = not (reads_tensors or any(map(is_random, made)) or len(members) > member_count)
+    if is_pure and len(recorder.findings) == findings:
+        example_args, example_kwargs, example = _on_the_example(m, [args, kwargs, result])
+        with recorder.watch(False):
+            cached = _held(functools.partial(function, *example_args, **example_kwargs), False)
+        if _is_same(example, cached):
+            for tensor in tensors_in(result):
+                recorder.keep_unwritten(tensor, functools.partial(recorder.policy.give_up, fork))
+            return result
+    raise recorder.policy.give_up(fork)
+
+
+def _on_the_example(m: Attributes, tree: Any) -> Any:
+    def example(leaf: Any) -> Any:
+        if type(leaf) is SymSeq:
+            return leaf.__class__(leaf.example)
+        return leaf.example if type(leaf) is Sym else m.recorder.example(leaf) if torch.is_tensor(leaf) else leaf
+
+    return tree_map(example, tree)
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    pairs = list(itertools.zip_longest(leaves(first), leaves(second), fillvalue=MISSING))
+    return all(
+        torch.is_tensor(b) and a.dtype is b.dtype and torch.equal(a, b)
+        if torch.is_tensor(a)
+        else a is b or (is_plain(a) and is_plain(b) and a == b)
+        for a, b in pairs
+    )
 
 
 def _held(call: Any, with_grad: bool) -> Any:

@@ -162,7 +162,7 @@ class Calls(Attributes):
             for candidate in candidates[:1] if len(candidates) == 1 else ():
                 if (result := as_python(self, candidate, args, kwargs)) is not NotImplemented:
                     return result
-            if not (self.keeps_operators and candidates and all(map(is_compiled, candidates))):
+            if not (self.is_shipping and candidates and all(map(is_compiled, candidates))):
                 why = f"{namespace}::{name} is not one of PyTorch's own operators"
                 return self._opaque(op, args, kwargs, why)
             # Its kernel may trust its arguments.

@@ -15,7 +15,7 @@ from ..._ir.graph import Kind
 from ..._torch_private.operators import ASSERTIONS
 from ..policy import Fork, Staging
 from ..sequences import SymList
-from ..symbols import DeviceType, Sym, both, concrete, negate, number_kind, usable
+from ..symbols import NAMELESS, DeviceType, Sym, both, concrete, negate, number_kind, usable
 from ..text import joined
 from .attributes import present
 from .builtin_calls import OUTPUT
@@ -89,8 +89,13 @@ class Expressions(Calls):
         if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
             return negate(self.condition(node.operand))
         if isinstance(node, ast.BoolOp):
-            return self._short_circuit(node, node.values, self.condition)
-        return self.truth(self.evaluate(node))
+            flag = self._short_circuit(node, node.values, self.condition)
+        else:
+            flag = self.truth(self.evaluate(node))
+        # A node that we have made has no source.
+        if type(flag) is Sym and NAMELESS in flag.text and hasattr(node, "col_offset"):
+            flag.text = f"`{ast.unparse(node)}`"
+        return flag
 
     def _short_circuit(self, node: ast.BoolOp, operands: list[ast.expr], evaluate: Callable[[ast.expr], Any]) -> Any:
         first = evaluate(operands[0])

@@ -1,17 +1,25 @@
 """Runs functions."""
 
+import functools
 import types
 from collections.abc import Sequence
 from typing import Any
 
+from ..recorder import Recorder
+from ..world import World
 from .calls import bind_arguments
 from .machine import Frame
 from .matching import Matching
 from .source import Source
+from .splitting import request_split
 from .statements import END_OF_FUNCTION
 
 
 class Interpreter(Matching):
+    def __init__(self, recorder: Recorder, world: World) -> None:
+        super().__init__(recorder, world)
+        recorder.before_fixing = functools.partial(request_split, self)
+
     def interpret(
         self, function: types.FunctionType, source: Source, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
@@ -20,13 +28,16 @@ class Interpreter(Matching):
             self.world.add(function)
         cells = {name: types.CellType() for name in (*code.co_varnames, *code.co_cellvars) if name not in source.hidden}
         cells.update(zip(code.co_freevars, function.__closure__ or (), strict=True))
-        for name, value in bind_arguments(function, args, kwargs).items():
+        arguments = bind_arguments(function, args, kwargs)
+        for name, value in arguments.items():
             self.name_value(value, name)
             cells[name] = types.CellType(value)
         frame = Frame(function, cells, source.globals, source.node.lineno)
         if source.is_generator:
             return self.generator(frame, source.node, source.body, list(cells.values()))
+        frame.definition, frame.arguments = source.node, list(arguments.values())
         with self.entered(frame):
-            signal = self.execute(source.body, END_OF_FUNCTION)
+            signal = self.split(source.node, source.body, END_OF_FUNCTION)
+            signal = self.execute(source.body, END_OF_FUNCTION) if signal is NotImplemented else signal
         assert signal is not None
         return signal.value

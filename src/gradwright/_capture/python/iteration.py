@@ -115,6 +115,24 @@ def _reversed(m: Attributes, iterable: Any) -> Any:
     return m.iterators.index(iter(indexed), indexed, [])
 
 
+def _each(stand_in: Any, m: Attributes, function: Any, *iterables: Any, **options: Any) -> Any:
+    """`map` or `filter`. Python's own would run the user's function unseen."""
+    is_python = type(function) in (types.FunctionType, types.MethodType, functools.partial)
+    if options or not iterables or not (is_python or python_method(function, "__call__")):
+        return NotImplemented
+    if len(iterables) == 1:
+        items = present(iterables[0])
+        # Python calls `iter` at once.
+        is_staged = staged_iterable(m, items) is not None or m.iterators.get(items) is not None
+        return m.interpret_stand_in(stand_in, function, items if is_staged else m.natively(iter, items))
+    is_map = stand_in is stand_ins.mapped
+    return (
+        m.interpret_stand_in(stand_ins.mapped_together, function, m.call(zip, iterables, {}))
+        if is_map
+        else NotImplemented
+    )
+
+
 def _len(m: Attributes, value: Any) -> Any:
     value = present(value)
     if type(value) is SymSeq and value.value.kind is Kind.INTS:
@@ -230,6 +248,8 @@ HANDLERS: Sequence[tuple[Any, Callable[..., Any]]] = [
     (enumerate, _enumerate),
     (zip, _zip),
     (reversed, _reversed),
+    (map, functools.partial(_each, stand_ins.mapped)),
+    (filter, functools.partial(_each, stand_ins.filtered)),
     (len, _len),
     *((kind, functools.partial(_listing, kind)) for kind in (list, tuple)),
     *((function, functools.partial(_fold, function)) for function in (sum, math.prod)),

@@ -1,5 +1,6 @@
 """The interpreter's state, and the boundary between interpreted code and code that runs as it is."""
 
+import ast
 import contextlib
 import inspect
 import sys
@@ -29,7 +30,7 @@ from ..errors import facts_of
 from ..policy import Fork, Restart
 from ..recorder import Recorder
 from ..staging import Stager
-from ..symbols import ACTIVE, Sym, concrete
+from ..symbols import ACTIVE, NAMELESS, Sym, concrete
 from ..tensors import functions
 from ..text import spelled
 from ..world import World
@@ -64,6 +65,10 @@ class Frame:
     # What a `yield` hands its item to.
     consume: Consumer | None = None
     loops: list[OpenLoop] = field(default_factory=list)
+    # Its `def`, what it was called with, and the statement that is running.
+    definition: ast.AST | None = None
+    arguments: Sequence[Any] = ()
+    statement: ast.stmt | None = None
 
     @property
     def location(self) -> Location:
@@ -147,8 +152,9 @@ class _Entered:
 
 
 class Machine:
-    # Whether a registered C++ operator is recorded as a call. Recording runs it again, and it may have a state.
-    keeps_operators = False
+    # A file is verified on many calls, and `gw.compile` on one. So only a file calls a registered C++ operator,
+    # which may have a state, and only a file does without a memoised function's cache.
+    is_shipping = False
 
     def __init__(self, recorder: Recorder, world: World) -> None:
         self.recorder, self.world = recorder, world
@@ -335,3 +341,5 @@ class Machine:
         value = holder.value if type(holder) is Sym else self.recorder.known_value(holder)
         if value is not None and not value.name:
             value.name = name
+        if type(holder) is Sym and holder.text == NAMELESS and name.isidentifier():
+            holder.text = name

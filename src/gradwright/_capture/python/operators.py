@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 
+from ..._objects.functions import in_torch
+from ..._objects.trees import tensors_in
 from ..._torch_private import library
-from ..._torch_private.operators import Overload, schema
+from ..._torch_private.operators import Overload, operator_name, schema
 from ..signature import is_plain
-from ..symbols import concrete
+from ..symbols import DeviceType, concrete
 from ..tensors import binding
 from .attributes import Attributes
 
@@ -23,16 +25,23 @@ def as_python(m: Attributes, op: Overload, args: Sequence[Any], kwargs: dict[str
     given = {f.name: _as_dispatched(f.default if v is f else v) for f, v in zip(formals, values, strict=True)}
     positional = [given[formal.name] for formal in formals if not formal.keyword_only]
     keywords = {formal.name: given[formal.name] for formal in formals if formal.keyword_only}
-    if (parts := library.custom_op_parts(op)) is not None:
-        if keywords or any(formal.written or "List[Tensor]" in formal.type for formal in formals):
-            return NotImplemented
-        return m.apply_function(m.world.add(_as_function(op.name().partition("::")[2], *parts)), positional, {})
-    if not library.is_only_composite(op):
+    tensors = tensors_in([positional, keywords])
+    if not tensors or library.is_compiled(op):
         return NotImplemented
-    kernel = library.python_kernel(
-        op, m.recorder.example(positional), dict(zip(keywords, m.recorder.example([*keywords.values()]), strict=True))
-    )
-    if kernel is None:
+    device = m.recorder.example(tensors[0]).device
+    if library.depends_on_device(op):
+        DeviceType(m.recorder, m.recorder.fact("device", tensors[0])).concrete()
+    examples = m.recorder.example(positional), {key: m.recorder.example(value) for key, value in keywords.items()}
+    kernel = library.python_kernel(op, *examples, device, with_autograd=True)
+    if kernel is not None and in_torch(kernel.__code__) and (parts := library.autograd_parts(op)) is not None:
+        forward = library.python_kernel(op, *examples, device, with_autograd=False)
+        if forward is None or keywords or any(f.written or "List[Tensor]" in f.type for f in formals):
+            return NotImplemented
+        name = operator_name(op).replace("::", "_")
+        return m.apply_function(m.world.add(_as_function(name, forward, *parts)), positional, {})
+    # In a Function's forward, a kernel has no gradient to give.
+    gives_gradient = library.has_own_autograd(op, device) or m.recorder.grad_enabled() is False
+    if kernel is None or in_torch(kernel.__code__) or not gives_gradient:
         return NotImplemented
     # PyTorch leaves out the arguments that have their defaults, so the kernel's own apply.
     pairs = [(formal, given[formal.name]) for formal in formals]

@@ -17,6 +17,22 @@ def numbered(items: Any, start: Any) -> Any:
         start = start + 1
 
 
+def mapped(function: Any, items: Any) -> Any:
+    for item in items:
+        yield function(item)
+
+
+def mapped_together(function: Any, rows: Any) -> Any:
+    for row in rows:
+        yield function(*row)
+
+
+def filtered(function: Any, items: Any) -> Any:
+    for item in items:
+        if function(item):
+            yield item
+
+
 def smaller(first: Any, second: Any) -> Any:
     return second if second < first else first
 

@@ -15,6 +15,7 @@ from ..symbols import Sym, usable
 from .builtin_calls import Mode
 from .expressions import OPERATORS, Expressions
 from .source import own_nodes
+from .splitting import as_branch, open_flag
 
 # As a statement of its own, such an operation can only be a test of a shape.
 _TESTS = frozenset(("view", "view_as", "reshape", "reshape_as", "unflatten", "expand", "expand_as", "broadcast_to"))
@@ -54,9 +55,10 @@ class Statements(Expressions):
         pending = statements[::-1]
         while pending:
             node = pending.pop()
-            self.frame.line = node.lineno
+            self.frame.line, self.frame.statement = node.lineno, node
             if not isinstance(node, ast.If):
-                outcome = getattr(self, f"_{type(node).__name__}")(node)
+                outcome = NotImplemented if isinstance(node, ast.FunctionDef) else self.split(node, [node], None)
+                outcome = getattr(self, f"_{type(node).__name__}")(node) if outcome is NotImplemented else outcome
             else:
                 test = self.condition(node.test)
                 self.frame.line = node.lineno
@@ -71,6 +73,14 @@ class Statements(Expressions):
                 return outcome
             pending += reversed(outcome or [])
         return end
+
+    def split(self, node: ast.AST, body: list[ast.stmt], end: Signal | None) -> Any:
+        """Runs `body` as both sides of a branch, as `splitting.py` says. NotImplemented if `node` needs none."""
+        splits = self.recorder.policy.splits
+        if not splits or Fork(node) not in splits:
+            return NotImplemented
+        branch, flag = as_branch(node, tuple(body)), open_flag(self.frame)
+        return self._stage_if(branch, flag, [], end) if self.is_staged(Fork(branch), flag) else NotImplemented
 
     def _stage_if(self, node: ast.If, test: Sym, rest: list[ast.stmt], end: Signal | None) -> Signal | None:
         frame, jumps = self.frame, set()

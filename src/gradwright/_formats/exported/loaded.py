@@ -28,6 +28,7 @@ from ..loaded.guards import (
     named,
 )
 from ..loaded.layout import ATTRIBUTE, BUFFER, NON_PERSISTENT, NUMBER, PARAMETER, Layout, ModuleLayout
+from ..loaded.records import with_records
 
 aten = torch.ops.aten
 _NUMBER_TYPES = {torch.bool: (bool,), torch.int64: (int,), torch.float64: (int, float)}
@@ -102,6 +103,9 @@ class LoadedProgram(_Exported, torch.fx.GraphModule):
         check_shared(self, place.whole, differentiated=calling and torch.is_grad_enabled())
         if calling and place.children:
             check_global_hooks()
+
+    def with_records(self, output: Any) -> Any:
+        return with_records(output, vars(self)[PLACE].whole.records)
 
     def assign_state(self, target: str, tensor: torch.Tensor) -> None:
         *path, name = target.split(".")
@@ -255,6 +259,12 @@ def _checked_first(body: list[str]) -> list[str]:
     return ["self.check_unchanged()\n", *body]
 
 
+def _returning_records(body: list[str]) -> list[str]:
+    """The checks, and the last statement with names for its results."""
+    last = max(index for index, line in enumerate(body) if line.startswith("return "))
+    return _checked_first([*body[:last], f"return self.with_records({body[last].removeprefix('return ').strip()})\n"])
+
+
 def guarded(
     program: torch.export.ExportedProgram, stock: torch.fx.GraphModule, layout: Layout, unsure: bool
 ) -> LoadedProgram:
@@ -267,7 +277,7 @@ def guarded(
     for node in graph.find_nodes(op="get_attr"):
         if not node.users:
             graph.erase_node(node)
-    graph.on_generate_code(lambda _: _checked_first)
+    graph.on_generate_code(lambda _: _returning_records if layout.records else _checked_first)
     module: LoadedProgram = private.graph_module_like(stock, LoadedProgram, graph)
     del vars(module)["train"], vars(module)["eval"]
     source.internals -= {name for name, value in vars(module).items() if isinstance(value, torch.Tensor)}

@@ -74,6 +74,8 @@ class Layout:
     # For ONNX, whose inputs are always so: whether the model asks if they are contiguous, and different tensors.
     asks_layout: bool = False
     asks_identity: bool = False
+    # The fields of each result that the original returns with names.
+    records: list[list[str]] = field(default_factory=list)
 
     def as_text(self) -> str:
         return json.dumps({"format": FORMAT, **asdict(self)}, separators=(",", ":"))

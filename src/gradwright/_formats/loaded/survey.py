@@ -149,9 +149,11 @@ class _Survey:
 
 def layout_of(model: Any, traces: Sequence[Trace], depth: int = 0) -> Layout:
     """`depth` names lead from the module that was traced to `model`."""
+    records = [list(fields) for fields in dict.fromkeys(tuple(each) for trace in traces for each in trace.records)]
     if not isinstance(model, torch.nn.Module):
-        return Layout(ModuleLayout(getattr(model, "__name__", "model")))
+        return Layout(ModuleLayout(getattr(model, "__name__", "model")), records=records)
     survey = _Survey(model, traces, depth)
     read = {member[depth:] for trace in traces for member in trace.members if isinstance(member, tuple)}
     twins = [[list(path) for path in paths] for paths in places_of(model).values() if len(paths) > 1]
-    return Layout(survey.module(model), survey.ties(), twins, survey_state_dict(model, survey.assigned, read))
+    state_dict = survey_state_dict(model, survey.assigned, read)
+    return Layout(survey.module(model), survey.ties(), twins, state_dict, records=records)

@@ -18,6 +18,7 @@ from ..._torch_private.modules import script_attributes
 from ..archive import RECORDS
 from ..loaded.guards import PLACE, Guarded, Place, absent_method, at, check_global_hooks, check_shared
 from ..loaded.layout import LAYOUT, NON_PERSISTENT, Layout, ModuleLayout, read_layout
+from ..loaded.records import with_records
 from .lent import lend, taken_back
 
 # A flag of a traced model. While it is off, the model's own code moves the non-persistent buffers after `.to()`.
@@ -42,7 +43,8 @@ class LoadedScript(Guarded, private.CompiledModule):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if vars(self)[PLACE].layout.children:
             check_global_hooks()
-        return super().__call__(*args, **kwargs)
+        output, whole = super().__call__(*args, **kwargs), vars(self)[PLACE].whole
+        return with_records(output, whole.records) if whole is not None and whole.records else output
 
     def __getattr__(self, name: str) -> Any:
         value = super().__getattr__(name)

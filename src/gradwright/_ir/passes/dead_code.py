@@ -4,8 +4,9 @@ import itertools
 from dataclasses import replace
 
 from ..effects import has_effect
-from ..graph import Block, If, Loop, Node, Value, used_in, uses, values_in
+from ..graph import Aten, Block, If, Loop, Node, Value, used_in, uses, values_in
 from ..program import Program
+from .aliases import sources
 
 
 def prune(block: Block) -> Block:
@@ -30,6 +31,19 @@ def _pruned(node: Node, live: set[Value]) -> Node:
     needed = [index for index, result in enumerate(node.results) if result in live]
     then, orelse = (prune(replace(block, results=[block.results[i] for i in needed])) for block in node.blocks)
     return replace(node, results=[node.results[i] for i in needed], then=then, orelse=orelse)
+
+
+def without_unread_writes(block: Block) -> Block:
+    """Also drops the writes to a tensor that is made here, and that nothing but those writes uses."""
+    fresh = {value for node in block.nodes if isinstance(node, Aten) and not sources(node) for value in node.results}
+
+    def only_writes(node: Node) -> bool:
+        is_plain = isinstance(node, Aten) and node.name in ("detach_", "zero_", "fill_") and node.region is None
+        return is_plain and node.args[0] in fresh
+
+    read = set(used_in(replace(block, nodes=[node for node in block.nodes if not only_writes(node)])))
+    read.update(value for node in block.nodes if only_writes(node) for value in values_in(node.args[1:]))
+    return prune(replace(block, nodes=[n for n in block.nodes if not only_writes(n) or n.args[0] in read]))
 
 
 def prune_program(program: Program, *, keep_saved: bool = True) -> Program:

@@ -33,6 +33,8 @@ class Candidate:
     signature: str = ""
     # For a format whose models don't carry their own.
     layout: Layout | None = None
+    # The paths of the user's own libraries, whose operators it calls.
+    libraries: Sequence[str] = ()
 
     def shipment(self, path: Path, verified: Verification) -> Shipment:
         return Shipment(path, self.method, self.functions, tuple(self.assumptions), verified, self.signature)

@@ -34,9 +34,11 @@ def capture(
 
         programs_of = as_operator
     captured = capture_model(model, examples, programs_of, purpose)
-    if not purpose.gradients and any(trace.raised or _differentiates(trace) for trace in captured.traces):
-        # Its own forward needs the gradients.
-        captured = capture_model(model, examples, programs_of, replace(purpose, gradients=True))
+    lacks_first = not purpose.gradients and any(trace.raised or _differentiates(trace) for trace in captured.traces)
+    is_nested = any(program.nested_call for use in captured.uses for program in use.captured.programs)
+    if lacks_first or (is_nested and not purpose.twice and any(trace.differentiates for trace in captured.traces)):
+        # Its own forward needs one more derivative.
+        captured = capture_model(model, examples, programs_of, replace(purpose, gradients=True, twice=True))
     mismatches = [finding for finding in captured.findings if finding.code == codes.MISMATCH.number]
     if mismatches and captured.replaced:
         raise Mismatch(*(replace(finding, help=WRONG_STAND_IN) for finding in mismatches))

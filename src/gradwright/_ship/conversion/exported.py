@@ -27,6 +27,7 @@ from ..verify.interface import Interface
 from ..verify.oracle import Oracle
 from .attempts import Attempts, Candidate
 from .common import capture, lower_all, shipped_functions
+from .libraries import needed_libraries
 from .names import check_quotable, keyword_name
 
 
@@ -99,14 +100,13 @@ class Source:
         if isinstance(inner, torch.nn.Module):
             assumptions.append("attributes that aren't tensors, and that the model doesn't assign, keep their values")
         assumptions += [f"only forward is called, and not {name}" for name in exported_methods(inner)]
-        signature = ""
+        libraries, notes = needed_libraries(self.captured)
+        assumptions, signature = list(dict.fromkeys([*assumptions, *notes])), ""
         if self.target.vjp or self.is_flat or state_names(self.model):
             signature = f"({', '.join(exported.inputs)}) -> ({', '.join(exported.outputs)})"
         self.oracle.refusals = exported.notes.refusals
         functions, layout = shipped_functions(entries), exported.layout if self.is_flat else None
-        return Candidate(
-            result, "exported", functions, list(dict.fromkeys(assumptions)), self.oracle, explain, signature, layout
-        )
+        return Candidate(result, "exported", functions, assumptions, self.oracle, explain, signature, layout, libraries)
 
 
 def _candidate(source: Source, example: Example, backend: str) -> Candidate:

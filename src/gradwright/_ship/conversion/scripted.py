@@ -19,6 +19,7 @@ from ..._objects.state import preserved
 from ..verify.oracle import Oracle
 from .attempts import Attempts, Candidate
 from .common import capture, lower_all, shipped_functions
+from .libraries import needed_libraries
 from .names import check_quotable, keyword_name, non_ascii_name
 
 MANY_CALLS = 20
@@ -65,7 +66,11 @@ def to_script(
             for each, low in lowered.items()
         )
         explain = functools.partial(_inexpressible, model)
-        return Candidate(converted.module, converted.method, functions, converted.assumptions, oracle(), explain)
+        libraries, notes = needed_libraries(captured)
+        assumptions = [*converted.assumptions, *notes]
+        return Candidate(
+            converted.module, converted.method, functions, assumptions, oracle(), explain, libraries=libraries
+        )
 
     def succeeds(lowered: dict[Captured, Lowered], is_retry: bool = False) -> bool:
         # A recording with findings has gaps, but TorchScript may still compile the source.

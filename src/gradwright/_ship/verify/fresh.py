@@ -19,10 +19,13 @@ from ..._formats.archive import read_archive, read_file
 from ..._formats.table import Unstorable
 
 
-def _start(path: Path, trials: Sequence[dict[str, Any]], folder: Path, errors: IO[bytes]) -> subprocess.Popen[bytes]:
+def _start(
+    path: Path, trials: Sequence[dict[str, Any]], libraries: Sequence[str], folder: Path, errors: IO[bytes]
+) -> subprocess.Popen[bytes]:
     runs_python = path.suffix != ".onnx" and read_archive(read_file(path), path).python
     job = {
         "trials": [trial_runner.plain(data) for data in trials],
+        "libraries": list(libraries),
         "threads": torch.get_num_threads(),
         "imports": [os.path.abspath(entry) for entry in sys.path] if runs_python else [],
     }
@@ -44,7 +47,7 @@ def _start(path: Path, trials: Sequence[dict[str, Any]], folder: Path, errors: I
 
 @contextlib.contextmanager
 def fresh_process(
-    path: Path, trials: Sequence[dict[str, Any]], seconds: float
+    path: Path, trials: Sequence[dict[str, Any]], seconds: float, libraries: Sequence[str] = ()
 ) -> Iterator[Callable[[], Iterator[dict[str, Any]]]]:
     """Gives a function that yields the calls of the next trial. The process starts in an empty folder.
 
@@ -53,7 +56,7 @@ def fresh_process(
     with (
         tempfile.TemporaryDirectory() as scratch,
         tempfile.TemporaryFile() as errors,
-        _start(path, trials, Path(scratch), errors) as child,
+        _start(path, trials, libraries, Path(scratch), errors) as child,
     ):
         too_slow = threading.Event()
 

@@ -4,7 +4,7 @@ import contextlib
 import re
 import time
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -206,8 +206,11 @@ class Oracle:
                 raise Unstorable(codes.FILE(f"loading it fails ({trial_runner.why_unloadable(error)})")) from error
             return self.verify_here(load)
 
-    def verify_fresh(self, path: Path) -> Verification:
-        """Try the file in a new process."""
+    def verify_fresh(self, path: Path, libraries: Sequence[str] = ()) -> Verification:
+        """Try the file in a new process, which first loads `libraries`."""
         trials = [answer.data for answer in self.answers]
-        with neutral_context(own_hooks=False), fresh_process(path, trials, 120 + 100 * self.seconds) as next_trial:
+        with (
+            neutral_context(own_hooks=False),
+            fresh_process(path, trials, 120 + 100 * self.seconds, libraries) as next_trial,
+        ):
             return self._verdict(lambda _: next_trial())

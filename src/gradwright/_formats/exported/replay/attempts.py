@@ -27,6 +27,8 @@ def unexportable(reason: str, where: Location | None, help: str = "") -> Unexpor
 class Notes:
     # The branches, loops and operators that didn't fit the graph, and are taken as in the example, under a guard.
     fixed: set[tuple[type, Location]] = field(default_factory=set)
+    # The loops whose first iteration runs apart.
+    peeled: set[tuple[type, Location]] = field(default_factory=set)
     # Each with the call of the Function that it lies in, if any.
     assumptions: dict[tuple[Call | None, str], None] = field(default_factory=dict)
     # By the message of a guard: what to tell the user if the example itself breaks it.

@@ -26,19 +26,24 @@ from ...._ir.effects import is_random, written
 from ...._ir.facts import is_elementwise
 from ...._ir.graph import Aten, Block, Call, Depends, If, Kind, Loop, Node, Prim, Value, free_values, values_in, walk
 from ...._ir.passes.aliases import Aliases
+from ...._ir.passes.dead_code import prune
 from ...._objects.trees import leaves
 from ...._torch_private import tracing as private
-from .attempts import unexportable
+from .attempts import Retry, unexportable
+from .counting import Rows, appended_by, count_of
 from .flow import NEVER, Flow
 from .gradients import without_gradient
 from .memory import Cell, Content, Ref, parts_of
 from .numbers import Held, compute, hold, is_symbolic
+from .tensors import LOOKUPS
 
 if TYPE_CHECKING:
     from .replayer import Replayer
 
+# The most tensor operations that one loop may unroll into. Exporting that many takes minutes.
+MAX_UNROLLED = 20_000
 # These raise on some values, so they can't run on the side that eager doesn't take.
-_PARTIAL: tuple[str, ...] = ("index", "gather", "scatter", "take", "put", "embedding", "one_hot", "masked_scatter")
+_PARTIAL: tuple[str, ...] = ("index", "scatter", "take", "put", "embedding", "one_hot", "masked_scatter")
 _PARTIAL += ("nll_loss", "cross_entropy", "binary_cross_entropy", "linalg_", "cholesky", "inverse", "bincount")
 
 
@@ -181,7 +186,9 @@ def _cond(replayer: Replayer, node: If, condition: Held) -> list[Any]:
 
 
 def _is_partial(node: Aten) -> bool:
-    if node.name in ("index", "index_put", "index_put_"):
+    if node.name in LOOKUPS:
+        return False
+    if node.name in ("index_put", "index_put_"):
         return any(index.dtype is not torch.bool for index in values_in(node.args[1]))
     moves = any(value.kind is Kind.INT and value.depends is Depends.DATA for value in values_in(node.args))
     return node.name.startswith(_PARTIAL) or (moves and not is_elementwise(node))
@@ -267,26 +274,44 @@ def branch(replayer: Replayer, node: If, condition: Any) -> list[Any]:
         raise
 
 
-def _while(replayer: Replayer, node: Loop, first: Sequence[Any]) -> list[Any]:
+def _while(replayer: Replayer, node: Loop, first: Sequence[Any], appended: dict[int, Value]) -> list[Any]:
+    """Each list in `appended` is carried as a tensor with a row for each iteration."""
     _check_unshared(replayer, node)
-    start = [_dense(_as_tensor(replayer, node, value)) for value in first]
-    enclosure, count = _Enclosure(replayer, node), len(start)
-    graph, changed, returned = enclosure.trace(node.body, start)
-    _check_alike(node, [*start, *enclosure.contents], returned)
+    kept = [position for position in range(len(first)) if position not in appended]
+    start = [_dense(_as_tensor(replayer, node, first[position])) for position in kept]
+    params, results = ([values[position] for position in kept] for values in (node.body.params, node.body.results))
+    enclosure, count, lists = _Enclosure(replayer, node), len(start), len(appended)
+    graph, changed, returned = enclosure.trace(
+        prune(Block(params, node.body.nodes, [*results, *appended.values()])), start
+    )
+    _check_alike(node, [*start, *enclosure.contents], [*returned[:count], *returned[count + lists :]])
     moving = [enclosure.cells.index(cell) for cell in changed]
     steady = [index for index in range(len(enclosure.cells)) if index not in moving]
+    tables: list[torch.Tensor] = []
+    if appended and (counter := count_of(node)) is not None:
+        row, done, stop = kept.index(counter.position), first[counter.position], replayer.read(counter.stop)
+        replayer.require(compute("gt", [stop, 0]), "stack expects a non-empty TensorList")
+        tables = [torch.zeros((stop - done, *item.shape), dtype=item.dtype) for item in returned[count : count + lists]]
 
     def body(*inputs: Any) -> tuple[torch.Tensor, ...]:
-        contents = dict(zip([*moving, *steady], inputs[count:], strict=False))
-        rest = enclosure.unpacked(inputs[count + len(contents) :])
-        results = graph(*inputs[:count], *map(contents.get, sorted(contents)), *rest)
-        return tuple(_dense(results[index]) for index in (*range(count), *(count + index for index in moving)))
+        contents = dict(zip([*moving, *steady], inputs[count + lists :], strict=False))
+        rest = enclosure.unpacked(inputs[count + lists + len(contents) :])
+        found = graph(*inputs[:count], *map(contents.get, sorted(contents)), *rest)
+        filled = [
+            inputs[index].index_put([(inputs[row] - done).reshape(1)], found[index].unsqueeze(0))
+            for index in range(count, count + lists)
+        ]
+        return tuple(map(_dense, (*found[:count], *filled, *(found[count + lists + index] for index in moving))))
 
-    carried = [*start, *(_dense(enclosure.contents[index]) for index in moving)]
+    carried = [*start, *tables, *(_dense(enclosure.contents[index]) for index in moving)]
     others = [*(_dense(enclosure.contents[index]) for index in steady), *enclosure.packed()]
-    results = private.loop(lambda running, *_: running.clone(), body, carried, others)
-    enclosure.store(changed, results[count:])
-    return [_from_tensor(replayer, v, tensor, NEVER) for v, tensor in zip(node.results, results, strict=False)]
+    last = private.loop(lambda running, *_: running.clone(), body, carried, others)
+    enclosure.store(changed, last[count + lists :])
+    after = {p: _from_tensor(replayer, node.results[p], tensor, NEVER) for p, tensor in zip(kept, last, strict=False)}
+    for position, table in zip(appended, last[count:], strict=False):
+        earlier = [item.unsqueeze(0) for item in replayer.tensors(first[position])]
+        after[position] = Rows(replayer.memory.new(torch.cat([*earlier, table]), NEVER))
+    return [after[position] for position in range(len(first))]
 
 
 def _is_decided(condition: Any) -> bool:
@@ -295,22 +320,50 @@ def _is_decided(condition: Any) -> bool:
     return private.is_certain(condition) or private.is_certain(torch.sym_not(condition))
 
 
+def _lists_filled_by(replayer: Replayer, node: Loop, carried: list[Any]) -> dict[int, Value] | None:
+    """None if the loop can't stay a loop."""
+    if replayer.is_fixed(node) or None in leaves(carried) or _passes_gradient(replayer, node, carried):
+        return None
+    appended, counter = appended_by(node, replayer.root), count_of(node)
+    if appended is None or sum(type(value) is list for value in carried) != len(appended):
+        return None
+    has_size = (
+        counter is not None
+        and type(carried[counter.position]) is int
+        and not isinstance(replayer.read(counter.stop), Held)
+    )
+    return appended if has_size or not appended else None
+
+
 def loop(replayer: Replayer, node: Loop, carried: list[Any]) -> list[Any]:
+    counter, place = count_of(node), (Loop, node.location)
+    stop = None if counter is None else replayer.read(counter.stop)
+    length = stop.example if isinstance(stop, Held) else private.example_of(stop)
+    size = (length or 0) * sum(isinstance(inner, Aten | Call) for inner in walk(node.body))
     count, fixed = 0, False
     while True:
-        if not _is_decided(carried[0]):
-            only_tensors = not any(type(value) is list for value in carried) and None not in leaves(carried)
-            if only_tensors and not replayer.is_fixed(node) and not _passes_gradient(replayer, node, carried):
-                try:
-                    return _while(replayer, node, carried)
-                except Exception:
-                    if hold(carried[0]).example is not None:
-                        replayer.give_up(node)
-                    raise
-            fixed = True
+        is_open = not _is_decided(carried[0])
+        may_stay = (is_open or size > MAX_UNROLLED) and (count > 0 or place not in replayer.notes.peeled)
+        if may_stay and (appended := _lists_filled_by(replayer, node, carried)) is not None:
+            try:
+                return _while(replayer, node, carried, appended)
+            except Exception:
+                if hold(carried[0]).example is not None and place not in replayer.notes.peeled:
+                    # The first iteration may give the state its shape.
+                    replayer.notes.peeled.add(place)
+                    raise Retry from None
+                if hold(carried[0]).example is not None:
+                    replayer.give_up(node)
+                raise
+        if may_stay and size > MAX_UNROLLED:
+            reason = f"this loop runs {length:,} times, and would unroll into more than {MAX_UNROLLED:,} operations"
+            raise unexportable(
+                reason, node.location, "Ship one step with `state=`, or ship to .pt, which keeps the loop."
+            )
+        fixed |= is_open and may_stay
         if not replayer.fix(carried[0], node, "this loop goes on: {}" if isinstance(carried[0], Held) else ""):
             break
         carried, count = replayer.block(node.body, carried), count + 1
     if fixed:
-        replayer.assume(f"this loop runs {count} times", node)
+        replayer.assume(f"this loop runs {count if length is None else length} times", node)
     return carried

@@ -84,6 +84,9 @@ def _mask_fill(replayer: Replayer, node: Prim, ref: Ref, chosen: Ref, number: An
 
 
 def _autograd(replayer: Replayer, node: Prim, args: list[Any]) -> Any:
+    if node.name == "has_grad" and not replayer.flow(args[0]).in_example:
+        # As for a buffer. A model that sets `.grad` itself is refused.
+        return False
     if node.name != "gradients" or not replayer.autograd_runs:
         advice = "Use torch.autograd.grad in the model's forward, or ship to .pt."
         raise unexportable("it has no .grad and no backward()", node.location, advice)

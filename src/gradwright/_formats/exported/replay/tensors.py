@@ -17,6 +17,7 @@ from ...._torch_private.operators import Overload, overloads, schema
 from ...._torch_private.tracing import example_of, is_certain, shares_memory
 from . import operators, rewrites, saving
 from .attempts import unexportable
+from .counting import Rows, joined
 from .flow import NEVER, OWN_LEAF, Flow
 from .memory import Content, Ref, View
 from .numbers import Held
@@ -25,9 +26,13 @@ if TYPE_CHECKING:
     from .replayer import Replayer
 
 aten = torch.ops.aten
+# These read the elements that some indices name.
+LOOKUPS = frozenset(("index", "index_select", "gather", "take", "take_along_dim", "embedding"))
 
 
 def run_operator(replayer: Replayer, node: Aten, args: list[Any]) -> Sequence[Any]:
+    if args and isinstance(args[0], Rows):
+        return [replayer.memory.new(joined(node.name, replayer.tensors(args[0].stacked), args[1]))]
     if replayer.is_fixed(node):
         args = tree_map(lambda a: replayer.fix(a, node) if isinstance(a, Held) and a.example is not None else a, args)
     if node.name in ("detach", "detach_", "requires_grad_", "set_data") or torch.Tag.inplace_view in node.op.tags:
@@ -48,6 +53,9 @@ def run_operator(replayer: Replayer, node: Aten, args: list[Any]) -> Sequence[An
         replayer.tensors(operands, cut=cut),
         NEVER if cut else replayer.flow(args[0] if node.name.endswith("_as") else args),
     )
+    if node.name in LOOKUPS and (taken := replayer.taken) is not None:
+        # On the side that eager doesn't take, the indices may be out of range.
+        given[1:] = tree_map(lambda index: index * taken.tensor if _is_index(index) else index, given[1:])
     if any(formal.written for formal in formals):
         results = _overwrite(replayer, node, args, [*given], flow)
     elif written(node):
@@ -60,6 +68,10 @@ def run_operator(replayer: Replayer, node: Aten, args: list[Any]) -> Sequence[An
     if replayer.matters(flow):
         saving.note_operator(replayer, node, args, given, results)
     return results
+
+
+def _is_index(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.dtype in (torch.int32, torch.int64)
 
 
 def _fix_ones(replayer: Replayer, node: Aten, args: list[Any]) -> None:

@@ -1,0 +1,77 @@
+"""Loops that run a number of times that is known when they start, and the lists that they fill."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ...._ir.graph import Aten, Block, Kind, Loop, Node, Prim, Value, values_in, walk
+from .memory import Ref
+
+
+@dataclass(frozen=True)
+class Count:
+    """The carried value at `position` goes up by one, until it reaches `stop`."""
+
+    position: int
+    stop: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """A list of tensors whose length is a free size, as one tensor with a row for each."""
+
+    stacked: Ref
+
+
+def _maker(body: Block, value: Any, name: str) -> Node | None:
+    return next((n for n in body.nodes if isinstance(n, Prim) and n.name == name and n.results == [value]), None)
+
+
+def count_of(loop: Loop) -> Count | None:
+    """None unless this is a `for` loop that never leaves early."""
+    body = loop.body
+    test = _maker(body, body.results[0], "gt")
+    step = test and _maker(body, test.args[1], "add")
+    if test is None or step is None or step.args[0] not in body.params or step.args[1] != 1:
+        return None
+    position, inner = body.params.index(step.args[0]), {v for node in walk(body) for v in node.results}
+    is_steady = test.args[0] not in inner and test.args[0] not in body.params
+    return Count(position, test.args[0]) if is_steady and body.results[position] is test.args[1] else None
+
+
+def appended_by(loop: Loop, root: Block) -> dict[int, Value] | None:
+    """For each list that `loop` carries, the one tensor that an iteration appends.
+
+    None unless nothing else is done with those lists than to join them afterwards.
+    """
+    body, found = loop.body, {}
+
+    def readers(value: Value) -> list[Node | Block]:
+        blocks = [root, *(block for node in walk(root) for block in node.blocks)]
+        return [
+            *(n for n in walk(root) if value in values_in(n.args)),
+            *(b for b in blocks if value in values_in(b.results)),
+        ]
+
+    for position, param in enumerate(body.params):
+        if param.kind is not Kind.TENSORS:
+            continue
+        concat = _maker(body, body.results[position], "concat")
+        item = concat and _maker(body, concat.args[1], "tensors")
+        if concat is None or item is None or concat.args[0] is not param or len(item.args[0]) != 1:
+            return None
+        is_joined = all(isinstance(n, Aten) and n.name in ("stack", "cat") for n in readers(loop.results[position]))
+        if not is_joined or readers(param) != [concat] or readers(concat.results[0]) != [body]:
+            return None
+        found[position] = item.args[0][0]
+    return found
+
+
+def joined(name: str, stacked: torch.Tensor, dim: int) -> torch.Tensor:
+    """`torch.stack` or `torch.cat` of the rows of `stacked`."""
+    dim %= stacked.dim() - (name == "cat")
+    moved = stacked.movedim(0, dim).clone(memory_format=torch.contiguous_format)
+    return moved.flatten(dim, dim + 1) if name == "cat" else moved
