@@ -293,11 +293,14 @@ class _Merge:
         if a is b:
             return a
         if all(x is None or type(x) is Maybe or _kind(x) is Kind.TENSOR for x in (a, b)):
-            tensors = [x.tensor if type(x) is Maybe else x for x in (a, b)]
             present = [
                 arm.scope.decided.get(x.present.value, x.present) if type(x) is Maybe else x is not None
                 for arm, x in ((self.own, a), (self.other, b))
             ]
+            pairs = zip((a, b), present, strict=True)
+            tensors = [None if flag is False else x.tensor if type(x) is Maybe else x for x, flag in pairs]
+            if tensors[0] is None and tensors[1] is None:
+                return None
             return self.recorder.optional(self.result(Kind.TENSOR, *tensors), self.merge(*present))
         kinds = {_kind(a), _kind(b)}
         kind = Kind.FLOAT if kinds == {Kind.INT, Kind.FLOAT} else kinds.pop() if len(kinds) == 1 else None

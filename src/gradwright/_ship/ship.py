@@ -216,8 +216,13 @@ def ship(
         shipments = []
 
         def record_for(draft: Path) -> dict[str, Any]:
-            report("Verifying in a fresh process")
-            shipments.append(candidate.shipment(target, candidate.oracle.verify_fresh(draft, candidate.libraries)))
+            if candidate.in_pieces is None:
+                report("Verifying in a fresh process")
+                verified = candidate.oracle.verify_fresh(draft, candidate.libraries)
+            else:
+                report("Verifying the graph around its plug-in nodes")
+                verified = candidate.oracle.verify_here(lambda: candidate.in_pieces)
+            shipments.append(candidate.shipment(target, verified))
             return to_record(shipments[0])
 
         write(candidate.result, target, record_for, candidate.layout)

@@ -1,6 +1,7 @@
 """Reads and writes `.pt2` archives."""
 
 import io
+import zipfile
 from typing import Any
 
 import torch
@@ -16,6 +17,25 @@ def save(program: torch.export.ExportedProgram) -> bytes:
     buffer = io.BytesIO()
     with quietly():
         torch.export.save(program, buffer)
+    parameters = [tensor for tensor in program.state_dict.values() if isinstance(tensor, torch.nn.Parameter)]
+    has_ties = len(set(map(id, parameters))) < len(parameters)
+    return _with_weights_together(buffer, program) if has_ties else buffer.getvalue()
+
+
+def _with_weights_together(saved: io.BytesIO, program: torch.export.ExportedProgram) -> bytes:
+    """The archive with all its weights in one member, which is the older of the two forms that PyTorch reads.
+
+    From the newer one it makes a parameter for each name of a tied weight. An optimiser would update that memory twice,
+    and `.to()` would untie it.
+    """
+    buffer, weights = io.BytesIO(), io.BytesIO()
+    torch.save(program.state_dict, weights)
+    with zipfile.ZipFile(saved) as old, zipfile.ZipFile(buffer, "w") as new:
+        root = old.namelist()[0].partition("/")[0]
+        for name in old.namelist():
+            if not name.startswith(f"{root}/data/weights/"):
+                new.writestr(zipfile.ZipInfo(name), old.read(name))
+        new.writestr(zipfile.ZipInfo(f"{root}/data/weights/model.pt"), weights.getbuffer())
     return buffer.getvalue()
 
 

@@ -118,6 +118,8 @@ class Forward:
             if param in assigned:
                 new = assigned[param] if isinstance(assigned[param], torch.Tensor) else hold(assigned[param]).tensor
                 shapes = [[private.example_of(size) for size in tensor.shape] for tensor in (new, given[param])]
+                if not self.runs_in_torch and param not in members.read:
+                    continue
                 if shapes[0] != shapes[1] or new.dtype is not given[param].dtype or new.shape != given[param].shape:
                     unfit.append(members.paths[param])
                 # Its shape stays, so if its values aren't read either, an engine without state loses nothing.

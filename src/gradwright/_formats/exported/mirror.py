@@ -14,7 +14,6 @@ from ..._torch_private.modules import fill_module, module_parts
 class _Mirror:
     def __init__(self, assigned: Collection[Path]) -> None:
         self.assigned = assigned
-        self.parameters: set[int] = set()
         # By module and name, so that a module which is registered twice has one copy of its state.
         self.buffers: dict[tuple[int, str], torch.Tensor] = {}
 
@@ -24,14 +23,7 @@ class _Mirror:
         if not isinstance(module, torch.nn.Module):
             return copy
         parts, above = module_parts(module), (*above, identity(module))
-        parameters, buffers = {}, {}
-        for key, tensor in parts.parameters.items():
-            if id(tensor) in self.parameters:
-                # `torch.export.load` makes a parameter of each name, and an optimiser would update the memory twice.
-                buffers[key] = tensor.detach()
-            elif tensor is not None:
-                self.parameters.add(id(tensor))
-                parameters[key] = tensor
+        parameters, buffers = {key: tensor for key, tensor in parts.parameters.items() if tensor is not None}, {}
         for key, tensor in parts.buffers.items():
             if tensor is not None and key not in parts.non_persistent:
                 own = tensor.detach().clone() if (*path, key) in self.assigned else tensor

@@ -89,6 +89,8 @@ class _Flow:
             return True
         if isinstance(node, If):
             return self._branch(node)
+        if isinstance(node, Aten) and node.name == "detach_" and self._filled(node.args[0]):
+            return True
         is_shaped = used[0] in self.shaped or used[0] in self.numbers
         if isinstance(node, Prim) and node.name in ("sizes", "same_ints", "not"):
             is_shaped = any(value in self.shaped or value in self.numbers for value in used)

@@ -250,7 +250,8 @@ class Graph:
         self.assumptions: dict[str, None] = {}
         self._taken: Callable[[], Tensor] | None = None
         self._names = (f"{prefix}{number}" for number in itertools.count())
-        self._guards: Counter[str] = Counter()
+        # How often each message has named a guard. Two nodes of one graph can't have the same name.
+        self.guard_names: Counter[str] = Counter()
 
     def fresh(self, dtype: torch.dtype) -> Tensor:
         return Tensor(self, next(self._names), dtype)
@@ -317,8 +318,8 @@ class Graph:
         failed = failed if self.scope.entered is None else failed & self.scope.entered
         failed = failed if self._taken is None else failed & self._taken()
         text = " ".join(message.split()).encode(errors="replace").decode()
-        self._guards[text] += 1
-        name = text if self._guards[text] == 1 else f"{text} [{self._guards[text]}]"
+        self.guard_names[text] += 1
+        name = text if self.guard_names[text] == 1 else f"{text} [{self.guard_names[text]}]"
         inputs = [self.value([0], torch.int64), failed.to(torch.int64)]
         self.scope.checks += self.node("Gather", inputs, [torch.int64], name=name)
 

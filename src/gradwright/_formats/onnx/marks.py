@@ -63,6 +63,13 @@ class Named:
     function: Any = None
     call: Call | None = None
     arguments: dict[str, Any] = field(default_factory=dict)
+    # The positions of the inputs that are Python numbers in eager.
+    numbers: set[int] = field(default_factory=set)
+
+    @property
+    def is_kernel(self) -> bool:
+        """Whether this is a Function that could not be recorded."""
+        return self.call is not None and self.call.programs[0].opaque is not None
 
 
 def _is_constant(value: Any) -> bool:
@@ -87,6 +94,7 @@ class _Signature:
         elif is_table(value):
             return {key: self.add(f"{name}_{key}", item) for key, item in value.items()}
         elif isinstance(value, torch.Tensor | Held) or is_symbolic(value):
+            self.named.numbers.update(() if isinstance(value, torch.Tensor) else [len(self.inputs)])
             self.named.inputs.append(name)
             self.inputs.append(value if isinstance(value, torch.Tensor) else hold(value).tensor)
             return Hole(len(self.inputs) - 1, Kind.TENSOR)

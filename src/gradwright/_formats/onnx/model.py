@@ -70,10 +70,11 @@ def _no_symbol(symbol: Any) -> Tensor:
 
 
 def _input_guards(
-    program: torch.export.ExportedProgram, inputs: dict[str, Tensor], shapes: _Shapes
+    program: torch.export.ExportedProgram, main: Graph, inputs: dict[str, Tensor], shapes: _Shapes
 ) -> tuple[Graph, list[str]]:
     """ONNX Runtime checks ranks, dtypes and fixed sizes. It doesn't check that sizes of one name are equal."""
     g, conditions = Graph(lambda g, number: sizes.compute(g, private.formula(number), _no_symbol), "_check"), []
+    g.guard_names = main.guard_names
     given = {name: Tensor(g, name, tensor.dtype, tensor.fake) for name, tensor in inputs.items()}
     dims = [
         (name, x, dim, size) for name, x in given.items() for dim, size in enumerate(x.shape) if not str(size).isdigit()
@@ -138,7 +139,7 @@ def build(exported: Exported, calls: Sequence[Named], own_bodies: frozenset[Any]
     with private.resumed(program):
         results = frame.run(list(nodes[-1].args[0]))
         shapes = _Shapes(inputs)
-        checks, conditions = _input_guards(program, inputs, shapes)
+        checks, conditions = _input_guards(program, g, inputs, shapes)
     if any(tensor.dtype is torch.bfloat16 for tensor in (*inputs.values(), *results)):
         raise Lacking("an input or output is bfloat16, which ONNX Runtime can't exchange with NumPy")
     # The guards come first, or an operator would fail on a wrong size with an error of its own.

@@ -22,6 +22,7 @@ from .marks import Named
 from .named import imports
 from .operators import constant
 
+STOCK_DOMAINS = ("", "com.microsoft")
 _SCALAR_TYPES = {torch.float32: "Float", torch.float64: "Double", torch.float16: "Half", torch.bool: "Bool"}
 _SCALAR_TYPES |= {
     torch.int64: "Long",
@@ -84,8 +85,8 @@ class _Builder:
 
     opset = OPSET
 
-    def __init__(self, g: Graph) -> None:
-        self._g = g
+    def __init__(self, g: Graph, allows_plugins: bool) -> None:
+        self._g, self._allows_plugins = g, allows_plugins
 
     def _input(self, arg: Any) -> Tensor | None:
         if arg is None or isinstance(arg, _Value):
@@ -106,7 +107,7 @@ class _Builder:
     def op(self, name: str, *args: Any, outputs: int = 1, **attributes: Any) -> Any:
         domain, _, operator = name.rpartition("::")
         domain = "" if domain in ("onnx", "ai.onnx") else domain
-        if domain not in ("", "com.microsoft"):
+        if domain not in STOCK_DOMAINS and not self._allows_plugins:
             raise Lacking(f"stock ONNX Runtime has no {name}")
         results = self._g.node(operator, list(map(self._input, args)), [torch.bool] * outputs, domain=domain)
         given = [self._attribute(key, value) for key, value in attributes.items() if value is not None]
@@ -123,7 +124,7 @@ def body(named: Named, g: Graph, params: Sequence[Tensor], fakes: Sequence[torch
             args[position].name = name
     try:
         with real_tensors():
-            results = [x for x in leaves(named.function.symbolic(_Builder(g), *args)) if x is not None]
+            results = [x for x in leaves(named.function.symbolic(_Builder(g, named.is_kernel), *args)) if x is not None]
         return [Tensor(g, value.tensor.name, fake.dtype) for value, fake in zip(results, fakes, strict=True)]
     except Lacking:
         raise
@@ -147,7 +148,8 @@ def _alone(served: Served) -> bytes:
 def check(calls: Sequence[Served]) -> None:
     """Compares each node with its Function, on values that the trials of the whole model may never give it."""
     generator = torch.Generator().manual_seed(0)
-    for data, served in {_alone(served): served for served in calls}.items():
+    # A compiled kernel may trust its arguments, so it gets only what the model gives it.
+    for data, served in {_alone(served): served for served in calls if not served.named.is_kernel}.items():
         numbers = [sign * n for n in served.named.attributes.values() if type(n) in (int, float) for sign in (1, -1)]
         shapes = [[2 if example_of(n) is None else example_of(n) for n in fake.shape] for fake in served.fakes]
         run = onnx_loader(data)()

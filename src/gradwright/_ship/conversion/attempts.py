@@ -35,6 +35,8 @@ class Candidate:
     layout: Layout | None = None
     # The paths of the user's own libraries, whose operators it calls.
     libraries: Sequence[str] = ()
+    # What is verified in place of a file that no stock engine can run.
+    in_pieces: Callable[..., Any] | None = None
 
     def shipment(self, path: Path, verified: Verification) -> Shipment:
         return Shipment(path, self.method, self.functions, tuple(self.assumptions), verified, self.signature)

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from ..._backends.choice import Lowered, lower
-from ..._capture.function import Captured, capture_function
+from ..._capture.function import Captured, FunctionRefused, capture_function
+from ..._capture.function_recording import Request
 from ..._capture.model import CapturedModel, capture_model
 from ..._capture.model_recording import Example, Trace
 from ..._capture.purpose import Purpose
@@ -22,12 +23,24 @@ from .overwrites import overwrites_in
 WRONG_STAND_IN = "Check that each stand-in in `replace` computes what its original does, with the same gradient."
 
 
+def _recorded_or_called(request: Request) -> Captured:
+    """For ONNX, where the `symbolic` of a Function that can't be recorded stands in for it."""
+    try:
+        return capture_function(request)
+    except FunctionRefused:
+        if not hasattr(request.function, "symbolic"):
+            raise
+    from ..._backends.python.program import as_operator
+
+    return as_operator(request)
+
+
 def capture(
     model: Any, examples: list[Example], backend: str, purpose: Purpose
 ) -> tuple[CapturedModel, list[torch.Tensor]]:
     """The recording, and the tensors that the model reads from elsewhere. Raises if the model fails in eager."""
     report("Recording the model and its Functions")
-    programs_of = capture_function
+    programs_of = capture_function if purpose.in_torch or purpose.gradients else _recorded_or_called
     if backend == "python":
         # Importing this registers operators.
         from ..._backends.python.program import as_operator

@@ -90,8 +90,9 @@ class Source:
             if low := lowered.get(use.captured):
                 backend, own = low.backend, low.assumptions(STOPPER)
             else:
-                backend = "python" if call.programs[0].opaque else "portable"
-                own = [text for program in call.programs for text in program.assumptions]
+                is_opaque = call.programs[0].opaque is not None
+                backend = "portable" if not is_opaque else "symbolic" if self.is_flat else "python"
+                own = [text for program in call.programs if backend != "symbolic" for text in program.assumptions]
             entries.append((use.captured.function, backend, own + exported.notes.of(call)))
         assumptions = [*exported.assumptions, *(guard.message for guard in guards(trace.block)), *trace.notes]
         if modes := set(trace.training.values()):

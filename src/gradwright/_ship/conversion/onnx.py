@@ -21,6 +21,7 @@ from ..._formats.onnx.graph import Lacking
 from ..._formats.onnx.marks import Marks
 from ..._formats.onnx.model import Model, build, export
 from ..._formats.onnx.operators import Random
+from ..._formats.onnx.plugins import InPieces, plugins_of, with_plugins_in_graph
 from ..._ir.effects import is_random
 from ..._ir.graph import Aten, Block, Call, Node, walk
 from ..._objects.state import preserved
@@ -29,6 +30,10 @@ from .attempts import Attempts, Candidate
 from .exported import Source
 
 _OTHER_FORMATS = "Write it with other operators, or ship to .pt2 or .pt."
+_UNVERIFIED = (
+    "the engine has a plug-in for {}. That node was NOT verified: the rest of the graph was, in this process, with {}"
+    " itself in its place"
+)
 
 
 def _operators(nodes: Sequence[Node]) -> Iterator[Aten]:
@@ -112,8 +117,9 @@ class _Export:
         model, exported = self._with_best_bodies(), self.exported
         for call in self.marks.calls:
             notes = []
-            if any(call is served.named for served in model.served):
+            for served in (served for served in model.served if served.named is call):
                 notes.append("the node's body is its own `symbolic`, since ONNX can't hold forward")
+                notes += [_UNVERIFIED.format(name, call.name) for name in plugins_of(served)]
             if not self.marks.general and any(type(value) is float for value in call.attributes.values()):
                 notes.append(f"the body of {call.name} has its floats as constants, and doesn't read those attributes")
             exported.notes.assumptions.update(dict.fromkeys((call.call, note) for note in notes))
@@ -126,7 +132,13 @@ class _Export:
             inputs=[value.name for value in model.proto.graph.input],
             outputs=[value.name for value in model.proto.graph.output],
         )
-        return self.source.candidate(model, exported, {}, functools.partial(_unstorable, self.source))
+        candidate = self.source.candidate(model, exported, {}, functools.partial(_unstorable, self.source))
+        if any(map(plugins_of, model.served)):
+            try:
+                candidate.result, candidate.in_pieces = with_plugins_in_graph(model), InPieces(model)
+            except Lacking as lack:
+                raise _refusal(self.source, lack) from lack
+        return candidate
 
 
 def to_onnx(model: Any, examples: list[Example], target: Target, purpose: Purpose, attempts: Attempts) -> None:

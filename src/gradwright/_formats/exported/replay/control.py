@@ -26,11 +26,10 @@ from ...._ir.effects import is_random, written
 from ...._ir.facts import is_elementwise
 from ...._ir.graph import Aten, Block, Call, Depends, If, Kind, Loop, Node, Prim, Value, free_values, values_in, walk
 from ...._ir.passes.aliases import Aliases
-from ...._ir.passes.dead_code import prune
 from ...._objects.trees import leaves
 from ...._torch_private import tracing as private
 from .attempts import Retry, unexportable
-from .counting import Rows, appended_by, count_of
+from .counting import Rows, appended_by, count_of, without_appends
 from .flow import NEVER, Flow
 from .gradients import without_gradient
 from .memory import Cell, Content, Ref, parts_of
@@ -45,6 +44,7 @@ MAX_UNROLLED = 20_000
 # These raise on some values, so they can't run on the side that eager doesn't take.
 _PARTIAL: tuple[str, ...] = ("index", "scatter", "take", "put", "embedding", "one_hot", "masked_scatter")
 _PARTIAL += ("nll_loss", "cross_entropy", "binary_cross_entropy", "linalg_", "cholesky", "inverse", "bincount")
+_TOTAL = ("linalg_norm", "linalg_vector_norm", "linalg_cross", "linalg_vecdot", "linalg_matmul", "linalg_multi_dot")
 
 
 @dataclass(frozen=True)
@@ -186,7 +186,7 @@ def _cond(replayer: Replayer, node: If, condition: Held) -> list[Any]:
 
 
 def _is_partial(node: Aten) -> bool:
-    if node.name in LOOKUPS:
+    if node.name in LOOKUPS or node.name in _TOTAL:
         return False
     if node.name in ("index_put", "index_put_"):
         return any(index.dtype is not torch.bool for index in values_in(node.args[1]))
@@ -194,9 +194,16 @@ def _is_partial(node: Aten) -> bool:
     return node.name.startswith(_PARTIAL) or (moves and not is_elementwise(node))
 
 
+def _is_counted_by_sizes(node: Loop) -> bool:
+    counter = count_of(node)
+    return counter is not None and all(value.depends < Depends.DATA for value in values_in(counter.stop))
+
+
 def _may_run_anyway(block: Block) -> bool:
     for node in walk(block):
-        if isinstance(node, Loop) or is_random(node) or (isinstance(node, Aten) and _is_partial(node)):
+        if is_random(node) or (isinstance(node, Aten) and _is_partial(node)):
+            return False
+        if isinstance(node, Loop) and not _is_counted_by_sizes(node):
             return False
         if isinstance(node, Call) and not all(_may_run_anyway(program.forward) for program in node.programs):
             return False
@@ -249,6 +256,17 @@ def _both_sides(replayer: Replayer, node: If, condition: Held) -> list[Any]:
     ]
     for cell, flow in zip(changed, flows[len(merged) :], strict=True):
         replayer.memory.contents[cell] = Content(next(picked), flow)
+    return _with_known_numbers(condition, merged, sides[0][1], sides[1][1])
+
+
+def _with_known_numbers(condition: Held, merged: list[Any], then: list[Any], orelse: list[Any]) -> list[Any]:
+    """A number that a branch gives keeps its example, and stays a constant if both sides agree on it."""
+    for index, (a, b) in enumerate(zip(then, orelse, strict=True)):
+        if type(a) in (bool, int) and type(a) is type(b) and a == b:
+            merged[index] = a
+        elif isinstance(merged[index], Held) and condition.example is not None:
+            own = a if condition.example else b
+            merged[index] = Held(merged[index].tensor, own.example if type(own) is Held else private.example_of(own))
     return merged
 
 
@@ -266,8 +284,11 @@ def branch(replayer: Replayer, node: If, condition: Any) -> list[Any]:
         only_checks = not node.results and all(map(_may_run_anyway, node.blocks))
         optional = any(isinstance(inner, Prim) and inner.name == "absent" for inner in _inner_nodes(node))
         is_flag = node.args[0] in replayer.flags
-        both = is_flag or only_checks or optional or replayer.taken is not None or _passes_gradient(replayer, node, ())
-        return (_both_sides if both else _cond)(replayer, node, held)
+        only_numbers = all(isinstance(inner, Prim | If) for inner in _inner_nodes(node))
+        only_numbers &= all(value.kind is not Kind.TENSOR for value in node.results)
+        both = is_flag or only_checks or only_numbers or optional or replayer.taken is not None
+        replayer.flags.update(node.results if is_flag and only_numbers else ())
+        return (_both_sides if both or _passes_gradient(replayer, node, ()) else _cond)(replayer, node, held)
     except GradwrightError:
         if held.example is not None:
             replayer.give_up(node)
@@ -281,9 +302,8 @@ def _while(replayer: Replayer, node: Loop, first: Sequence[Any], appended: dict[
     start = [_dense(_as_tensor(replayer, node, first[position])) for position in kept]
     params, results = ([values[position] for position in kept] for values in (node.body.params, node.body.results))
     enclosure, count, lists = _Enclosure(replayer, node), len(start), len(appended)
-    graph, changed, returned = enclosure.trace(
-        prune(Block(params, node.body.nodes, [*results, *appended.values()])), start
-    )
+    nodes = without_appends(node.body, appended)
+    graph, changed, returned = enclosure.trace(Block(params, nodes, [*results, *appended.values()]), start)
     _check_alike(node, [*start, *enclosure.contents], [*returned[:count], *returned[count + lists :]])
     moving = [enclosure.cells.index(cell) for cell in changed]
     steady = [index for index in range(len(enclosure.cells)) if index not in moving]

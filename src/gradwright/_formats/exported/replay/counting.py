@@ -70,6 +70,12 @@ def appended_by(loop: Loop, root: Block) -> dict[int, Value] | None:
     return found
 
 
+def without_appends(body: Block, appended: dict[int, Value]) -> list[Node]:
+    """The nodes of a loop's body, but for those that `appended_by` has found."""
+    lists = [body.results[position] for position in appended]
+    return [node for node in body.nodes if not any(value in lists for value in node.results)]
+
+
 def joined(name: str, stacked: torch.Tensor, dim: int) -> torch.Tensor:
     """`torch.stack` or `torch.cat` of the rows of `stacked`."""
     dim %= stacked.dim() - (name == "cat")

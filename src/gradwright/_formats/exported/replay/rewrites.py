@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ...._torch_private import tracing as private
-from ...._torch_private.operators import Overload
+from ...._torch_private.operators import Overload, overloads
 from . import operators
 from .gradients import attach
 
@@ -80,6 +80,18 @@ def _correlation(tensor: torch.Tensor) -> Any:
     return (covariance / deviation.unsqueeze(1) / deviation.unsqueeze(0)).clamp(-1, 1)
 
 
+def _grouped_product(rows: torch.Tensor, matrices: torch.Tensor, ends: Any, bias: Any, dtype: Any) -> Any:
+    """Each run of rows is multiplied by a matrix of its own. PyTorch traces that for bfloat16 only."""
+    if (rows.dim(), matrices.dim()) != (2, 3) or ends is None or bias is not None or dtype not in (None, rows.dtype):
+        return NotImplemented
+    groups = (torch.arange(rows.size(0), device=rows.device).unsqueeze(1) >= ends).sum(1)
+    result = rows.new_zeros((rows.size(0), matrices.size(2)))
+    for group, matrix in enumerate(matrices.unbind()):
+        own = (groups == group).nonzero().squeeze(1)
+        result = result.index_put([own], rows.index_select(0, own) @ matrix)
+    return result
+
+
 # Each gives NotImplemented where the operator does well as it is.
 _REWRITES: dict[Overload, Callable[..., Any]] = {
     aten.cdist.default: _distances,
@@ -88,6 +100,7 @@ _REWRITES: dict[Overload, Callable[..., Any]] = {
     aten.cov.default: _covariance,
     aten.corrcoef.default: _correlation,
     aten.linear.default: _linear,
+    overloads("_grouped_mm")[0]: _grouped_product,
     aten.convolution_backward.default: _convolution_gradients,
 }
 
