@@ -148,7 +148,7 @@ def specifics(examples: Sequence[Any], level: Depends) -> tuple[Any, ...]:
 class _ModelRecorder(Recorder):
     def __init__(self, policy: Policy, world: World, model: Any, trace: Trace) -> None:
         super().__init__(policy)
-        self.world, self.trace = world, trace
+        self.world, self.trace, self.takes_packed_weights = world, trace, True
         self.paths = {id(tensor): path for path, tensor in tensors_of(model).items()}
         self._lifted: dict[Value, torch.Tensor] = {}
         self.stack: Callable[[], Stack] = tuple

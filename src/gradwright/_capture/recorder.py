@@ -17,12 +17,14 @@ from .._ir.primitives import PRIMITIVES
 from .._ir.program import UNHANDLED
 from .._objects.state import TensorBackup
 from .._objects.trees import is_sequence
+from .._torch_private.library import is_torchs_own
 from .._torch_private.operators import Overload, schema
 from .errors import facts_of
 from .examples import Examples
 from .policy import Fork, Outdated, Policy
 from .sequences import SymList, SymSeq
 from .symbols import ACTIVE, NAMELESS, Maybe, Sym, Symbolic, plain_number
+from .tensors.foreign import WriteWatch
 
 if TYPE_CHECKING:
     from .tensors.tape import Tape
@@ -77,6 +79,8 @@ class Recorder:
         self.watching = False
         # Tensors that were made from constants alone.
         self.constants: set[Value] = set()
+        # Whether an operator may be given the packed weights of a quantised layer, as a constant.
+        self.takes_packed_weights = False
         # Numbers that are recorded as floats, though in some calls Python has an int.
         self.int_or_float: set[Value] = set()
         self.examples = Examples()
@@ -319,6 +323,8 @@ class Recorder:
         holder = self.define(node.results[0], example, text)
         if name in _KEEPING_INT and self.int_or_float.intersection(operands):
             self.int_or_float.add(holder.value)
+        if name in ("from_ints", "from_floats") and not operands and not self._is_in_loop():
+            self.constants.update(node.results)
         if name == "not":
             self._negated[holder.value] = holders[0]
         if primitive.stable or (name == "get" and kind is Kind.INT):
@@ -342,7 +348,11 @@ class Recorder:
             raise self.stop(codes.CONSTRUCT, f"the result of {op} can't be recorded")
         node = Aten(self.arg(holders), [], self.locate(), op)
         self._check_promotion(node)
+        watch = None if op.namespace == "aten" or is_torchs_own(op) else WriteWatch(node, self.example(holders))
         results = self.run(node)
+        if watch is not None:
+            node.fills = watch.filled([each for scope in self.scopes for each in scope.block.nodes])
+            self.constants.clear()
         pairs = list(zip(signature.formals, holders, strict=True))
         targets = [holder for formal, holder in pairs if formal.written]
         if torch.Tag.inplace_view in op.tags or signature.name == "set_data" or any(f.is_out for f, _ in pairs):
@@ -358,9 +368,8 @@ class Recorder:
         node.results += [
             Value(kind, depends if kind in (Kind.TENSOR, Kind.TENSORS) else Depends.DATA) for kind in kinds
         ]
-        in_loop = any(scope.fork is not None and scope.fork.is_loop for scope in self.scopes)
         is_constant = self.constants.issuperset(v for v in values_in(node.args) if v.kind is not Kind.DEVICE)
-        if is_constant and not (in_loop or is_random(node) or "empty" in op.name()):
+        if is_constant and not (self._is_in_loop() or is_random(node) or "empty" in op.name()):
             self.constants.update(node.results)
         text = f"{signature.name}(...)"
         made = [self.define(value, result, text) for value, result in zip(node.results, results, strict=False)]
@@ -368,6 +377,9 @@ class Recorder:
             if value.kind is Kind.TENSOR:
                 self.examples.release(value)
         return made
+
+    def _is_in_loop(self) -> bool:
+        return any(scope.fork is not None and scope.fork.is_loop for scope in self.scopes)
 
     def _check_promotion(self, node: Aten) -> None:
         values = list(values_in(node.args))

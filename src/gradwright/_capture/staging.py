@@ -20,7 +20,7 @@ from .errors import facts_of
 from .policy import Fork, Outdated, Restart
 from .recorder import Recorder, Scope
 from .sequences import SymSeq
-from .symbols import Maybe, Poison, Sym, convert, negate, number_kind
+from .symbols import NAMELESS, Maybe, Poison, Sym, convert, negate, number_kind
 
 _MAX_ROUNDS = 8
 
@@ -250,7 +250,9 @@ class _Merge:
         self.stager, self.recorder, self.fork = stager, stager.recorder, fork
         self.own, self.other = own, other
         blocks = [own.scope.block, other.scope.block][:: 1 if condition.example else -1]
-        self.node = If((self.recorder.arg(condition),), [], self.recorder.locate(), *blocks)
+        self.node = If((self.recorder.arg(condition),), [], self.recorder.locate(), blocks[0], blocks[1])
+        if NAMELESS not in condition.text:
+            self.node.text = condition.text
         # Two variables that hold one object on both sides must still do so afterwards.
         self.merged: dict[tuple[int, int], Any] = {}
         self.alive: list[Any] = []

@@ -18,7 +18,8 @@ def written(node: Node) -> list[Value]:
     if isinstance(node, Aten):
         quiet = ("running_mean", "running_var") if node.name in _UPDATES_STATISTICS else ()
         pairs = zip(schema(node.op).formals, node.args, strict=True)
-        return list(values_in([arg for formal, arg in pairs if formal.written or formal.name in quiet]))
+        stated = [arg for formal, arg in pairs if formal.written or formal.name in quiet]
+        return list(values_in([*stated, *(node.args[position] for position in node.fills)]))
     if isinstance(node, Prim) and node.name == "mask_fill_":
         return [node.args[0]]
     return []

@@ -117,6 +117,8 @@ class Aten(Node):
     """An ATen operator, with every argument of its schema in order."""
 
     op: Overload
+    # The positions of the arguments that it overwrites without a word in its schema.
+    fills: tuple[int, ...] = ()
 
     @property
     def name(self) -> str:
@@ -152,6 +154,8 @@ class If(Node):
 
     then: Block
     orelse: Block
+    # The condition in the user's words.
+    text: str = "what this line tests"
 
     @property
     def blocks(self) -> tuple[Block, ...]:

@@ -87,6 +87,8 @@ def _fit(recorder: Recorder, value: Any, formal: str, length: int, lenient: bool
             return None
         exact = wanted in (None, kind) or (wanted is Kind.FLOAT and kind is Kind.INT)
         return (lambda: convert(value, wanted or kind)) if exact or (lenient and kind is not Kind.FLOAT) else None
+    if formal.startswith("__torch__.torch.classes.quantized."):
+        return (lambda: value) if recorder.takes_packed_weights and type(value) is torch.ScriptObject else None
     if formal == "ScalarType":
         return None if as_dtype(value) is None else lambda: as_dtype(value)
     if formal == "Device" and isinstance(value, str | torch.device):

@@ -86,6 +86,8 @@ class BlockWriter:
         self.out, self.names, self.callee = out, names, callee
         # The arguments of an operator under `no_grad`, while it is written.
         self._cut: set[Value] = set()
+        # Spells a constant.
+        self.literal: Callable[[Any], str] = literal
 
     def arg(self, arg: Any, list_type: str = "") -> str:
         if isinstance(arg, tuple):
@@ -94,7 +96,7 @@ class BlockWriter:
         if type(arg) is float and arg.is_integer() and 1e10 <= abs(arg) < 1e17:
             return f"python_numbers.as_float({literal(int(arg))})"
         if not isinstance(arg, Value):
-            return literal(arg)
+            return self.literal(arg)
         name = self.names[arg]
         if arg not in self._cut:
             return name

@@ -53,8 +53,8 @@ class _Builder:
         self.model, self.captured, self.callees, self.space = model, captured, callees, space
         self.modules, self.places = dict(modules_of(model)), places_of(model)
         self.assumptions: list[str] = []
-        # Tensors that the model reads from elsewhere, as attributes of the root.
-        self.outside: dict[int, tuple[str, torch.Tensor]] = {}
+        # Tensors that the model reads from elsewhere, and packed weights, as attributes of the root.
+        self.outside: dict[int, tuple[str, Any]] = {}
         # The plain attributes that the traces use.
         self.attributes: set[Path] = set(captured.states)
         moved = tensors_of(model, persistent=True).items()
@@ -90,9 +90,14 @@ class _Builder:
             out.add(f"helpers.guard({test}, {assuming(text)})")
             self.assumptions.append(text)
 
+    def _literal(self, value: Any) -> str:
+        if not isinstance(value, torch.Tensor | torch.ScriptObject):
+            return literal(value)
+        return f"self.{self.outside.setdefault(id(value), (f'_outside{len(self.outside)}', value))[0]}"
+
     def _read_member(self, out: Lines, names: Names, name: str, source: Path | torch.Tensor, trace: Trace) -> None:
         if isinstance(source, torch.Tensor):
-            out.add(f"{name} = self.{self.outside.setdefault(id(source), (f'_outside{len(self.outside)}', source))[0]}")
+            out.add(f"{name} = {self._literal(source)}")
             return
         self.attributes.add(source)
         out.add(f"{name} = {access(source)}")
@@ -108,6 +113,7 @@ class _Builder:
         for param, source in zip(params[len(values) :], trace.members, strict=True):
             self._read_member(out, names, names[param], source, trace)
         writer = BlockWriter(out, names, lambda call: self.callees[trace.uses[call].captured])
+        writer.literal = self._literal
         writer.refuse_autocast(params)
         writer.nodes(trace.block)
         results = [writer.arg(result) for result in trace.block.results]

@@ -22,13 +22,23 @@ from ..._formats.exported.portable import STOPPER
 from ..._formats.exported.program import Exported, export_trace
 from ..._formats.exported.replay.attempts import Unexportable, unexportable
 from ..._formats.exported.replay.calls import CallSite
-from ..._ir.graph import guards
+from ..._ir.graph import Block, Kind, Prim, Value, guards, values_in, walk
 from ..verify.interface import Interface
 from ..verify.oracle import Oracle
 from .attempts import Attempts, Candidate
 from .common import capture, lower_all, shipped_functions
 from .libraries import needed_libraries
 from .names import check_quotable, keyword_name
+
+
+def _beyond_ranks(block: Block) -> list[str]:
+    """What the guards of `block` assume. Those on ranks go without saying, since a graph has the example's."""
+    ranks: set[Value] = set()
+    for node in (node for node in walk(block) if isinstance(node, Prim)):
+        operands = list(values_in(node.args))
+        is_rank = node.name == "dim" or (node.name == "length" and operands[0].kind is Kind.INTS)
+        ranks.update(node.results if is_rank or (operands and ranks.issuperset(operands)) else ())
+    return [guard.message for guard in guards(block) if guard.args[0] not in ranks]
 
 
 class Source:
@@ -94,7 +104,7 @@ class Source:
                 backend = "portable" if not is_opaque else "symbolic" if self.is_flat else "python"
                 own = [text for program in call.programs if backend != "symbolic" for text in program.assumptions]
             entries.append((use.captured.function, backend, own + exported.notes.of(call)))
-        assumptions = [*exported.assumptions, *(guard.message for guard in guards(trace.block)), *trace.notes]
+        assumptions = [*exported.assumptions, *_beyond_ranks(trace.block), *trace.notes]
         if modes := set(trace.training.values()):
             mode = "its mix of modes" if len(modes) > 1 else "training mode" if True in modes else "evaluation mode"
             assumptions.append(f"the model stays in {mode}")

@@ -10,6 +10,9 @@ from ..._capture.model import CapturedModel
 from ..._ir.graph import Aten, walk
 from ..._torch_private.library import is_torchs_own, loaded_libraries
 
+# `gw::` in a symbol. Our own libraries have the names of the operators that they call.
+_OUR_NAMESPACE = b"_ZN2gw"
+
 
 def _operators(captured: CapturedModel) -> list[str]:
     programs = [program for use in captured.uses for program in use.captured.programs if program.opaque is None]
@@ -31,7 +34,7 @@ def _names(path: str, operator: str) -> bool:
     namespace, _, name = operator.partition("::")
     try:
         with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            return all(data.find(word.encode()) >= 0 for word in (namespace, name))
+            return data.find(_OUR_NAMESPACE) < 0 and all(data.find(word.encode()) >= 0 for word in (namespace, name))
     except (OSError, ValueError):
         return False
 

@@ -28,6 +28,7 @@ from ...._ir.graph import Aten, Block, Call, Depends, If, Kind, Loop, Node, Prim
 from ...._ir.passes.aliases import Aliases
 from ...._objects.trees import leaves
 from ...._torch_private import tracing as private
+from . import sized
 from .attempts import Retry, unexportable
 from .counting import Rows, appended_by, count_of, without_appends
 from .flow import NEVER, Flow
@@ -60,7 +61,7 @@ def _inner_nodes(node: Node) -> list[Node]:
     return [inner for block in node.blocks for inner in walk(block)]
 
 
-def _check_unshared(replayer: Replayer, node: Node) -> None:
+def _is_shared(replayer: Replayer, node: Node) -> bool:
     """A result gets memory of its own. That shows if eager's has another name too, and one of them is overwritten."""
     root, nodes = replayer.root, list(walk(replayer.root))
     inside = _inner_nodes(node)
@@ -70,11 +71,15 @@ def _check_unshared(replayer: Replayer, node: Node) -> None:
         later = nodes
     overwritten = [value for each in later for value in written(each)]
     if not overwritten:
-        return
+        return False
     own = {v for each in nodes[start - 1 :] for v in (*each.results, *(p for b in each.blocks for p in b.params))}
     read = {*root.params, *values_in(root.results), *(value for each in later for value in values_in(each.args))}
     aliases = Aliases(root)
-    if any(aliases.overlap(result, overwritten) and aliases.overlap(result, [*read - own]) for result in node.results):
+    return any(aliases.overlap(each, overwritten) and aliases.overlap(each, [*read - own]) for each in node.results)
+
+
+def _check_unshared(replayer: Replayer, node: Node) -> None:
+    if _is_shared(replayer, node):
         raise unexportable("a tensor that it may hand on is overwritten", node.location, "Clone that tensor here.")
 
 
@@ -190,8 +195,13 @@ def _is_partial(node: Aten) -> bool:
         return False
     if node.name in ("index_put", "index_put_"):
         return any(index.dtype is not torch.bool for index in values_in(node.args[1]))
-    moves = any(value.kind is Kind.INT and value.depends is Depends.DATA for value in values_in(node.args))
-    return node.name.startswith(_PARTIAL) or (moves and not is_elementwise(node))
+    return node.name.startswith(_PARTIAL)
+
+
+def _may_move(node: Node) -> bool:
+    """Whether an integer from the data may say where `node` reads or writes."""
+    has_integer = any(value.kind is Kind.INT and value.depends is Depends.DATA for value in values_in(node.args))
+    return has_integer and isinstance(node, Aten) and not is_elementwise(node)
 
 
 def _is_counted_by_sizes(node: Loop) -> bool:
@@ -275,13 +285,21 @@ def _is_open(condition: Any) -> bool:
 
 
 def branch(replayer: Replayer, node: If, condition: Any) -> list[Any]:
+    if type(condition) is torch.SymBool and not (_is_open(condition) or _is_decided(condition)):
+        if (flags := sized.joined_flags(replayer, node, condition)) is not None:
+            return flags
+        pad = sized.padding_in(node)
+        if pad and not _is_shared(replayer, node) and (padded := sized.always_padded(replayer, node, pad, condition)):
+            return padded
     if not _is_open(condition) or replayer.is_fixed(node):
-        return replayer.block(node.then if replayer.fix(condition, node, "this condition is {}") else node.orelse)
+        text = node.text.replace("{", "{{").replace("}", "}}") + " is {}"
+        return replayer.block(node.then if replayer.fix(condition, node, text) else node.orelse)
     held = hold(condition)
     try:
         _check_unshared(replayer, node)
         # `cond` must return something, and a branch that only checks is cheap.
         only_checks = not node.results and all(map(_may_run_anyway, node.blocks))
+        only_checks &= not any(map(_may_move, _inner_nodes(node)))
         optional = any(isinstance(inner, Prim) and inner.name == "absent" for inner in _inner_nodes(node))
         is_flag = node.args[0] in replayer.flags
         only_numbers = all(isinstance(inner, Prim | If) for inner in _inner_nodes(node))

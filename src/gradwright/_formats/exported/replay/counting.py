@@ -26,20 +26,23 @@ class Rows:
     stacked: Ref
 
 
-def _maker(body: Block, value: Any, name: str) -> Node | None:
+def _maker(body: Block, value: Any, name: str) -> Prim | None:
     return next((n for n in body.nodes if isinstance(n, Prim) and n.name == name and n.results == [value]), None)
 
 
 def count_of(loop: Loop) -> Count | None:
     """None unless this is a `for` loop that never leaves early."""
     body = loop.body
-    test = _maker(body, body.results[0], "gt")
-    step = test and _maker(body, test.args[1], "add")
-    if test is None or step is None or step.args[0] not in body.params or step.args[1] != 1:
+    test = _maker(body, body.results[0], "gt") or _maker(body, body.results[0], "lt")
+    if test is None:
+        return None
+    stop, counter = test.args[:: 1 if test.name == "gt" else -1]
+    step = _maker(body, counter, "add")
+    if step is None or step.args[0] not in body.params or step.args[1] != 1:
         return None
     position, inner = body.params.index(step.args[0]), {v for node in walk(body) for v in node.results}
-    is_steady = test.args[0] not in inner and test.args[0] not in body.params
-    return Count(position, test.args[0]) if is_steady and body.results[position] is test.args[1] else None
+    is_steady = stop not in inner and stop not in body.params
+    return Count(position, stop) if is_steady and body.results[position] is counter else None
 
 
 def appended_by(loop: Loop, root: Block) -> dict[int, Value] | None:

@@ -24,6 +24,8 @@ class Held:
 
     tensor: torch.Tensor
     example: Any = None
+    # If it is a size divided by a positive integer: those two. Rounded, that is a size again.
+    quotient: tuple[Any, int] | None = None
 
     @property
     def stand_in(self) -> Any:
@@ -100,8 +102,19 @@ def compute(name: str, args: Sequence[Any]) -> Any:
         return _ON_SIZES[name](*args)
     if name in _ON_FLAGS and all(type(arg) is torch.SymBool for arg in args):
         return _ON_FLAGS[name](*args)
+    if name in ("floor", "ceil") and isinstance(args[0], Held) and args[0].quotient:
+        size, divisor = args[0].quotient
+        return (size + (divisor - 1 if name == "ceil" else 0)) // divisor
     held, example = [hold(arg) for arg in args], None
     if all(number.example is not None for number in held):
         with contextlib.suppress(ArithmeticError, ValueError):
             example = PRIMITIVES[name].run(*[number.example for number in held])
-    return Held(_ON_TENSORS[name](*[number.tensor for number in held]), example)
+    return Held(_ON_TENSORS[name](*[number.tensor for number in held]), example, _quotient(name, args))
+
+
+def _quotient(name: str, args: Sequence[Any]) -> tuple[Any, int] | None:
+    first = (args[0], 1) if type(args[0]) is torch.SymInt else getattr(args[0], "quotient", None)
+    if first and name == "truediv" and type(args[1]) in (int, float) and 0 < args[1] < 2**31 and args[1] % 1 == 0:
+        # A second division would round twice.
+        return (first[0], int(args[1])) if first[1] == 1 else None
+    return first if name == "float" else None

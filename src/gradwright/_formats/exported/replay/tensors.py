@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ...._ir.effects import written
+from ...._ir.facts import is_elementwise
 from ...._ir.graph import Aten, Node
 from ...._ir.linear_terms import none_of
 from ...._objects.trees import leaves, tree_map
@@ -35,6 +36,9 @@ def run_operator(replayer: Replayer, node: Aten, args: list[Any]) -> Sequence[An
         return [replayer.memory.new(joined(node.name, replayer.tensors(args[0].stacked), args[1]))]
     if replayer.is_fixed(node):
         args = tree_map(lambda a: replayer.fix(a, node) if isinstance(a, Held) and a.example is not None else a, args)
+    from_data = [arg for arg in leaves(args) if isinstance(arg, Held) and arg.example is None]
+    if replayer.taken is not None and any(type(a.stand_in) is int for a in from_data) and not is_elementwise(node):
+        raise unexportable("this could fail on the side of a branch that eager doesn't take", node.location)
     if node.name in ("detach", "detach_", "requires_grad_", "set_data") or torch.Tag.inplace_view in node.op.tags:
         return _move(replayer, node, args)
     if node.name in ("squeeze", "squeeze_copy"):
