@@ -22,7 +22,7 @@ aten = torch.ops.aten
 THIRD = "third derivatives raise an error about hardsigmoid_backward, because backward calls a Function"
 
 
-def _with_gradient(out: Builder, plan: portable.Plan, args: list[Any], results: list[Any]) -> list[Value]:
+def with_gradient(out: Builder, plan: portable.Plan, args: list[Any], results: list[Any]) -> list[Value]:
     """The outputs among `results`, which are those of forward, with the Function's gradient."""
     program, count = plan.program, len(plan.program.outputs)
     sources, outputs = sources_of(program), results[:count]
@@ -42,7 +42,8 @@ def _with_gradient(out: Builder, plan: portable.Plan, args: list[Any], results: 
     return outputs
 
 
-def _plan(call: Call, order: int) -> portable.Plan:
+def call_plan(call: Call, order: int) -> portable.Plan:
+    """How to give `call` its gradient inside a backward. Raises `Unsupported`."""
     program = next((p for p in call.programs if all(flag for _, flag in p.needs)), call.programs[0])
     try:
         plan = portable.plan(program, 1)
@@ -64,11 +65,11 @@ def _expanded(node: Node, order: int) -> list[Node]:
     """What takes the place of `node`, if it is a call."""
     if not isinstance(node, Call):
         return [node]
-    plan, forward, choice = _plan(node, order), Builder(node.location, False), Builder(node.location)
+    plan, forward, choice = call_plan(node, order), Builder(node.location, False), Builder(node.location)
     pairs = zip(plan.program.inputs, node.args, strict=True)
     cut = [forward.aten(aten.detach.default, arg) if value.kind is Kind.TENSOR else arg for value, arg in pairs]
     results = forward.inline(plan.program.forward, cut)
-    then = Builder(node.location, True).block(lambda out: _with_gradient(out, plan, list(node.args), results))
+    then = Builder(node.location, True).block(lambda out: with_gradient(out, plan, list(node.args), results))
     orelse = Block(results=results[: len(node.results)])
     choice.add(If((choice.prim("grad_enabled"),), node.results, node.location, then, orelse))
     return forward.nodes + choice.nodes

@@ -30,6 +30,13 @@ def _mask_fill(tensor: torch.Tensor, mask: torch.Tensor, value: Any) -> None:
     tensor[mask] = value
 
 
+def _pulled_back(outputs: list[torch.Tensor], inputs: list[torch.Tensor], seeds: list[Any]) -> list[Any]:
+    """As `_gradients`, where an output may have no seed or no graph, and an input may get None."""
+    pairs = [pair for pair in zip(outputs, seeds, strict=True) if pair[1] is not None and pair[0].requires_grad]
+    ends, given = [end for end, _ in pairs], [seed for _, seed in pairs]
+    return list(torch.autograd.grad(ends, inputs, given, allow_unused=True)) if pairs else [None] * len(inputs)
+
+
 def _gradients(
     outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor], seeds: Sequence[Any], retain: bool, create: bool
 ) -> list[torch.Tensor]:
@@ -129,8 +136,9 @@ PRIMITIVES: dict[str, Primitive] = {
     "broadcast_sizes": Primitive(lambda first, second: list(torch.broadcast_shapes(first, second)), Kind.INTS),
     "summed_sizes": Primitive(linear_terms.summed_sizes, Kind.INTS),
     "summed_count": Primitive(linear_terms.summed_count, Kind.INT),
-    # Autograd, in a model. The first may also be in a backward.
+    # Autograd, in a model. The first two may also be in a backward.
     "gradients": Primitive(_gradients, Kind.TENSORS, stable=False, writes=True),
+    "pulled_back": Primitive(_pulled_back, Kind.TENSORS, stable=False, writes=True),
     "backward": Primitive(_backward, stable=False, writes=True),
     "has_grad": Primitive(lambda t: t.grad is not None, Kind.BOOL, Depends.DATA, stable=False),
     "grad_of": Primitive(lambda t: t.grad, Kind.TENSOR, stable=False),

@@ -7,9 +7,10 @@ from ..program import Program
 
 # Composite operators may return an argument without a word in their schema. These never do.
 _FRESH_COMPOSITES = frozenset(
-    """absolute argsort clip conv1d conv2d conv3d cross_entropy_loss divide gelu greater greater_equal isfinite
-    layer_norm less less_equal linear log_softmax logical_not matmul multiply negative not_equal one_hot outer
-    repeat_interleave softmax special_expit square std subtract tile true_divide var where""".split()  # noqa: SIM905
+    """absolute argsort batch_norm clip conv1d conv2d conv3d cross_entropy_loss divide gelu greater greater_equal
+    group_norm instance_norm isfinite layer_norm less less_equal linear log_softmax logical_not matmul multiply negative
+    not_equal one_hot outer repeat_interleave softmax special_expit square std subtract tile true_divide var
+    where""".split()  # noqa: SIM905
 )
 
 

@@ -1,5 +1,6 @@
 """From a model to an exported program."""
 
+import copy
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -22,13 +23,16 @@ from ..._formats.exported.portable import STOPPER
 from ..._formats.exported.program import Exported, export_trace
 from ..._formats.exported.replay.attempts import Unexportable, unexportable
 from ..._formats.exported.replay.calls import CallSite
-from ..._ir.graph import Block, Kind, Prim, Value, guards, values_in, walk
+from ..._ir.graph import Block, Kind, Loop, Prim, Value, guards, values_in, walk
 from ..verify.interface import Interface
 from ..verify.oracle import Oracle
 from .attempts import Attempts, Candidate
 from .common import capture, lower_all, shipped_functions
 from .libraries import needed_libraries
+from .loops import with_native_loops
 from .names import check_quotable, keyword_name
+
+_LOOPS = "exported, with native loops"
 
 
 def _beyond_ranks(block: Block) -> list[str]:
@@ -82,6 +86,15 @@ class Source:
     @property
     def was_compared(self) -> bool:
         return self._oracle is not None
+
+    def with_native_loops(self) -> "Source | None":
+        """The same with an operator for each loop that can have one. None if none can."""
+        trace = None if self.target.vjp or self.order > 1 else with_native_loops(self.trace)
+        if trace is None:
+            return None
+        other = copy.copy(self)
+        other.trace, other.captured = trace, replace(self.captured, traces=[trace])
+        return other
 
     def sized_examples(self) -> Iterator[Example]:
         example = self.examples[0]
@@ -150,9 +163,20 @@ def to_program(
     """Tries the most general sizes first, and portable Functions before native ones."""
     check_quotable(model)
     source = Source(model, examples, order, target, purpose, backend)
-    for example in source.sized_examples():
-        if attempts.succeeds("exported", functools.partial(_candidate, source, example, backend)):
-            return
+
+    def succeeds(way: str, own: Source | None, *, needs_compiler: bool = False) -> bool:
+        tries = (functools.partial(_candidate, own, each, backend) for each in own.sized_examples()) if own else ()
+        return any(attempts.succeeds(way, convert, needs_compiler=needs_compiler) for convert in tries)
+
+    if backend == "native" and succeeds(_LOOPS, source.with_native_loops()):
+        return
+    if succeeds("exported", source):
+        return
+    loops = {node.location for node in walk(source.trace.block) if isinstance(node, Loop)}
+    asks_for_sizes = target.dynamic_shapes is not None or len(examples) > 1
+    needs_loop = asks_for_sizes or attempts.failures[-1][1].findings[0].cause in loops
+    if backend == "auto" and needs_loop and succeeds(_LOOPS, source.with_native_loops(), needs_compiler=True):
+        return
     # Native operators follow eager step by step, so they may match where the transposition did not.
     if backend == "auto" and not target.vjp and source.trace.uses and source.was_compared:
         attempts.succeeds(

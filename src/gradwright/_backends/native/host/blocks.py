@@ -288,7 +288,8 @@ class FunctionWriter:
             self.out.add(f"{call};")
 
     def primitive(self, node: Prim) -> None:
-        elements = _GRADIENTS if node.name == "gradients" else [_LIST_PRIMITIVES.get(node.name, "")] * len(node.args)
+        is_autograd = node.name in ("gradients", "pulled_back")
+        elements = _GRADIENTS if is_autograd else [_LIST_PRIMITIVES.get(node.name, "")] * len(node.args)
         args = list(map(self.arg, node.args, elements))
         if node.name in ("mul", "floordiv", "mod", "min", "max") and node.results[0].kind is Kind.INT:
             args = [

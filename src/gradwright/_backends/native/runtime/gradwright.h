@@ -114,6 +114,7 @@ Value data(const Value& tensor);
 Value from_floats(const Value& list);
 Value from_ints(const Value& list);
 void mask_fill_(const Value& tensor, const Value& mask, const Value& number);
+Value pulled_back(const Value& outputs, const Value& inputs, const Value& seeds);
 Value gradients(const Value& outputs, const Value& inputs, const Value& seeds, bool retain_graph, bool create_graph);
 Value transposed(const Value& inputs, const Value& grads, const Value& dummies);
 

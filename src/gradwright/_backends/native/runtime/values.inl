@@ -197,6 +197,20 @@ void mask_fill_(const Value& tensor, const Value& mask, const Value& number) {
   }
 }
 
+// An output may have no seed or no graph, and an input may get no gradient.
+Value pulled_back(const Value& outputs, const Value& inputs, const Value& seeds) {
+  std::vector<Tensor> all = boxed(outputs).toTensorVector(), sources = boxed(inputs).toTensorVector(), ends, given;
+  const auto listed = boxed(seeds).toListRef();
+  for (size_t i = 0; i < all.size(); ++i) {
+    if (listed[i].isNone() || !listed[i].toTensor().defined() || !all[i].requires_grad()) continue;
+    ends.push_back(all[i]);
+    given.push_back(listed[i].toTensor());
+  }
+  if (ends.empty()) return wrap(std::vector<Tensor>(sources.size()));
+  return wrap(torch::autograd::grad(ends, sources, given, /*retain_graph=*/false, /*create_graph=*/false,
+                                    /*allow_unused=*/true));
+}
+
 Value gradients(const Value& outputs, const Value& inputs, const Value& seeds, bool retain_graph, bool create_graph) {
   std::vector<Tensor> given;
   for (const IValue& seed : boxed(seeds).toListRef()) given.push_back(seed.isNone() ? Tensor() : seed.toTensor());

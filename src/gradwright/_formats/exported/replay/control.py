@@ -7,7 +7,8 @@
 | Values, in a branch | `cond` | Both sides run, and `where` picks |
 | Values, in a loop | `while_loop` | Refused |
 
-The derivatives of `cond` and `while_loop` are traced anew at each call, and differ from eager's.
+The derivatives of `cond` and `while_loop` are traced anew at each call, and differ from eager's. A loop with a gradient
+stays a loop only if it has been made a native operator before it gets here.
 """
 
 from __future__ import annotations
@@ -403,5 +404,6 @@ def loop(replayer: Replayer, node: Loop, carried: list[Any]) -> list[Any]:
             break
         carried, count = replayer.block(node.body, carried), count + 1
     if fixed:
-        replayer.assume(f"this loop runs {count if length is None else length} times", node)
+        way_out = '; backend="native" may keep it a loop' if replayer.differentiable else ""
+        replayer.assume(f"this loop runs {count if length is None else length} times{way_out}", node)
     return carried
