@@ -92,12 +92,30 @@ def capture_function(request: Request) -> Captured:
         raise FunctionRefused(codes.CONSTRUCT(REFUSAL[0], where, help=REFUSAL[1]))
     with _neutral(), intercept_apply(None):
         try:
-            return _Capture(request, Policy()).run()
-        except _Diverged as first:
-            try:
-                return _Capture(request, Policy(concrete=True)).run()
-            except _Diverged:
-                raise FunctionRefused(first.finding) from None
+            return _captured(request)
+        except FunctionRefused:
+            # Only other flags than the example's may lead to what can't be recorded.
+            if request.purpose is None or all(request.examples[index].requires_grad for index in _free(request)):
+                raise
+            with contextlib.suppress(FunctionRefused):
+                if (captured := _captured(request, only_as_in_example=True)).programs[0].needs:
+                    return captured
+            raise
+
+
+def _captured(request: Request, *, only_as_in_example: bool = False) -> Captured:
+    try:
+        return _Capture(request, Policy()).run(only_as_in_example)
+    except _Diverged as first:
+        try:
+            return _Capture(request, Policy(concrete=True)).run(only_as_in_example)
+        except _Diverged:
+            raise FunctionRefused(first.finding) from None
+
+
+def _free(request: Request) -> list[int]:
+    """The inputs that may or may not need a gradient."""
+    return [index for index in request.tracked if can_require_grad(request.examples[index])]
 
 
 def _neutral() -> contextlib.AbstractContextManager[None]:
@@ -117,14 +135,14 @@ class _Capture:
         self.request, self.policy, self.assumed = request, policy, assumed
         self.proofs: dict[Any, list[Read] | None] = {}
         self.captured = Captured(request.function, request.template)
-        self.free = [index for index in request.tracked if can_require_grad(request.examples[index])]
+        self.free = _free(request)
         self.recording: FunctionRecording
 
-    def run(self) -> Captured:
+    def run(self, only_as_in_example: bool = False) -> Captured:
         while True:
             count = len(self.captured.lifted)
             try:
-                programs, complete = self._explore()
+                programs, complete = (self._as_in_example(), False) if only_as_in_example else self._explore()
             except FoundSameTensor:
                 continue
             # Every program takes the same inputs, so one that finds a new tensor outdates those before it.
@@ -135,6 +153,14 @@ class _Capture:
             programs = [p for p in programs[1:] if not covers(general, p)] + [replace(general, needs=())]
         self.captured.programs = tuple(programs)
         return self.captured
+
+    def _as_in_example(self) -> list[Program]:
+        """For the example's flags, and for inference."""
+        tracked, examples = self.request.tracked, self.request.examples
+        first = self._program({index: examples[index].requires_grad for index in tracked})
+        first = replace(first, notes=("the same inputs need a gradient as in the example, or none does", *first.notes))
+        is_enough = not any(flag for _, flag in first.needs)
+        return [first] if is_enough else [first, self._program(dict.fromkeys(tracked, False))]
 
     def _explore(self) -> tuple[list[Program], bool]:
         """Walk the tree of the Function's decisions on `requires_grad`, starting where every input needs a gradient."""

@@ -12,7 +12,9 @@ import torch
 from .._findings import codes
 from .._findings.errors import summary
 from .._findings.finding import NOWHERE, Finding, method_at
-from .._ir.graph import used_in
+from .._ir.builder import rewritten
+from .._ir.graph import Guard, used_in, walk
+from .._ir.passes.dead_code import prune
 from .._ir.text import block_text
 from .._objects.members import Path, attribute_of, modules_of, registered_hooks, set_mode
 from .._objects.state import Snapshot, random_state_preserved
@@ -135,7 +137,13 @@ class _Explorer:
                 again = self.trace(trace.example, seeds)
         except Outdated:
             return None
-        return again.left if not again.findings and _meaning(again) == _meaning(trace) else None
+        # The first call may have looked at more, to fill in what later calls then take for granted.
+        tested = {node.message for node in walk(again.block) if isinstance(node, Guard)}
+        block = rewritten(
+            trace.block, lambda node: [] if type(node) is Guard and node.message not in tested else [node]
+        )
+        is_same = not again.findings and _meaning(again) == _meaning(replace(trace, block=prune(block)))
+        return again.left if is_same else None
 
     def lasting_write(self) -> Write | None:
         """A write to Python state that a later call can tell, if there is one."""

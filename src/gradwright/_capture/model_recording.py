@@ -358,6 +358,9 @@ class ModelRecording(ModelWrites):
         """The hooks that are in place before the model runs."""
         for path, tensor in tensors_of(self.model).items() if self.knowledge.purpose.autograd else ():
             before, after = tensor_hooks(tensor)
+            if before and self.knowledge.purpose.shares_parameters and self.knowledge.purpose.gradients:
+                message = f"the result would share `{'.'.join(path)}` with the model, and so run its hook twice"
+                self.recorder.report(codes.HOOK(message, defined_at(before[0]), help="Use gw.ship and gw.load."))
             for hook in [*before, *(() if self.knowledge.purpose.gradients else after)]:
                 self._through_hook(tensor, self.world.add(hook), is_parameter=True)
             for hook in after if self.knowledge.purpose.gradients else ():

@@ -19,5 +19,7 @@ class Purpose:
     in_torch: bool = True
     # Whether it follows `train()` and `eval()`.
     modes: bool = True
+    # Whether the result has the model's own parameters, and so the hooks that are on them.
+    shares_parameters: bool = False
     # For a Function, function, method or module class: what is recorded in its place.
     stand_ins: Mapping[Any, Any] = field(default_factory=dict)

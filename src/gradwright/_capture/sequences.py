@@ -101,11 +101,14 @@ class SymList(Symbolic):
     """A list of tensors that grows in staged code. Any other use makes the next attempt treat it as a plain list."""
 
     # Staging sees, and rolls back, only what is in `__dict__`.
-    __slots__ = ("__dict__", "_origin", "_policy")
+    __slots__ = ("__dict__", "_has_views", "_last", "_origin", "_policy")
 
-    def __init__(self, recorder: Recorder, origin: object) -> None:
-        self._policy, self._origin = recorder.policy, origin
-        self.items: SymSeq = recorder.prim("tensors", (), text="a list")
+    def __init__(self, recorder: Recorder, origin: object, views: SymSeq | None = None) -> None:
+        """It may start with `views` of what eager has in it. Then only an operator may read it."""
+        self._policy, self._origin, self._has_views = recorder.policy, origin, views is not None
+        self.items: SymSeq = recorder.prim("tensors", (), text="a list") if views is None else views
+        # The items as the last `append` left them, and what it added.
+        self._last: tuple[SymSeq | None, Any] = None, None
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -120,6 +123,7 @@ class SymList(Symbolic):
 
     def append(self, item: Any) -> None:
         self.items = self.items + (item,) if isinstance(item, torch.Tensor) else self._plain()  # noqa: RUF005
+        self._last = self.items, item
 
     def extend(self, items: Any) -> None:
         for item in items:
@@ -140,7 +144,7 @@ class SymList(Symbolic):
             index += 1
 
     def indexed(self) -> SymIter:
-        items = self.items
+        items = self._plain() if self._has_views else self.items
 
         def item(index: Any) -> Any:
             return items[index] if self.items is items else self._plain()
@@ -148,7 +152,8 @@ class SymList(Symbolic):
         return SymIter(items.length(), item)
 
     def __getitem__(self, index: Any) -> Any:
-        return self.items[index]
+        is_just_added = type(index) is int and index == -1 and self._last[0] is self.items
+        return self._last[1] if is_just_added else self._plain() if self._has_views else self.items[index]
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or not hasattr(list, name):

@@ -38,13 +38,13 @@ class Options:
     state: Sequence[str] = ()
     dynamic_shapes: Any = None
     replace: Any = None
+    shares_parameters: bool = False
 
     def purpose(self, kind: Format) -> Purpose:
         autograd = kind is not ONNX and not self.vjp
         gradients = self.vjp or (autograd and self.order > 0)
-        return Purpose(
-            gradients, self.order > 1, autograd, kind is not ONNX, kind is TORCHSCRIPT, stand_ins_from(self.replace)
-        )
+        in_torch, modes, stand_ins = kind is not ONNX, kind is TORCHSCRIPT, stand_ins_from(self.replace)
+        return Purpose(gradients, self.order > 1, autograd, in_torch, modes, self.shares_parameters, stand_ins)
 
     def check(self, kind: Format) -> None:
         check_options(self.backend, self.order, self.vjp, self.state)
@@ -110,7 +110,7 @@ def _in_this_process(model: Any, inputs: Any, kind: Format, options: Options) ->
         report("Comparing with eager")
         return candidate.shipment(Path(), candidate.oracle.verify_saved(kind, serialised(candidate.result, kind)))
 
-    candidate, shipment = _convert(model, inputs, kind, options, verify)
+    candidate, shipment = _convert(model, inputs, kind, dataclasses.replace(options, shares_parameters=True), verify)
     return candidate.result, shipment
 
 

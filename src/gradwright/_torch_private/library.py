@@ -1,7 +1,6 @@
 """The private APIs of operators with Python kernels, ours and the user's, and of `torch.compile`'s wrappers."""
 
 import contextlib
-import gc
 import inspect
 import re
 import sys
@@ -13,8 +12,6 @@ import torch
 from torch.utils import _python_dispatch
 
 from .operators import Overload, direct_call, is_composite
-
-_KERNELS: dict[tuple[Overload, str, bool], types.FunctionType | None] = {}
 
 
 def below_autograd() -> contextlib.AbstractContextManager[Any]:
@@ -76,27 +73,22 @@ def python_kernel(
 
     PyTorch keeps that function where Python can't ask for it. So this starts a call, and looks at its first frame.
     """
-    entered: list[tuple[types.CodeType, dict[str, Any]]] = []
+    entered: list[types.FunctionType] = []
 
     def look(frame: types.FrameType, event: str, _: Any) -> None:
         if event == "call":
-            entered.append((frame.f_code, dict(frame.f_locals)))
+            entered.append(_function_of(frame))
             raise _Entered
 
-    if (op, device.type, with_autograd) not in _KERNELS:
-        call, before, level = (
-            direct_call(op),
-            sys.getprofile(),
-            contextlib.nullcontext() if with_autograd else below_autograd(),
-        )
-        with torch._C.DisableTorchFunction(), level, contextlib.suppress(_Entered):
-            try:
-                sys.setprofile(look)
-                call(*args, **kwargs)
-            finally:
-                sys.setprofile(before)
-        _KERNELS[op, device.type, with_autograd] = _function_with(*entered[0]) if entered else None
-    kernel = _KERNELS[op, device.type, with_autograd]
+    call, before = direct_call(op), sys.getprofile()
+    level = contextlib.nullcontext() if with_autograd else below_autograd()
+    with torch._C.DisableTorchFunction(), level, contextlib.suppress(_Entered):
+        try:
+            sys.setprofile(look)
+            call(*args, **kwargs)
+        finally:
+            sys.setprofile(before)
+    kernel = entered[0] if entered else None
     if kernel is None or kernel.__globals__ is not vars(torch._library.custom_ops):
         return kernel
     # This one only checks the results of the user's.
@@ -105,15 +97,18 @@ def python_kernel(
     return None if definition._disabled_kernel else inspect.getclosurevars(wrapper).nonlocals["fn"]
 
 
-def _function_with(code: types.CodeType, variables: dict[str, Any]) -> types.FunctionType | None:
-    """The one function that has this code, and these values in its closure."""
-
-    def fits(function: types.FunctionType) -> bool:
-        cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
-        return all(name in variables and cell.cell_contents is variables[name] for name, cell in cells)
-
-    found = [each for each in gc.get_referrers(code) if type(each) is types.FunctionType and fits(each)]
-    return found[0] if len(found) == 1 else None
+def _function_of(frame: types.FrameType) -> types.FunctionType:
+    """A copy of the function that has just been entered. Its defaults are the arguments that it has there."""
+    code, variables = frame.f_code, frame.f_locals
+    cells = tuple(
+        types.CellType(variables[name]) if name in variables else types.CellType() for name in code.co_freevars
+    )
+    given = [variables[name] for name in code.co_varnames[: code.co_argcount]]
+    defaults = tuple(None if isinstance(value, torch.Tensor) else value for value in given)
+    function = types.FunctionType(code, frame.f_globals, code.co_name, defaults, cells)
+    keywords = code.co_varnames[code.co_argcount : code.co_argcount + code.co_kwonlyargcount]
+    function.__kwdefaults__ = {name: variables[name] for name in keywords}
+    return function
 
 
 def loaded_libraries() -> list[str]:

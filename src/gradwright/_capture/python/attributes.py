@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ..._ir.errors import Anchor
-from ..._ir.graph import Kind
+from ..._ir.graph import Depends, Kind
 from ..._ir.primitives import WHOLE_FLOATS, fits
 from ..._objects.functions import in_torch, is_library, is_ours
 from ..._objects.state import MISSING, Slot, declared_slots
@@ -19,8 +19,9 @@ from ..._objects.trees import leaves
 from ..._torch_private.modules import TABLES, python_class
 from ..bookkeeping import Write
 from ..sequences import SymList, SymSeq
-from ..symbols import DeviceType, Maybe, Sym, Symbolic, concrete, convert, negate, usable
+from ..symbols import DeviceType, Maybe, Sym, Symbolic, compute, concrete, convert, negate, usable
 from ..tensors import functions
+from ..tensors.binding import call
 from ..text import Text, joined, later
 from .machine import Frame, Machine
 
@@ -286,9 +287,23 @@ class Attributes(Machine):
             return self._own_operator(name, own, reflected, left, right)
         if self.recorder.tape is None and _folds_wrongly(name, left, right):
             self.recorder.append(Anchor((True,), [], self.location(), "this never fails", True))
+        if name == "mul" and not in_place and (repeated := self._repeated(left, right)) is not None:
+            return repeated
         if type(left) is torch.Size and type(right) is SymSeq:
             left = tuple(left)
         return self.natively(getattr(operator, f"__i{name}__" if in_place else f"__{name}__"), left, right)
+
+    def _repeated(self, items: Any, count: Any) -> SymList | None:
+        """`[tensor] * size`, without fixing the size."""
+        is_size = type(count) is Sym and count.value.kind is Kind.INT and count.value.depends is Depends.SIZES
+        if not (is_size and self.is_shipping and type(items) is list and len(items) == 1):
+            return None
+        recorder, origin = self.recorder, self.location()
+        if not isinstance(items[0], torch.Tensor) or recorder.policy.growing_lists.get(origin) is False:
+            return None
+        shape = (compute("max", count, 0),) + recorder.fact("sizes", items[0])  # noqa: RUF005
+        rows = call(recorder, "expand", call(recorder, "unsqueeze", items[0], 0), shape)
+        return SymList(recorder, origin, call(recorder, "unbind", rows, 0))
 
     def _own_operator(self, name: str, own: str, reflected: str, left: Any, right: Any) -> Any:
         """Python's order of asking the operands, where the method of the left one is the user's."""

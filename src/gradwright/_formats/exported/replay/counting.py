@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,20 +46,23 @@ def count_of(loop: Loop) -> Count | None:
     return Count(position, stop) if is_steady and body.results[position] is counter else None
 
 
+def _readers(value: Value, root: Block) -> list[Node | Block]:
+    blocks = [root, *(block for node in walk(root) for block in node.blocks)]
+    nodes = [node for node in walk(root) if value in values_in(node.args)]
+    return [*nodes, *(block for block in blocks if value in values_in(block.results))]
+
+
+def is_only_joined(items: Value, root: Block) -> bool:
+    return all(isinstance(node, Aten) and node.name in ("stack", "cat") for node in _readers(items, root))
+
+
 def appended_by(loop: Loop, root: Block) -> dict[int, Value] | None:
     """For each list that `loop` carries, the one tensor that an iteration appends.
 
     None unless nothing else is done with those lists than to join them afterwards.
     """
     body, found = loop.body, {}
-
-    def readers(value: Value) -> list[Node | Block]:
-        blocks = [root, *(block for node in walk(root) for block in node.blocks)]
-        return [
-            *(n for n in walk(root) if value in values_in(n.args)),
-            *(b for b in blocks if value in values_in(b.results)),
-        ]
-
+    readers = functools.partial(_readers, root=root)
     for position, param in enumerate(body.params):
         if param.kind is not Kind.TENSORS:
             continue
@@ -66,7 +70,7 @@ def appended_by(loop: Loop, root: Block) -> dict[int, Value] | None:
         item = concat and _maker(body, concat.args[1], "tensors")
         if concat is None or item is None or concat.args[0] is not param or len(item.args[0]) != 1:
             return None
-        is_joined = all(isinstance(n, Aten) and n.name in ("stack", "cat") for n in readers(loop.results[position]))
+        is_joined = is_only_joined(loop.results[position], root)
         if not is_joined or readers(param) != [concat] or readers(concat.results[0]) != [body]:
             return None
         found[position] = item.args[0][0]

@@ -18,10 +18,10 @@ from ...._torch_private.operators import Overload, overloads, schema
 from ...._torch_private.tracing import example_of, is_certain, shares_memory
 from . import operators, rewrites, saving
 from .attempts import unexportable
-from .counting import Rows, joined
+from .counting import Rows, is_only_joined, joined
 from .flow import NEVER, OWN_LEAF, Flow
 from .memory import Content, Ref, View
-from .numbers import Held
+from .numbers import Held, compute, is_symbolic
 
 if TYPE_CHECKING:
     from .replayer import Replayer
@@ -33,7 +33,13 @@ LOOKUPS = frozenset(("index", "index_select", "gather", "take", "take_along_dim"
 
 def run_operator(replayer: Replayer, node: Aten, args: list[Any]) -> Sequence[Any]:
     if args and isinstance(args[0], Rows):
-        return [replayer.memory.new(joined(node.name, replayer.tensors(args[0].stacked), args[1]))]
+        rows, records = args[0].stacked, replayer.records(node)
+        result = joined(node.name, replayer.tensors(rows, cut=not records), args[1])
+        return [replayer.memory.new(result, replayer.flow(rows) if records else NEVER)]
+    is_split = node.name == "unbind" and args[1] == 0 and is_symbolic(replayer.tensors(args[0]).size(0))
+    if is_split and replayer.records(node) and is_only_joined(node.results[0], replayer.root):
+        replayer.require(compute("gt", [replayer.tensors(args[0]).size(0), 0]), "stack expects a non-empty TensorList")
+        return [Rows(Ref(args[0].place))]
     if replayer.is_fixed(node):
         args = tree_map(lambda a: replayer.fix(a, node) if isinstance(a, Held) and a.example is not None else a, args)
     from_data = [arg for arg in leaves(args) if isinstance(arg, Held) and arg.example is None]

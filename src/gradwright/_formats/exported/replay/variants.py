@@ -54,7 +54,7 @@ def follow_flags(site: CallSite, args: Sequence[Any], outputs: Sequence[torch.Te
     """`outputs`, for whichever of `args` need a gradient when the graph runs. It raises where it can't follow."""
     replayer, program = site.replayer, site.program
     others = [other for other in site.node.programs if other is not program]
-    if all(covers(program, other, keep_saved=False) for other in others):
+    if not site.node.programs[-1].needs and all(covers(program, other, keep_saved=False) for other in others):
         return outputs
 
     @functools.cache
@@ -64,6 +64,7 @@ def follow_flags(site: CallSite, args: Sequence[Any], outputs: Sequence[torch.Te
         return needs if flag else compute("not", [needs])
 
     none_so_far: Any = True
+    text = f"the same inputs of {program.name} need a gradient as in the example"
     for other in site.node.programs:
         holds = _all([has(index, flag) for index, flag in other.needs])
         applies, none_so_far = _all([none_so_far, holds]), _all([none_so_far, compute("not", [holds])])
@@ -77,6 +78,7 @@ def follow_flags(site: CallSite, args: Sequence[Any], outputs: Sequence[torch.Te
             # So only the gradients could differ.
             flowing = [arg for arg, flow in zip(site.args, site.flows, strict=True) if flow]
             applies = _all([applies, questions.any_needs_gradient(flowing, any(f.in_example for f in site.flows))])
-        text = f"the same inputs of {program.name} need a gradient as in the example"
         replayer.demand(compute("not", [applies]), text, site.node.location, "Ship to .pt.")
+    if none_so_far is not False:
+        replayer.demand(compute("not", [none_so_far]), text, site.node.location, "Ship to .pt.")
     return outputs
