@@ -13,7 +13,7 @@ test: .venv-test/installed
 	.venv-test/bin/lint-imports --no-cache
 	OMP_NUM_THREADS=1 .venv-test/bin/pytest -n 2 --dist worksteal -m "not slow"
 
-test-slow: .venv-test/installed
+test-slow: .venv-test/packages/installed
 	OMP_NUM_THREADS=1 .venv-test/bin/pytest -n 2 --dist worksteal -m slow
 
 # The tests of the native back end, with the runtime and every kernel built for AddressSanitizer. Python itself leaks.
@@ -31,6 +31,10 @@ bench-doctor bench-check bench-scale: bench-%: .venv-test/installed
 
 clean:
 	rm -rf .venv-demo .venv-test
+
+.venv-test/packages/installed: .venv-test/installed tests/tried_packages.txt
+	.venv-test/bin/python -m pip install --quiet --no-deps --upgrade --target $(@D) --requirement tests/tried_packages.txt
+	touch $@
 
 .PRECIOUS: .venv-%/installed
 .venv-%/installed: pyproject.toml constraints.txt

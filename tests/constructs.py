@@ -140,8 +140,9 @@ def saliency(x):
 
 def hooked(x):
     y = Spike.apply(x)
-    y.register_hook(lambda grad: grad * 2)
-    return y
+    if y.requires_grad:
+        y.register_hook(lambda grad: grad * 2)
+    return y * 3
 
 
 class Keeps(nn.Module):
@@ -193,10 +194,14 @@ CONSTRUCTS = [
     ),
     Construct("The model's `if` on values", lambda x: Spike.apply(x) if x.max() > 10 else x * 2),
     Construct(
-        "The model's loop over time", over_time, "It is unrolled. Ship one step with `state=`, or ship to `.pt`."
+        "The model's loop over time",
+        over_time,
+        "It is unrolled, unless you [ask for any length](#loops-over-time).",
     ),
     Construct(
-        "The model's loop on values", lambda x: halved(Spike.apply(x), x), "Move it into a Function, or ship to `.pt`."
+        "The model's loop on values",
+        lambda x: halved(Spike.apply(x), x),
+        "Move it into a Function, or leave out `vjp`.",
     ),
     Construct("`torch.autograd.grad` in the model (forces)", forces),
     Construct("`backward()` and `.grad` in the model", saliency, "Use `torch.autograd.grad`."),
@@ -212,7 +217,7 @@ CONSTRUCTS = [
         "Ship a file for each, or ship to `.pt`.",
         other=lambda: rand(2, 3, 4, dtype=torch.float64),
     ),
-    Construct("A gradient hook", hooked, "Move it into a Function's backward."),
+    Construct("A gradient hook of plain tensor code", hooked),
 ]
 
 
@@ -220,7 +225,7 @@ def _converted(model, example, suffix, vjp, folder):
     """The loaded file, and whether it has native operators. This spares the fresh process that `ship` starts."""
     path = folder / f"model{suffix}"
 
-    def verify_here(oracle, staged):
+    def verify_here(oracle, staged, libraries):
         return oracle.verify_saved(FORMATS[suffix], str(staged))
 
     with mock.patch.object(Oracle, "verify_fresh", verify_here):

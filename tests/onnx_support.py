@@ -11,7 +11,9 @@ from gradwright._formats.exported.program import quietly
 from gradwright._formats.onnx import files
 from gradwright._formats.onnx.marks import Marks
 from gradwright._formats.onnx.model import build, export
+from gradwright._formats.table import ONNX
 from gradwright._ship.conversion.exported import Source
+from gradwright._ship.ship import Options
 
 
 def runner(source, options=None):
@@ -29,7 +31,7 @@ def runner(source, options=None):
 
 def translated(model, example, vjp=False):
     """The bytes of a file that has not been verified, so that a test sees the fault and not a refusal."""
-    source = Source(model, [Example(example, {})], 1, Target(vjp=vjp), is_flat=True)
+    source = Source(model, [Example(example, {})], 1, Target(vjp=vjp), Options(vjp=vjp).purpose(ONNX), is_flat=True)
     marks = Marks(source.trace, general=True)
     exported = export(model, source.trace, source.examples[0], source.target, marks)
     with quietly():

@@ -20,12 +20,14 @@ SIGNATURES = {
     "Unsupported": "(*findings)",
     "check": "(function, args, *, surrogate=False, order=1)",
     "compile": "(function=None, *, backend='auto')",
-    "export": "(model, inputs, *, kwargs=None, dynamic_shapes=None, backend='auto', order=1, vjp=False, state=())",
+    "export": "(model, inputs, *, kwargs=None, dynamic_shapes=None, backend='auto', order=1, vjp=False, state=(), "
+    "replace=None)",
     "load": "(path, device=None)",
     "op": "(target=None, /, *, name=None, domain='gradwright')",
     "save": "(loaded, path)",
-    "script": "(model, inputs, *, kwargs=None, backend='auto', order=1)",
-    "ship": "(model, inputs, path, *, kwargs=None, backend='auto', order=1, vjp=False, state=())",
+    "script": "(model, inputs, *, kwargs=None, backend='auto', order=1, replace=None)",
+    "ship": "(model, inputs, path, *, kwargs=None, backend='auto', order=1, vjp=False, state=(), "
+    "dynamic_shapes=None, replace=None)",
     "watch": "(*, deep=False)",
 }
 MEMBERS = {

@@ -74,23 +74,27 @@ def _training_step(model, batch):
 
 
 def training(options):
-    def native(make):
-        return gw.compile(networks.seeded(make), backend="native")
+    # Only this part needs those packages.
+    import packages
+
+    def three_ways(make):
+        ways = {"eager": lambda model: model, "`gw.compile`": gw.compile, "`torch.compile`": torch.compile}
+        return {name: wrap(networks.seeded(make)) for name, wrap in ways.items()}
 
     stepwise, whole = networks.SpikingNetwork, networks.SpikingNetworkInOneFunction
-    spiking = {
-        "eager": networks.seeded(stepwise),
-        "spike compiled": networks.seeded(lambda: stepwise(gw.compile(Triangle, backend="native"))),
-        "spike compiled, through `gw.compile(model)`": native(stepwise),
-        "time loop in a Function, eager": networks.seeded(whole),
-        "time loop in a Function, compiled": native(whole),
+    spiking = three_ways(stepwise) | {
+        "only the spike compiled, as an `Op`": networks.seeded(lambda: stepwise(gw.compile(Triangle))),
+        "time loop rewritten as a Function, eager": networks.seeded(whole),
+        "time loop rewritten as a Function, `gw.compile`": gw.compile(networks.seeded(whole)),
     }
-    convnet = {"eager": networks.seeded(networks.convnet), "quantisers compiled": native(networks.convnet)}
     for name, models, batch in [
+        ("snnTorch network", three_ways(packages.LeakyLayers), packages.frames_batch()),
+        ("Brevitas perceptron", three_ways(packages.four_bit_perceptron), packages.vector_batch()),
         ("spiking network", spiking, networks.spiking_batch()),
-        ("quantised convnet", convnet, networks.image_batch()),
+        ("quantised convnet", three_ways(networks.convnet), networks.image_batch()),
     ]:
-        yield {"model": name, "seconds": race({key: _training_step(model, batch) for key, model in models.items()})}
+        steps = {key: _training_step(model, batch) for key, model in models.items()}
+        yield {"model": name, "seconds": race(steps, roughly=["`torch.compile`"])}
 
 
 def _bytes_held(apply, case):

@@ -25,17 +25,21 @@ def _seconds(step, repeats):
     return (time.perf_counter() - start) / repeats
 
 
-def race(steps, unchecked=None):
+def race(steps, unchecked=None, roughly=()):
     """The median seconds of each step. They take turns, so that a busy machine slows them alike.
 
-    Each of `steps` returns a sequence of tensors, which must equal those of the first.
+    Each of `steps` returns a sequence of tensors, which must equal those of the first. Those named in `roughly` need
+    only be within 2% in norm, since their own rounding can flip a spike or a quantiser's step.
     """
     expected = next(iter(steps.values()))()
     for name, step in steps.items():
         # TorchScript has settled by the third call.
         for _ in range(3):
             actual = step()
-        check(name, actual, expected)
+        if name in roughly:
+            assert all((a - b).norm() <= 0.02 * b.norm() for a, b in zip(actual, expected, strict=True)), name
+        else:
+            check(name, actual, expected)
     del actual, expected
     steps = steps | (unchecked or {})
     first = {name: min(_seconds(step, 1), _seconds(step, 1)) for name, step in steps.items()}

@@ -46,3 +46,10 @@ def test_the_demo():
     assert before == loaded and after > 93
     assert re.search("Could not export Python function call 'Spike'|method apply .* not supported", printed)
     assert "x as fast" in printed
+
+
+@pytest.mark.slow
+def test_fine_tuning_a_shipped_distilbert():
+    printed = subprocess.check_output([sys.executable, ROOT / "examples/domain_adaptation/finetune.py"], text=True)
+    losses = [float(loss) for loss in re.findall(r"opinion loss ([\d.]+)", printed)]
+    assert "Reverse: portable" in printed and losses[-1] < losses[0] / 2

@@ -1,5 +1,6 @@
 """Python state that a call writes is no obstacle, unless a later call could tell."""
 
+import collections
 import functools
 import threading
 
@@ -152,3 +153,52 @@ def test_an_onnx_file_leaves_out_a_buffer_that_is_only_written(tmp_path):
     model.register_buffer("last", torch.zeros(0))
     gw.ship(model, torch.randn(3, 4), tmp_path / "model.onnx")
     torch.testing.assert_close(gw.load(tmp_path / "model.onnx")(x), model(x))
+
+
+class Registry(collections.OrderedDict):
+    def __getitem__(self, key):
+        return super().__getitem__(key)()
+
+
+ACTIVATIONS = Registry(smooth=nn.Tanh)
+
+
+def test_a_dict_that_computes_its_items_is_left_as_it_was():
+    def model(x):
+        return ACTIVATIONS["smooth"](x)
+
+    assert_matches(gw.script(model, rand(3)), model, rand(4))
+    assert dict.get(ACTIVATIONS, "smooth") is nn.Tanh
+
+
+class Windows(nn.Module):
+    window = 2
+
+    def forward(self, x):
+        if x.size(1) < self.window:
+            self.window = x.size(1)
+        extra = -x.size(1) % self.window
+        padded = nn.functional.pad(x, (0, extra)).cumsum(1)
+        return (padded[:, : x.size(1)] if extra > 0 else padded) + x
+
+
+def test_a_number_that_only_other_sizes_would_change_is_no_state():
+    model = Windows()
+    loaded = exported(model, rand(3, 4))
+    assert_matches(loaded, model, rand(2, 6))
+    loaded.window.fill_(3)
+    with pytest.raises(RuntimeError, match="`window` stays 2"):
+        loaded(rand(2, 6))
+
+
+def test_a_reset_in_place_of_state_that_has_a_graph():
+    class Resets(nn.Linear):
+        def forward(self, x):
+            self.level.zero_().detach_()
+            self.level = self.level + super().forward(x).sum(0)
+            return self.level * 2
+
+    model = Resets(4, 2)
+    model.level = torch.zeros(2)
+    model(rand(3, 4))
+    assert_matches(gw.script(model, rand(3, 4)), model, rand(5, 4))

@@ -165,7 +165,7 @@ def test_a_failed_verification_leaves_the_old_file(native, monkeypatch):
     _, path = native
     before = contents(path.parent)
 
-    def wrong_weights(self, staged):
+    def wrong_weights(self, staged, libraries):
         loaded = gw.load(staged)
         loaded.first.weight.data += 1
         gw.save(loaded, staged)
@@ -225,7 +225,7 @@ def test_several_models_in_one_process(native, tmp_path):
         ({"path": "model.onnx", "order": 2}, "has no autograd"),
         ({"path": "missing/model.pt"}, "there is no folder"),
         ({"backend": "fast"}, "no back end 'fast'"),
-        ({"order": 0}, "`order` is 0"),
+        ({"order": -1}, "`order` is -1"),
         ({"vjp": True}, "vjp"),
         ({"inputs": [torch.ones(2, 4)]}, "a list of such tuples"),
         ({"inputs": (object(),)}, "an input is a object"),

@@ -137,7 +137,7 @@ def test_a_wrong_argument_is_named(originals, call, monkeypatch):
         eval(call, globals(), {"x": torch.ones(2, 4)})
 
 
-@pytest.mark.parametrize("option", [["--order", "0"], ["--backend", "fast"], ["--state", "a", "--state", "a"]])
+@pytest.mark.parametrize("option", [["--order", "-1"], ["--backend", "fast"], ["--state", "a", "--state", "a"]])
 def test_the_command_checks_its_options_before_it_imports_the_model(option, tmp_path, capsys):
     assert main(["ship", "absent.py:build", str(tmp_path / "model.pt2"), *option]) == 2
     assert "absent.py" not in capsys.readouterr().err

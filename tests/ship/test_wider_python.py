@@ -132,3 +132,35 @@ def test_guards_speak_of_the_users_expression():
 
     program = gw.export(model, rand(3, 4))
     assert "x.size(0) > 2 is True" in assumptions(program) and "condition" not in assumptions(program)
+
+
+def test_batch_norm_before_an_activation_in_place():
+    model = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3), nn.ReLU(inplace=True)).eval()
+    assert_matches(exported(model, rand(3, 4)), model, rand(5, 4))
+
+
+def attends(x, keep):
+    mask = None if bool(keep.all()) else keep[:, None, :]
+    return nn.functional.scaled_dot_product_attention(x, x, x, mask, dropout_p=0.3, is_causal=mask is None)
+
+
+def test_dropout_on_both_sides_of_a_branch_draws_as_in_eager():
+    keep = torch.tensor([[True, True, False], [False, False, False]])
+    loaded = exported(attends, rand(2, 3, 4), keep)
+    assert_matches(loaded, attends, rand(2, 3, 4), keep)
+    assert_matches(loaded, attends, rand(3, 5, 4), torch.ones(3, 5, dtype=torch.bool))
+
+
+def test_dropout_on_one_side_of_a_branch_on_values_is_refused():
+    def model(x):
+        return nn.functional.dropout(x, 0.5) if x.sum() > 0 else x * 2
+
+    with pytest.raises(gw.Unsupported, match="draw other random numbers"):
+        gw.export(model, rand(3))
+
+
+def test_an_operator_on_two_sizes():
+    def model(x):
+        return x * torch.div(x.size(0), 2, rounding_mode="trunc")
+
+    assert_matches(exported(model, rand(3)), model, rand(7))

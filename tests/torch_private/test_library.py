@@ -64,3 +64,7 @@ def test_nothing_is_compiled_while_we_ship():
     with library.never_compiling():
         assert compiled(torch.ones(1)).item() == 3
     assert not graphs
+
+
+def test_the_questions_about_functorch():
+    assert library.is_functorch_query(torch._C._functorch.is_batchedtensor) and not library.is_functorch_query(len)

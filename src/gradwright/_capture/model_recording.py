@@ -145,6 +145,11 @@ def specifics(examples: Sequence[Any], level: Depends) -> tuple[Any, ...]:
     return tuple(map(of, examples))
 
 
+def _copied(tensor: torch.Tensor) -> torch.Tensor:
+    """It is a leaf only if `tensor` is, since autograd lets no leaf be overwritten."""
+    return example_copy(tensor) if tensor.is_leaf else example_copy(tensor).clone()
+
+
 class _ModelRecorder(Recorder):
     def __init__(self, policy: Policy, world: World, model: Any, trace: Trace) -> None:
         super().__init__(policy)
@@ -170,7 +175,7 @@ class _ModelRecorder(Recorder):
         self.trace.members.append(source)
         name = source[-1] if isinstance(source, tuple) else ""
         depends = Depends.SIZES if kind is Kind.TENSOR else Depends.DATA
-        return self.parameter(Value(kind, depends, name), example_copy(example) if kind is Kind.TENSOR else example)
+        return self.parameter(Value(kind, depends, name), _copied(example) if kind is Kind.TENSOR else example)
 
     def lift(self, tensor: torch.Tensor) -> Value | None:
         if tensor not in self.world:
@@ -456,8 +461,7 @@ class ModelRecording(ModelWrites):
 
         trace.inputs = punch((example.args, example.kwargs), kind_of, values)
         for hole, value in zip(holes(trace.inputs), values, strict=True):
-            if hole.kind is Kind.TENSOR:
-                value = example_copy(value) if value.is_leaf else example_copy(value).clone()
+            value = _copied(value) if hole.kind is Kind.TENSOR else value
             depends = Depends.SIZES if hole.kind is Kind.TENSOR else Depends.SCALARS
             holders.append(recorder.parameter(Value(hole.kind, depends), value))
         for path, state in self.knowledge.states.items():

@@ -144,3 +144,9 @@ def is_compiled(op: Overload) -> bool:
 def is_torchs_own(op: Overload) -> bool:
     """Whether `op` comes with PyTorch, as those in `quantized::` do."""
     return re.search(r"registered at \S*/aten/src/ATen/", torch._C._dispatch_dump(op.name())) is not None
+
+
+def is_functorch_query(function: Any) -> bool:
+    """Whether `function` asks if a tensor is one of those that `torch.func` makes."""
+    names = ("is_functorch_wrapped_tensor", "is_batchedtensor", "is_gradtrackingtensor", "is_legacy_batchedtensor")
+    return any(function is getattr(torch._C._functorch, name) for name in names)

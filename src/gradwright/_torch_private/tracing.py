@@ -63,6 +63,10 @@ def is_inequality(condition: Any) -> bool:
     return isinstance(condition, torch.SymBool) and condition.node.expr.has(sympy.Ne, sympy.Not)
 
 
+def length_of_formula(size: torch.SymInt) -> int:
+    return sum(1 for _ in sympy.preorder_traversal(size.node.expr))
+
+
 def formula_of(size: int | torch.SymInt) -> Any:
     """A size as an integer or a SymPy expression."""
     return size.node.expr if isinstance(size, torch.SymInt) else size

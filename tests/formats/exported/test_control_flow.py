@@ -85,7 +85,7 @@ def over_time(x):
 
 def test_a_loop_that_carries_a_gradient_is_unrolled_and_guarded():
     program = assert_exports(over_time, (rand(3, 4),), (rand(3, 7),))
-    assert "this loop runs 3 times (test_control_flow.py" in assumptions(program)
+    assert "this loop runs 3 times;" in assumptions(program)
     for steps in (1, 2, 4):
         with pytest.raises(AssertionError, match=r"Guard failed: x.size\(\)\[0\]"):
             program.module()(rand(steps, 4))
@@ -120,8 +120,9 @@ def test_a_loop_on_values_that_carries_a_gradient():
         return x
 
     with pytest.raises(gw.Unsupported, match="depends on the values") as caught:
-        gw.export(shrink, rand(3, scale=9))
+        gw.export(shrink, rand(3, scale=9), backend="portable")
     assert line_of(caught.value.findings[0]).startswith("while x.abs()")
+    assert is_native(assert_exports(shrink, (rand(3, scale=9),), (rand(5, scale=90),), (rand(2, scale=0.01),)))
 
     def forward(ctx, x):
         ctx.peak = x.abs().max()

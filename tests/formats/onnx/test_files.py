@@ -79,7 +79,7 @@ def test_large_weights_go_beside_the_file(ship, tmp_path, monkeypatch):
     def contents():
         return {path.name: path.read_bytes() for path in tmp_path.iterdir()}
 
-    def fail(self, path):
+    def fail(self, path, libraries):
         raise gw.Mismatch()
 
     monkeypatch.setattr(files, "INLINE_BYTES", 2000)

@@ -19,7 +19,7 @@ from ..._objects.state import MISSING, python_random_state
 from ..._objects.trees import leaves
 from ..._objects.twins import with_state_of
 from ..._torch_private.graphs import python_original
-from ..._torch_private.library import is_compiled, operator_of, without_dynamo
+from ..._torch_private.library import is_compiled, is_functorch_query, operator_of, without_dynamo
 from ..._torch_private.modules import HOOK_TABLES, module_parts, python_class
 from ..._torch_private.operators import Overload, Packet, is_tensor_method, is_torch_builtin, operator_name, overloads
 from ..named import NamedCallable, Naming, naming_of, op
@@ -311,6 +311,9 @@ class Calls(Attributes):
             if takes_text:
                 self.pin_devices(args)
             return self.natively(function, *(concrete(args) if takes_text else args), **kwargs)
+        if is_functorch_query(function) and self.is_shipping:
+            # Whether a tensor is inside `torch.func`, where a file's own operators take care of it.
+            return function(*self.recorder.example(args))
         if any(isinstance(leaf, torch.Tensor) for leaf in leaves([args, kwargs])):
             return self._opaque(function, args, kwargs, f"{name}() takes a tensor's data out of PyTorch")
         if home.partition(".")[0] == "torch" and not (function in _TORCH_VALUES or _TORCH_QUERY.search(name)):

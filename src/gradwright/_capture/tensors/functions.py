@@ -202,6 +202,9 @@ def call_function(recorder: Recorder, name: str, args: Sequence[Any], kwargs: di
         return creation.with_grad(recorder, results[0], requires_grad)
     if len(args) == 2 and number_kind(args[0]) and isinstance(args[1], torch.Tensor):
         return _number_first(recorder, name, *args, **kwargs)
+    if len(args) == 2 and number_kind(args[0]) is Kind.INT and number_kind(args[1]):
+        first = call(recorder, "scalar_tensor", args[0], dtype=torch.int64)
+        return call(recorder, name, first, args[1], **kwargs)
     raise no_overload(recorder, name, args, kwargs)
 
 

@@ -20,7 +20,7 @@ from .replay.attempts import Notes, unexportable
 from .replay.calls import Style, calling, through_autograd
 from .replay.gradients import without_gradient
 from .replay.memory import Ref
-from .replay.numbers import Held, hold, is_symbolic
+from .replay.numbers import Held, compute, hold, is_symbolic
 from .replay.replayer import Replayer
 from .replay.sources import Sources
 
@@ -80,6 +80,9 @@ class Forward:
         given_up = [v for c in calls for p in c.programs for i in overwritten_inputs(p) for v in values_in(c.args[i])]
         for param in block.params:
             value = given[param]
+            if param.kind is not Kind.TENSOR and param in self.members.assigned and replayer.notes.steady_numbers:
+                values.append(self._kept_steady(param, Held(value)))
+                continue
             if param.kind is not Kind.TENSOR or value is None:
                 values.append(Held(value) if isinstance(value, torch.Tensor) else value)
                 continue
@@ -95,6 +98,15 @@ class Forward:
             made[id(start)] = self.sources.add(param, value, start.requires_grad, changes=changes, is_member=is_member)
             values.append(made[id(start)])
         return values
+
+    def _kept_steady(self, param: Value, number: Any) -> Any:
+        """The first value of an attribute, under a guard that `number` equals it."""
+        first, replayer = self.members.starts[param], self.replayer
+        text = f"`{'.'.join(self.members.paths[param])}` stays {first}"
+        if (is_same := compute("eq", [number, first])) is False:
+            raise unexportable(f"it would have to assume that {text}", self.where)
+        replayer.require(is_same, GUARD_PREFIX + replayer.notes.assume(None, text, self.where))
+        return first
 
     def _output(self, template: Any, results: list[Any]) -> Any:
         def fill(leaf: Any) -> Any:
@@ -115,7 +127,9 @@ class Forward:
                 self.stores.append((param, cell.recorded))
                 self.written_at[param] = cell.written_at
                 tensors.append(self.replayer.memory.values(cell))
-            if param in assigned:
+            if param in assigned and param.kind is not Kind.TENSOR and self.replayer.notes.steady_numbers:
+                self._kept_steady(param, assigned[param])
+            elif param in assigned:
                 new = assigned[param] if isinstance(assigned[param], torch.Tensor) else hold(assigned[param]).tensor
                 shapes = [[private.example_of(size) for size in tensor.shape] for tensor in (new, given[param])]
                 if not self.runs_in_torch and param not in members.read:

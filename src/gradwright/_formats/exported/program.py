@@ -13,6 +13,7 @@ import torch
 
 from ..._capture.model_recording import Example, Trace
 from ..._findings.errors import GradwrightError, summary
+from ..._ir.graph import Kind
 from ..._objects.trees import leaves, plain_containers, tree_map
 from ..._torch_private import tracing as private
 from ..loaded.layout import LAYOUT, Layout
@@ -86,6 +87,7 @@ def export_trace(
     given = dict(zip(names, [*example.args, *cotangents], strict=True)) | example.kwargs
     # A file that names a class of the user's would need that class to load.
     named = plain_containers(tree_map(_blank, given))
+    refusal: GradwrightError | None = None
     while True:
         notes = replace(notes, assumptions={})
         forward = kind(members, example, style, target, notes)
@@ -95,8 +97,11 @@ def export_trace(
             break
         except Retry:
             continue
-        except GradwrightError:
-            raise
+        except GradwrightError as error:
+            # A size that comes from such a number is unknown to export, even if only other inputs would change it.
+            if refusal or all(param.kind is Kind.TENSOR for param in members.assigned):
+                raise refusal or error from error.__cause__
+            refusal, notes = error, Notes(steady_numbers=True)
         except Exception as error:
             raise unexportable(f"torch.export fails ({summary(error)})", forward.where) from error
     layout = forward.finish(program, given, layout_of(inner, [trace], depth))

@@ -38,7 +38,11 @@ class Slot:
                 return self.member.__get__(self.container)
             except AttributeError:
                 return MISSING
-        return content(self.container) if self.key is MISSING else _table(self.container).get(self.key, MISSING)
+        if self.key is MISSING:
+            return content(self.container)
+        if isinstance(self.container, type):
+            return vars(self.container).get(self.key, MISSING)
+        return dict.get(self.container, self.key, MISSING)
 
     def write(self, value: Any) -> None:
         container = self.container
@@ -50,8 +54,11 @@ class Slot:
             self.member.__set__(container, value)
         elif isinstance(container, type):
             delattr(container, self.key) if value is MISSING else setattr(container, self.key, value)
+        elif self.key is not MISSING and value is not MISSING:
+            _builtin(container).__setitem__(container, self.key, value)
         elif self.key is not MISSING:
-            container.pop(self.key, None) if value is MISSING else container.__setitem__(self.key, value)
+            with contextlib.suppress(KeyError):
+                _builtin(container).__delitem__(container, self.key)
         else:
             _fill(container, value)
 
@@ -67,8 +74,9 @@ def declared_slots(value: Any) -> list[Slot]:
     ]
 
 
-def _table(container: Any) -> Any:
-    return vars(container) if isinstance(container, type) else container
+def _builtin(table: dict[Any, Any]) -> Any:
+    """The class that stores the items. A subclass's own methods may compute them, as a registry's do."""
+    return collections.OrderedDict if issubclass(type(table), collections.OrderedDict) else dict
 
 
 def is_array(value: Any) -> bool:
@@ -92,8 +100,10 @@ def content(container: Any) -> Any:
             return container.cell_contents
         except ValueError:
             return MISSING
-    if isinstance(container, dict | type):
-        return dict(_table(container))
+    if isinstance(container, type) or type(container) is dict:
+        return dict(vars(container) if isinstance(container, type) else container)
+    if isinstance(container, dict):
+        return {key: dict.__getitem__(container, key) for key in _builtin(container).__iter__(container)}
     if isinstance(container, list | set | collections.deque):
         return tuple(container)
     if isinstance(container, bytearray | array.array):

@@ -27,7 +27,8 @@ class TensorBackup:
                 tensor.detach_()
         with torch.inference_mode(tensor.is_inference()):
             tensor.data = self.memory
-            if tensor.is_leaf and tensor.requires_grad != self.requires_grad:
+            # One that was detached in place stays so. As a leaf with a gradient, it could no longer be overwritten.
+            if self.was_leaf and tensor.is_leaf and tensor.requires_grad != self.requires_grad:
                 tensor.requires_grad_(self.requires_grad)
             # An expanded tensor can't be written, so it is enough to find it unchanged.
             if tensor.layout is torch.strided and not identical(self.memory, self.values):

@@ -35,6 +35,8 @@ class Notes:
     refusals: dict[str, Finding] = field(default_factory=dict)
     # The members that are overwritten in place, because a backward saves them.
     in_place: set[Value] = field(default_factory=set)
+    # Whether the numbers that the model may assign to its attributes are taken to stay as they are.
+    steady_numbers: bool = False
     # Whether the model's course depends on strides, and on which of its inputs are one tensor.
     asks_layout: bool = False
     asks_identity: bool = False

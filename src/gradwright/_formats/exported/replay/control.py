@@ -24,7 +24,7 @@ import torch
 from ...._findings.errors import GradwrightError
 from ...._findings.finding import Location
 from ...._ir.effects import is_random, written
-from ...._ir.facts import is_elementwise
+from ...._ir.facts import is_elementwise, name_of
 from ...._ir.graph import Aten, Block, Call, Depends, If, Kind, Loop, Node, Prim, Value, free_values, values_in, walk
 from ...._ir.passes.aliases import Aliases
 from ...._objects.trees import leaves
@@ -32,6 +32,7 @@ from ...._torch_private import tracing as private
 from . import sized
 from .attempts import Retry, unexportable
 from .counting import Rows, appended_by, count_of, without_appends
+from .draws import WITH_DRAWS, SharedDraws
 from .flow import NEVER, Flow
 from .gradients import without_gradient
 from .memory import Cell, Content, Ref, parts_of
@@ -212,7 +213,7 @@ def _is_counted_by_sizes(node: Loop) -> bool:
 
 def _may_run_anyway(block: Block) -> bool:
     for node in walk(block):
-        if is_random(node) or (isinstance(node, Aten) and _is_partial(node)):
+        if (is_random(node) and name_of(node) not in WITH_DRAWS) or (isinstance(node, Aten) and _is_partial(node)):
             return False
         if isinstance(node, Loop) and not _is_counted_by_sizes(node):
             return False
@@ -229,10 +230,11 @@ def _both_sides(replayer: Replayer, node: If, condition: Held) -> list[Any]:
     cells = [
         part for part in parts_of([replayer.values[value] for value in free_values(node)]) if isinstance(part, Cell)
     ]
-    sides, changed = [], {}
+    sides, changed, draws = [], {}, SharedDraws(node, replayer.draw)
     for block, taken in zip(node.blocks, (condition, compute("not", [condition])), strict=True):
         both = taken if replayer.taken is None else compute("and", [replayer.taken, taken])
         inner = replace(replayer, memory=replayer.memory.fork(), values=dict(replayer.values), taken=both, nested=True)
+        inner.draw = draws.first if block is node.then else draws.second
         for cell in dict.fromkeys(cells):
             tensor, flow = replayer.memory.contents[cell]
             # The side not taken gets zeros as its gradient, and may make NaN of them.
@@ -241,6 +243,7 @@ def _both_sides(replayer: Replayer, node: If, condition: Held) -> list[Any]:
         before = inner.memory.fork()
         sides.append((inner, inner.block(block)))
         changed.update(dict.fromkeys(inner.memory.changed(before)))
+    draws.finish()
     for index, pair in enumerate(zip(sides[0][1], sides[1][1], strict=True)):
         # A flag beside it says whether a tensor is there. In a `vjp`, a gradient of None becomes zeros.
         if pair.count(None) == 1:
@@ -300,7 +303,7 @@ def branch(replayer: Replayer, node: If, condition: Any) -> list[Any]:
         _check_unshared(replayer, node)
         # `cond` must return something, and a branch that only checks is cheap.
         only_checks = not node.results and all(map(_may_run_anyway, node.blocks))
-        only_checks &= not any(map(_may_move, _inner_nodes(node)))
+        only_checks &= not any(_may_move(inner) or is_random(inner) for inner in _inner_nodes(node))
         optional = any(isinstance(inner, Prim) and inner.name == "absent" for inner in _inner_nodes(node))
         is_flag = node.args[0] in replayer.flags
         only_numbers = all(isinstance(inner, Prim | If) for inner in _inner_nodes(node))

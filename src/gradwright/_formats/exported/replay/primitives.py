@@ -10,7 +10,7 @@ import torch
 
 from ...._ir.graph import Kind, Prim, values_in
 from ...._ir.primitives import PRIMITIVES
-from ...._torch_private.tracing import is_certain
+from ...._torch_private.tracing import example_of, is_certain, length_of_formula
 from . import operators, questions
 from .attempts import unexportable
 from .flow import NEVER, OWN_LEAF
@@ -22,6 +22,9 @@ if TYPE_CHECKING:
     from .replayer import Replayer
 
 aten = torch.ops.aten
+# A padding that is worked out from a padded size has that size in it several times. Layer by layer such formulas
+# multiply, until export takes hours. So beyond this many parts, one is taken as in the example, under a guard.
+_LONGEST = 25
 _ITEMS = {"item_float": torch.float64, "item_int": torch.int64, "item_bool": torch.bool}
 
 
@@ -30,7 +33,9 @@ def run_primitive(replayer: Replayer, node: Prim, args: list[Any]) -> Any:
     if name in NUMBER_PRIMITIVES:
         if replayer.flags.intersection(values_in(node.args)):
             replayer.flags.update(node.results)
-        return compute(name, args)
+        result = compute(name, args)
+        is_long = name in ("min", "max") and type(result) is torch.SymInt and length_of_formula(result) > _LONGEST
+        return int(result) if is_long and example_of(result) is not None else result
     if name in questions.QUESTIONS:
         return questions.answer(replayer, node, args)
     if name in _ITEMS:

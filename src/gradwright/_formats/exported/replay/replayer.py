@@ -16,6 +16,7 @@ from ...._objects.trees import leaves, tree_map
 from ...._torch_private.tracing import assert_true, assert_viewable, example_of, is_certain, is_inequality
 from . import control, saving
 from .attempts import Notes, Retry, unexportable
+from .draws import Draw
 from .flow import NEVER, Flow, joined
 from .gradients import attach, refuse_tangent, with_gradient_of, without_gradient
 from .memory import Content, Memory, Ref
@@ -47,6 +48,8 @@ class Replayer:
     call: Call | None = None
     # In a side of a branch that runs in any case: whether eager would have taken it.
     taken: Held | None = None
+    # There: what dropout takes its random numbers from.
+    draw: Draw | None = None
     # Whether this is a backward that is being transposed, which can't give None in some calls only.
     transposes: bool = False
     memory: Memory = field(default_factory=Memory)

@@ -16,6 +16,7 @@ from ...._ir.graph import Aten, Node
 from ...._ir.linear_terms import none_of
 from ...._objects.trees import leaves, tensors_in, tree_map
 from ...._torch_private import tracing as private
+from ...._torch_private.operators import schema
 from . import operators, questions
 from .gradients import without_gradient
 from .memory import Cell, Keeper, Ref
@@ -47,7 +48,10 @@ def _saved_by(node: Aten, given: list[Any], flowing: Sequence[torch.Tensor]) -> 
 def note_operator(replayer: Replayer, node: Aten, args: list[Any], given: list[Any], results: Sequence[Any]) -> None:
     """`node` has been run on `given`, which were the tensors of `args`, and a gradient may pass through it."""
     operands = [ref for ref in leaves(args) if isinstance(ref, Ref)]
-    flowing = [tensor for ref, tensor in zip(operands, tensors_in(given), strict=True) if replayer.flow(ref)]
+    # Any buffer might need a gradient some day, but an operator raises if its running statistics do.
+    statistics = [arg for formal, arg in zip(schema(node.op).formals, args, strict=True) if "running_" in formal.name]
+    pairs = zip(operands, tensors_in(given), strict=True)
+    flowing = [tensor for ref, tensor in pairs if replayer.flow(ref) and ref not in statistics]
     # Only a write makes anyone ask.
     saved = functools.cache(lambda: _saved_by(node, given, flowing))
     for position, ref in enumerate([*operands, *(ref for ref in leaves(results) if isinstance(ref, Ref))]):

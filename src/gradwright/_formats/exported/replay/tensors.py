@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ...._ir.effects import written
+from ...._ir.effects import is_random, written
 from ...._ir.facts import is_elementwise
 from ...._ir.graph import Aten, Node
 from ...._ir.linear_terms import none_of
@@ -19,6 +19,7 @@ from ...._torch_private.tracing import example_of, is_certain, shares_memory
 from . import operators, rewrites, saving
 from .attempts import unexportable
 from .counting import Rows, is_only_joined, joined
+from .draws import WITH_DRAWS
 from .flow import NEVER, OWN_LEAF, Flow
 from .memory import Content, Ref, View
 from .numbers import Held, compute, is_symbolic
@@ -66,7 +67,9 @@ def run_operator(replayer: Replayer, node: Aten, args: list[Any]) -> Sequence[An
     if node.name in LOOKUPS and (taken := replayer.taken) is not None:
         # On the side that eager doesn't take, the indices may be out of range.
         given[1:] = tree_map(lambda index: index * taken.tensor if _is_index(index) else index, given[1:])
-    if any(formal.written for formal in formals):
+    if replayer.draw is not None and is_random(node):
+        results: Sequence[Any] = [replayer.memory.new(WITH_DRAWS[node.name](replayer.draw, *given), flow)]
+    elif any(formal.written for formal in formals):
         results = _overwrite(replayer, node, args, [*given], flow)
     elif written(node):
         results = _normalise(replayer, node, args, [*given], flow)
