@@ -5,7 +5,7 @@ import onnxruntime
 import torch
 from torch.utils._pytree import tree_leaves
 
-from gradwright._capture.model_recording import Example
+from gradwright._capture.traces import Example
 from gradwright._formats.exported.forward import Target
 from gradwright._formats.exported.program import quietly
 from gradwright._formats.onnx import files

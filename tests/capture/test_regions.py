@@ -11,7 +11,7 @@ from support import Spike, assert_equal, assert_matches, function, rand
 
 import gradwright as gw
 from gradwright._capture.model import capture_model
-from gradwright._capture.model_recording import Example
+from gradwright._capture.traces import Example
 from gradwright._ir.graph import Aten, Call, Prim, guards, uses, walk
 from gradwright._ir.interpret import Evaluator
 

@@ -8,7 +8,7 @@ import torch.utils.checkpoint
 from support import Net, function, rand
 
 import gradwright as gw
-from gradwright._capture.model_recording import Example
+from gradwright._capture.traces import Example
 from gradwright._objects.compare import difference
 from gradwright._ship.verify.oracle import Oracle
 

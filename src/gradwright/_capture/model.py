@@ -25,10 +25,11 @@ from .bookkeeping import Leftovers, Write, lasting_write
 from .errors import facts_of
 from .function import Captured, capture_function
 from .function_recording import Request
-from .model_recording import Example, Knowledge, ModelRecording, State, Trace, Use
+from .model_recording import ModelRecording
 from .policy import Outdated, Policy
 from .purpose import Purpose
 from .recorder import Refused
+from .traces import Example, Knowledge, State, Trace, Use
 
 MAX_STATE_SHAPES = 8
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ..._capture.model_recording import Example, OptionalOutput
 from ..._capture.signature import Hole, holes
+from ..._capture.traces import Example, OptionalOutput
 from ..._findings.finding import Location, method_at
 from ..._ir.graph import GUARD_PREFIX, Call, Kind, Prim, Value, values_in, walk
 from ..._ir.passes.aliases import Aliases, overwritten_inputs

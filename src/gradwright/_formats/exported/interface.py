@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..._capture.model_recording import Example
+from ..._capture.traces import Example
 from ..._ir.text import identifier
 from ..._objects.members import tensors_of
 from ..._objects.state import preserved

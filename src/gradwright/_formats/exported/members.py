@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ..._capture.model_recording import OptionalOutput, Trace
 from ..._capture.signature import Hole
+from ..._capture.traces import OptionalOutput, Trace
 from ..._findings import codes
 from ..._findings.errors import Unsupported
 from ..._findings.finding import method_at

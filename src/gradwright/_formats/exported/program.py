@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..._capture.model_recording import Example, Trace
+from ..._capture.traces import Example, Trace
 from ..._findings.errors import GradwrightError, summary
 from ..._ir.graph import Kind
 from ..._objects.trees import leaves, plain_containers, tree_map

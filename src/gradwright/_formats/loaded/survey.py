@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..._capture.model_recording import Trace
+from ..._capture.traces import Trace
 from ..._ir.passes.aliases import Aliases
 from ..._objects.functions import is_library
 from ..._objects.members import Path, has_mode, identity, modules_of, places_of, whole_name

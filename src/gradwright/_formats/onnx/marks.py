@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from ..._capture.model_recording import Trace
 from ..._capture.signature import Hole, fill
+from ..._capture.traces import Trace
 from ..._findings.finding import Location
 from ..._ir.graph import Aten, Block, Call, Kind, Node, Prim, Region, Value, uses, values_in, walk
 from ..._objects.functions import argument_names

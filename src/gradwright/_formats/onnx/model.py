@@ -11,7 +11,7 @@ import torch
 from onnx import helper
 from torch.export.graph_signature import InputKind
 
-from ..._capture.model_recording import Example, Trace
+from ..._capture.traces import Example, Trace
 from ..._findings.errors import summary
 from ..._findings.finding import method_at
 from ..._ir.graph import GUARD_PREFIX, Aten, walk

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 
 from ..._capture.function import Captured
-from ..._capture.model_recording import Use
 from ..._capture.named import NamedCallable, unnamed
 from ..._capture.python.source import is_edited, source_of
 from ..._capture.signature import holes
+from ..._capture.traces import Use
 from ..._findings.text import Lines
 from ..._ir.text import identifier
 from ..._objects.functions import applied_function, in_torch, is_library, named_by, names_in

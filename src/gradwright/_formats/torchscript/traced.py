@@ -9,8 +9,8 @@ import torch
 
 from ..._capture.function import Captured
 from ..._capture.model import CapturedModel
-from ..._capture.model_recording import Trace
 from ..._capture.signature import is_plain
+from ..._capture.traces import Trace
 from ..._findings.text import Lines
 from ..._ir.graph import Kind
 from ..._ir.text import Names, block_text, identifier

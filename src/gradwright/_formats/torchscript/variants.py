@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from ..._capture.model_recording import OptionalOutput
 from ..._capture.signature import Hole
+from ..._capture.traces import OptionalOutput
 from ..._findings.text import Lines
 from ..._ir.graph import NUMBERS, Kind
 from ..._ir.text import identifier

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from ..._backends.choice import check_backend
-from ..._capture.model_recording import Example
 from ..._capture.signature import is_ordinary
+from ..._capture.traces import Example
 from ..._findings import codes
 from ..._findings.errors import GradwrightError, Unsupported
 from ..._findings.finding import method_at

@@ -10,8 +10,8 @@ from ..._backends.choice import Lowered, lower
 from ..._capture.function import Captured, FunctionRefused, capture_function
 from ..._capture.function_recording import Request
 from ..._capture.model import CapturedModel, capture_model
-from ..._capture.model_recording import Example, Trace
 from ..._capture.purpose import Purpose
+from ..._capture.traces import Example, Trace
 from ..._findings import codes
 from ..._findings.errors import GradwrightError, Mismatch, Unsupported
 from ..._ir.graph import Prim, walk

@@ -11,8 +11,8 @@ import torch
 from ..._backends.choice import Lowered, lower
 from ..._capture.function import Captured
 from ..._capture.model import exported_methods
-from ..._capture.model_recording import Example, Trace
 from ..._capture.purpose import Purpose
+from ..._capture.traces import Example, Trace
 from ..._findings.errors import Unsupported
 from ..._findings.finding import Finding, method_at
 from ..._formats.exported.explicit_state import state_names, unwrapped

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ..._backends.looping import as_program, may_run_twice
 from ..._capture.function import Captured
-from ..._capture.model_recording import Trace, Use
+from ..._capture.traces import Trace, Use
 from ..._findings.errors import Unsupported
 from ..._ir.builder import with_blocks
 from ..._ir.effects import written

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..._capture.model_recording import Example
 from ..._capture.purpose import Purpose
+from ..._capture.traces import Example
 from ..._findings import codes
 from ..._findings.errors import Unsupported, summary
 from ..._findings.finding import Finding, Location, method_at

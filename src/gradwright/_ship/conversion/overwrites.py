@@ -12,8 +12,8 @@ import torch
 from ..._backends.choice import Overwrites
 from ..._capture.function import Captured
 from ..._capture.model import CapturedModel
-from ..._capture.model_recording import Trace
 from ..._capture.signature import Hole
+from ..._capture.traces import Trace
 from ..._findings.finding import Location
 from ..._ir.effects import written
 from ..._ir.graph import Aten, Call, Loop, Node, Prim, Value, values_in, walk

@@ -8,8 +8,8 @@ from ..._backends.choice import Lowered
 from ..._backends.native.libraries.build import BuildFailed
 from ..._capture.function import Captured
 from ..._capture.model import CapturedModel
-from ..._capture.model_recording import Example
 from ..._capture.purpose import Purpose
+from ..._capture.traces import Example
 from ..._findings import codes
 from ..._findings.errors import Unsupported, summary
 from ..._findings.finding import Finding, method_at

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..._capture.model_recording import Example
+from ..._capture.traces import Example
 from ..._findings import codes
 from ..._findings.errors import GradwrightError
 from ..._findings.finding import method_at

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..._capture.model_recording import Example
+from ..._capture.traces import Example
 from ..._formats.trial_runner import plain
 from ..._objects.state import preserved
 from ..._objects.trees import as_outputs, as_recorded, leaves, tensors_in, tree_map

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..._capture.model_recording import Example
+from ..._capture.traces import Example
 from ..._findings import codes
 from ..._findings.errors import GradwrightError, Mismatch, Unsupported, summary
 from ..._findings.finding import Finding, blame, method_at

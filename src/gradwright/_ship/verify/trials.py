@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..._capture.model_recording import Example
+from ..._capture.traces import Example
 from ..._objects.trees import tensors_in, tree_map
 
 MAX_SIZES = 4
