@@ -202,3 +202,48 @@ def test_a_reset_in_place_of_state_that_has_a_graph():
     model.level = torch.zeros(2)
     model(rand(3, 4))
     assert_matches(gw.script(model, rand(3, 4)), model, rand(5, 4))
+
+
+def test_a_memo_by_size_is_guarded():
+    factors, seen = {}, set()
+
+    def model(x):
+        seen.add(tuple(x.shape))
+        if x.shape[0] not in factors:
+            factors[x.shape[0]] = x.shape[0] ** -0.5
+        return x * factors[x.shape[0]]
+
+    loaded = gw.script(model, rand(4))
+    assert (factors, seen) == ({}, set()) and loaded(torch.ones(4)).tolist() == [0.5] * 4
+    with pytest.raises(Exception, match="assuming"):
+        loaded(rand(9))
+
+
+def test_the_order_of_a_dict_is_state():
+    queue = dict(zip("abcdefg", [2, 1, 1, 1, 1, 1, 1], strict=True))
+
+    def model(x):
+        first = next(iter(queue))
+        queue[first] = queue.pop(first)
+        return x * next(iter(queue.values()))
+
+    with pytest.raises(gw.Unsupported, match="GW102"):
+        gw.script(model, rand(3))
+    assert list(queue) == list("abcdefg")
+
+
+def test_a_memoised_method_keeps_its_first_answer_and_its_cache_stays_empty():
+    class Counts(nn.Module):
+        calls = 0
+
+        @functools.lru_cache  # noqa: B019
+        def factor(self, size):
+            return size * (1 if self.calls < 5 else 2)
+
+        def forward(self, x):
+            self.calls += 1
+            return x * self.factor(x.shape[0])
+
+    loaded = gw.script(Counts(), torch.ones(3))
+    assert Counts.factor.cache_info().currsize == 0
+    assert [loaded(torch.ones(3))[0].item() for _ in range(8)] == [3] * 8

@@ -138,3 +138,16 @@ def test_two_guards_with_one_message_get_two_names_in_onnx(tmp_path):
     gw.ship(model, (torch.randn(6), torch.randn(2)), tmp_path / "model.onnx")
     args = torch.randn(12), torch.randn(3)
     assert_equal(gw.load(tmp_path / "model.onnx")(*args), model(*args))
+
+
+def test_padding_is_guarded_if_the_model_could_tell_a_copy():
+    def model(x):
+        rows = x.t()
+        extra = -rows.size(0) % 8
+        if extra > 0:
+            rows = functional.pad(rows, (0, 0, 0, extra))
+        return rows * 2 if rows.is_contiguous() else rows
+
+    loaded = reloaded(gw.export(model, rand(4, 3)))
+    with pytest.raises((AssertionError, RuntimeError)):
+        loaded(rand(4, 8))

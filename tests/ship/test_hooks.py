@@ -59,3 +59,36 @@ def test_a_hook_on_a_parameter_is_no_obstacle_where_it_gets_no_gradient(tmp_path
     model.weight.register_hook(lambda grad: print(grad.numpy()))
     gw.ship(model, torch.randn(2, 4), tmp_path / "model.onnx")
     assert_equal(gw.load(tmp_path / "model.onnx")(x), model(x))
+
+
+def test_the_hooks_of_a_parameter_run_in_their_order(tmp_path):
+    model = masked()
+    model.weight.register_hook(lambda grad: grad - grad.mean())
+    gw.ship(model, rand(2, 4), tmp_path / "model.pt")
+    assert_matches(gw.load(tmp_path / "model.pt"), model, rand(5, 4))
+
+
+def hooked_twice(x):
+    hidden = x * 2
+    hidden.register_hook(lambda grad: grad * 2)
+    hidden.register_hook(lambda grad: grad.clamp(-1, 1))
+    return hidden * hidden
+
+
+def hooked_under_no_grad(x):
+    hidden = x * 2
+    with torch.no_grad():
+        hidden.register_hook(lambda grad: grad * 2)
+    return torch.where(x > -9, x, hidden)
+
+
+def differentiated_by_the_hooked(x):
+    hidden = x * 2
+    hidden.register_hook(lambda grad: grad.clamp(-1, 1))
+    return torch.autograd.grad((hidden * hidden).sum(), hidden, create_graph=True)[0]
+
+
+@pytest.mark.parametrize("model", [hooked_twice, hooked_under_no_grad, differentiated_by_the_hooked])
+def test_a_hook_that_only_the_example_could_not_tell_from_eagers_is_refused(model):
+    with pytest.raises(gw.Unsupported, match="GW104"):
+        gw.script(model, rand(3, scale=0.001))

@@ -154,3 +154,10 @@ def test_the_graph_around_a_plugin_is_really_compared(tmp_path, monkeypatch):
     monkeypatch.setattr(plugins.InPieces, "__init__", with_a_fault)
     with pytest.raises(gw.Mismatch):
         gw.ship(Detector(4, 5), torch.randn(2, 4), tmp_path / "model.onnx")
+
+
+def test_a_kernel_gets_a_float_where_its_schema_has_one():
+    def model(x):
+        return torch.ops.gradwright_tests.blend(x, 2)
+
+    assert_equal(gw.script(model, rand(3))(torch.arange(3)), model(torch.arange(3)))

@@ -18,6 +18,7 @@ from .._findings.finding import Finding, Location
 from .._objects.state import MISSING, Slot
 from .._objects.state.slots import attributes_of, content, has_content
 from .advice import Stack, with_way_out
+from .policy import Outdated
 from .signature import is_plain
 from .symbols import Symbolic
 
@@ -104,9 +105,8 @@ class _Comparison:
         if is_plain(a):
             return repr(a) == repr(b)
         if kind is types.FunctionType:
-            return a.__code__ is b.__code__ and self.alike(
-                (a.__closure__, a.__defaults__), (b.__closure__, b.__defaults__)
-            )
+            parts = [(side.__closure__, side.__defaults__, side.__kwdefaults__, vars(side)) for side in (a, b)]
+            return a.__code__ is b.__code__ and self.alike(*parts)
         if issubclass(kind, tuple):
             items = [list(tuple.__iter__(side)) for side in (a, b)]
             return len(items[0]) == len(items[1]) and all(map(self.alike, *items))
@@ -124,6 +124,14 @@ def lasting_write(left: Sequence[Leftovers], repeats: Sequence[Callable[[], Left
     `left` is what each trace leaves. Each of `repeats` records one trace again, and returns what it leaves, or None if
     the trace has changed.
     """
+    try:
+        return _lasting_write(left, repeats)
+    except Outdated:
+        # A symbol of a recording that has ended is the key of something.
+        return next(each.write for state in left for each in state.by_slot.values())
+
+
+def _lasting_write(left: Sequence[Leftovers], repeats: Sequence[Callable[[], Leftovers | None]]) -> Write | None:
     known, pending = [Leftovers()], list(left)
     while pending:
         state = pending.pop(0)

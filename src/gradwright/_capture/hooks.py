@@ -5,8 +5,10 @@ from typing import Any
 
 import torch
 
+from .._findings import codes
+from .._findings.finding import Finding, defined_at
 from .._ir.facts import data_read_by
-from .._ir.graph import Aten, Prim, Value, free_values
+from .._ir.graph import Aten, Block, Call, Prim, Value, free_values, values_in, walk
 from .._ir.passes.aliases import sources
 from .._ir.passes.linearity import Nonlinear, gradient_degrees
 from .._ir.program import Program
@@ -29,6 +31,20 @@ class Hook(torch.autograd.Function):
         return grad if changed is None else changed, None
 
 
+_HERE = defined_at(Hook.forward)
+
+
+def bypasses(block: Block) -> list[Finding]:
+    """Where `block` asks for the gradient of a hooked tensor itself. It would get that from before the hook."""
+    calls = [node for node in walk(block) if isinstance(node, Call) and node.programs[0].location == _HERE]
+    hooked, found = {value for call in calls for value in call.results}, []
+    for node in (node for node in walk(block) if isinstance(node, Prim) and hooked):
+        asked = {"gradients": node.args[1:2], "has_grad": node.args, "grad_of": node.args}.get(node.name, ())
+        if hooked.intersection(values_in(asked)):
+            found.append(codes.HOOK("a file can't carry a hook on a tensor whose gradient is read here", node.location))
+    return found
+
+
 def is_linear(program: Program) -> bool:
     try:
         gradient_degrees(program)
@@ -48,6 +64,10 @@ def obstacle(recorder: Recorder, value: Value) -> str | None:
     if position is None:
         return "its tensor also gets gradients from outside this call"
     maker = nodes[position]
+    if isinstance(maker, Call) and maker.programs[0].location == _HERE:
+        return "its tensor has a hook already"
+    if recorder.grad_mode != maker.grad_mode:
+        return "it is registered in another grad mode than its tensor was made in"
     is_view = isinstance(maker, Aten) and schema(maker.op).formals[0].aliased and not is_composite(maker.op)
     if maker.blocks or (isinstance(maker, Aten | Prim) and sources(maker) and not is_view):
         return "its tensor may be another one, as the result of `.to()` or `.contiguous()` may"

@@ -140,9 +140,8 @@ class _Explorer:
             return None
         # The first call may have looked at more, to fill in what later calls then take for granted.
         tested = {node.message for node in walk(again.block) if isinstance(node, Guard)}
-        block = rewritten(
-            trace.block, lambda node: [] if type(node) is Guard and node.message not in tested else [node]
-        )
+        more = [node for node in walk(trace.block) if isinstance(node, Guard) and node.message not in tested]
+        block = rewritten(trace.block, lambda node: [] if node in more else [node])
         is_same = not again.findings and _meaning(again) == _meaning(replace(trace, block=prune(block)))
         return again.left if is_same else None
 

@@ -286,7 +286,8 @@ class ModelRecording(ModelWrites):
             if before and self.knowledge.purpose.shares_parameters and self.knowledge.purpose.gradients:
                 message = f"the result would share `{'.'.join(path)}` with the model, and so run its hook twice"
                 self.recorder.report(codes.HOOK(message, defined_at(before[0]), help="Use gw.ship and gw.load."))
-            for hook in [*before, *(() if self.knowledge.purpose.gradients else after)]:
+            # Backward meets the last of these first.
+            for hook in [*reversed(before), *(() if self.knowledge.purpose.gradients else after)]:
                 self._through_hook(tensor, self.world.add(hook), is_parameter=True)
             for hook in after if self.knowledge.purpose.gradients else ():
                 message = f"the hook on `{'.'.join(path)}` runs after its gradient is stored, and a file can't carry it"
@@ -414,6 +415,7 @@ class ModelRecording(ModelWrites):
                     trace.writes[path] = None if emptied else self._output(value, block.results)
                     if state.optional and path not in self._assigned:
                         trace.filled[path] = path in self.seeds
+            recorder.findings += self.reorderings()
         for where in [where for snapshot, where in self._kept if snapshot.changes()]:
             message = "this Function's backward reads an object that the model changes after the call"
             finding = codes.SIDE_EFFECT(message, where, help="Keep the value in a tensor, and update that in place.")
@@ -425,6 +427,7 @@ class ModelRecording(ModelWrites):
         trace.ran_unseen = self.world.ran_unseen
         if self.world.ran_unseen:
             trace.training = {path: m.training for path, m in self.modules.items() if has_mode(m)}
+        recorder.findings += hooks.bypasses(block)
         recorder.findings += self.read_by([use.captured for use in trace.uses.values()])
         trace.block, trace.departs = without_unread_writes(block), trace.departs or bool(self.stand_ins)
         _drop_unused_outsiders(trace)

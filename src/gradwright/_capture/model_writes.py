@@ -33,6 +33,8 @@ class ModelWrites(Interpreter):
         # By the `id` of a container and a key.
         self._writes: dict[tuple[int, Any], Write] = {}
         self.left: dict[Any, Leftover] = {}
+        # By `id`: each dict that is written to, and its keys as they were.
+        self._orders: dict[int, tuple[dict[Any, Any], list[Any]]] = {}
 
     def is_followed(self, module: torch.nn.Module, name: str) -> bool:
         """Whether the recording keeps this attribute as state."""
@@ -64,6 +66,8 @@ class ModelWrites(Interpreter):
             self.world.snapshot.add_shallow(container)
             self.stager.watch(container)
             self.world.written[id(container)] = container
+        if isinstance(container, dict):
+            self._orders.setdefault(id(container), (container, list(container)))
         write = Write(what, self.location(), self.stack())
         self._writes.setdefault((id(container), MISSING), write)
         if type(key) is str:
@@ -79,6 +83,14 @@ class ModelWrites(Interpreter):
             else:
                 self.left[slot.identity] = Leftover(slot, slot.read(), write)
         return unseen
+
+    def reorderings(self) -> list[Finding]:
+        """The order of a dict is state too, and no slot holds it. This is asked before the writes are undone."""
+        return [
+            self._writes[key, MISSING].refusal()
+            for key, (table, old) in self._orders.items()
+            if [name for name in old if name in table] != list(filter(set(old).__contains__, table))
+        ]
 
     def read_by(self, functions: Sequence[Captured]) -> list[Finding]:
         """A Function is recorded once for all its calls, and its backward runs later. So it must read none of this."""

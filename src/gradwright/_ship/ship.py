@@ -10,6 +10,7 @@ from typing import Any, cast
 import torch
 
 from .._capture.purpose import Purpose
+from .._capture.python.cached import caches_kept_empty
 from .._findings import codes
 from .._findings.errors import GradwrightError, Mismatch, Unsupported
 from .._formats.onnx import extra
@@ -75,7 +76,7 @@ def _convert(
     """The first conversion that passes `verify`. Each format's code is imported only when it is used."""
     options.check(kind)
     model, purpose, attempts = model_as_written(model), options.purpose(kind), Attempts(verify)
-    with neutral_context(own_hooks=False), never_compiling():
+    with neutral_context(own_hooks=False), never_compiling(), caches_kept_empty():
         examples = examples_from(model, inputs, options.kwargs)
         if kind is TORCHSCRIPT:
             from .conversion.scripted import to_script

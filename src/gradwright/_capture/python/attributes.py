@@ -212,6 +212,10 @@ class Attributes(Machine):
             if method := python_method(owner, "__delitem__" if value is MISSING else "__setitem__"):
                 self.call(method, [owner, index] if value is MISSING else [owner, index, value], {})
                 return
+            if isinstance(owner, dict) and any(isinstance(leaf, Symbolic) for leaf in leaves(index)):
+                # A key outlives the recording, and hashing fixes its value anyway. So it does a number made from it.
+                is_from_sizes = type(value) is Sym and value.value.depends <= Depends.SIZES
+                index, value = concrete(index), concrete(value) if is_from_sizes else value
             if (module := self.module_behind(owner, index)) is not None and self.write_state(module, index, value):
                 return
             if not self.may_change(owner, f"this {type(owner).__name__}", index):

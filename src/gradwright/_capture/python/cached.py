@@ -1,15 +1,17 @@
 """Calls of a function that `functools.lru_cache` wraps. Eager gets what the cache holds, which may be stale."""
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 
 from ..._findings import codes
 from ..._ir.effects import is_random
-from ..._ir.graph import Block, Kind, used_in, values_in, walk
+from ..._ir.graph import Block, Depends, Kind, used_in, values_in, walk
 from ..._ir.passes.aliases import Aliases
 from ..._objects.state import MISSING
 from ..._objects.trees import leaves, tensors_in, tree_map
@@ -19,12 +21,28 @@ from ..signature import is_plain
 from ..symbols import Sym, concrete
 from .attributes import Attributes
 
+_WAS_EMPTY: ContextVar[dict[Any, bool]] = ContextVar("was_empty")
+
 
 def is_cached(function: Any) -> bool:
     return hasattr(function, "cache_info") and hasattr(function, "__wrapped__")
 
 
+@contextlib.contextmanager
+def caches_kept_empty() -> Iterator[None]:
+    """A cache that capture finds empty in here is cleared at the end. Its entries would outlast the user's changes."""
+    was_empty: dict[Any, bool] = {}
+    token = _WAS_EMPTY.set(was_empty)
+    try:
+        yield
+    finally:
+        _WAS_EMPTY.reset(token)
+        for function in filter(was_empty.get, was_empty):
+            function.cache_clear()
+
+
 def call_cached(m: Attributes, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    _WAS_EMPTY.get({}).setdefault(function, not function.cache_info().currsize)
     if function.cache_info().maxsize == 0:
         return m.call(function.__wrapped__, args, kwargs)
     tensors = tensors_in([args, kwargs])
@@ -62,8 +80,12 @@ def _for_any_size(m: Attributes, function: Any, args: Sequence[Any], kwargs: dic
     result = m.call(function.__wrapped__, args, kwargs)
     made = list(walk(Block(nodes=nodes[count:])))
     own = {value for node in made for value in node.results}
-    reads_tensors = any(v.kind is Kind.TENSOR and v not in own for node in made for v in values_in(node.args))
-    is_pure = not (reads_tensors or any(map(is_random, made)) or len(members) > member_count)
+    own.update(leaf.value for leaf in leaves([args, kwargs]) if type(leaf) in (Sym, SymSeq))
+    own.update(param for node in made for block in node.blocks for param in block.params)
+    read = [*values_in([node.args for node in made]), *(leaf.value for leaf in leaves(result) if type(leaf) is Sym)]
+    # A fact that was recorded earlier, such as an argument's first size, is used again.
+    reads_more = any(v not in own and (v.kind is Kind.TENSOR or v.depends is Depends.DATA) for v in read)
+    is_pure = not (reads_more or any(map(is_random, made)) or len(members) > member_count)
     if is_pure and len(recorder.findings) == findings:
         example_args, example_kwargs, example = _on_the_example(m, [args, kwargs, result])
         with recorder.watch(False):

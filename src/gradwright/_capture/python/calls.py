@@ -42,7 +42,7 @@ from .source import Source, source_of
 _TRANSPARENT = frozenset(("builtins", "operator", "_operator", "itertools", "functools", "_functools", "collections"))
 _TRANSPARENT |= {"_collections", "math", "_weakref", "weakref", "_abc", "types", "typing", "_typing"}
 MUTATORS = frozenset(("append", "appendleft", "extend", "insert", "pop", "popleft", "popitem", "remove", "clear"))
-MUTATORS |= {"sort", "reverse", "update", "setdefault", "add", "discard", "__setitem__", "__delitem__"}
+MUTATORS |= {"move_to_end", "sort", "reverse", "update", "setdefault", "add", "discard", "__setitem__", "__delitem__"}
 # The names of C functions that only ask, such as `_cuda_isCurrentStreamCapturing`.
 _TORCH_QUERY = re.compile(r"(^|_)(get|is|has|are|can|len|peek)(_|[A-Z])|^_log_api|^maybe_current_level$")
 _ON_MODULES = (torch.nn.Module.__setattr__, torch.nn.Module.__delattr__, torch.nn.Module.register_buffer)
@@ -298,6 +298,9 @@ class Calls(Attributes):
         if name in MUTATORS and isinstance(owner, list | dict | set | collections.deque) and owner in self.world:
             if not self.may_change(owner, f"this {type(owner).__name__}"):
                 return self.natively(getattr(owner.copy(), name), *args, **kwargs)
+            if args and (name == "setdefault" or (name == "add" and isinstance(owner, set))):
+                # A key outlives the recording, and hashing fixes its value anyway.
+                args[0] = concrete(args[0])
             for arg in args:
                 self.world.note_stored(arg)
         if home in _TRANSPARENT or isinstance(owner, tuple | list | dict):

@@ -6,14 +6,17 @@ from typing import Any
 
 import torch
 
+from ..._ir.graph import Kind
 from ..._objects.functions import in_torch
 from ..._objects.trees import tensors_in
 from ..._torch_private import library
 from ..._torch_private.operators import Overload, operator_name, schema
 from ..signature import is_plain
-from ..symbols import DeviceType, concrete
+from ..symbols import DeviceType, concrete, convert, number_kind
 from ..tensors import binding
 from .attributes import Attributes
+
+_NUMBERS = {"int": Kind.INT, "SymInt": Kind.INT, "float": Kind.FLOAT}
 
 
 def as_python(m: Attributes, op: Overload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -22,7 +25,7 @@ def as_python(m: Attributes, op: Overload, args: Sequence[Any], kwargs: dict[str
     values = binding.arrange(formals, args, kwargs)
     if values is None:
         return NotImplemented
-    given = {f.name: _as_dispatched(f.default if v is f else v) for f, v in zip(formals, values, strict=True)}
+    given = {f.name: _as_dispatched(f.default if v is f else v, f.type) for f, v in zip(formals, values, strict=True)}
     positional = [given[formal.name] for formal in formals if not formal.keyword_only]
     keywords = {formal.name: given[formal.name] for formal in formals if formal.keyword_only}
     tensors = tensors_in([positional, keywords])
@@ -51,9 +54,12 @@ def as_python(m: Attributes, op: Overload, args: Sequence[Any], kwargs: dict[str
     return m.call(m.world.add(kernel), positional, {key: v for key, v in keywords.items() if key not in unset})
 
 
-def _as_dispatched(value: Any) -> Any:
-    """A kernel gets a list for any sequence."""
-    return list(value) if isinstance(value, tuple) else value
+def _as_dispatched(value: Any, formal: str) -> Any:
+    """A kernel gets a list for any sequence, and each number with the type that the schema has."""
+    if isinstance(value, tuple | list):
+        return [_as_dispatched(item, formal) for item in value]
+    kind = _NUMBERS.get(formal.rpartition("[")[2].rstrip("]"))
+    return convert(value, kind) if kind and number_kind(value) else value
 
 
 @functools.cache

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ...._findings.errors import GradwrightError
+from ...._ir.facts import name_of
 from ...._ir.graph import GUARD_PREFIX, Aten, Block, If, Kind, Prim, walk
 from .numbers import NUMBER_PRIMITIVES, compute, hold
 
@@ -54,6 +55,9 @@ def padding_in(node: If) -> Aten | None:
 
 def always_padded(replayer: Replayer, node: If, pad: Aten, condition: torch.SymBool) -> list[Any] | None:
     """Pads in any case, which is the same wherever eager skips a padding of nothing. A guard sees to that."""
+    if any(name_of(each) in ("is_contiguous", "stride", "is_same") for each in walk(replayer.root)):
+        # The model could tell the copy from the tensor.
+        return None
     replayer.block(Block(nodes=node.then.nodes[:-1]))
     is_idle = [hold(compute("eq", [amount, 0])) for amount in replayer.read(pad.args[1])]
     is_same = compute("or", [hold(condition), functools.reduce(lambda *two: compute("and", two), is_idle, True)])
