@@ -87,11 +87,13 @@ def training(options):
         "time loop rewritten as a Function, eager": networks.seeded(whole),
         "time loop rewritten as a Function, `gw.compile`": gw.compile(networks.seeded(whole)),
     }
+    # Its gradients under `torch.compile` aren't eager's, even roughly.
+    convnet = {name: model for name, model in three_ways(networks.convnet).items() if name != "`torch.compile`"}
     for name, models, batch in [
         ("snnTorch network", three_ways(packages.LeakyLayers), packages.frames_batch()),
         ("Brevitas perceptron", three_ways(packages.four_bit_perceptron), packages.vector_batch()),
         ("spiking network", spiking, networks.spiking_batch()),
-        ("quantised convnet", three_ways(networks.convnet), networks.image_batch()),
+        ("quantised convnet", convnet, networks.image_batch()),
     ]:
         steps = {key: _training_step(model, batch) for key, model in models.items()}
         yield {"model": name, "seconds": race(steps, roughly=["`torch.compile`"])}

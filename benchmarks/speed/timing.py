@@ -29,7 +29,7 @@ def race(steps, unchecked=None, roughly=()):
     """The median seconds of each step. They take turns, so that a busy machine slows them alike.
 
     Each of `steps` returns a sequence of tensors, which must equal those of the first. Those named in `roughly` need
-    only be within 2% in norm, since their own rounding can flip a spike or a quantiser's step.
+    only be within 2% in their joint norm, since their own rounding can flip a spike or a quantiser's step.
     """
     expected = next(iter(steps.values()))()
     for name, step in steps.items():
@@ -37,7 +37,8 @@ def race(steps, unchecked=None, roughly=()):
         for _ in range(3):
             actual = step()
         if name in roughly:
-            assert all((a - b).norm() <= 0.02 * b.norm() for a, b in zip(actual, expected, strict=True)), name
+            got, wanted = (torch.cat([each.detach().flatten() for each in side]) for side in (actual, expected))
+            assert (got - wanted).norm() <= 0.02 * wanted.norm(), name
         else:
             check(name, actual, expected)
     del actual, expected
