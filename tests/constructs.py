@@ -2,7 +2,6 @@
 
 import copy
 import math
-import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from unittest import mock
 
 import numpy as np
 import torch
+from manual_tables import Table
 from support import Clip, Spike, assert_equal, function, observe, rand
 from torch import nn
 
@@ -265,14 +265,7 @@ def row(construct, folder):
     return f"| {' | '.join([construct.title, *cells, construct.way_out])} |\n"
 
 
-def documented():
-    """The page before the rows of the table, those rows, and the page after them."""
-    before, _, rest = PAGE.read_text("utf-8").partition(HEADER)
-    rows, _, after = rest.partition("\n\n")
-    return before + HEADER, [f"{line}\n" for line in rows.splitlines()], f"\n{after}"
-
+documented = Table(PAGE, HEADER).parts
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        top, _, bottom = documented()
-        PAGE.write_text("".join([top, *(row(construct, Path(scratch)) for construct in CONSTRUCTS), bottom]), "utf-8")
+    Table(PAGE, HEADER).write(row, CONSTRUCTS)

@@ -2,7 +2,6 @@
 
 import site
 import sys
-import tempfile
 import warnings
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -12,6 +11,7 @@ from typing import Any
 import package_models
 import torch
 import transformers
+from manual_tables import Table
 from support import assert_equal, observe
 from torch import nn
 
@@ -163,14 +163,7 @@ def row(tried, folder):
     return f"| {' | '.join([f'{tried.package} {version(tried.package)}', tried.title, *cells])} |\n"
 
 
-def documented():
-    """The page before the rows of the table, those rows, and the page after them."""
-    before, _, rest = PAGE.read_text("utf-8").partition(HEADER)
-    rows, _, after = rest.partition("\n\n")
-    return before + HEADER, [f"{line}\n" for line in rows.splitlines()], f"\n{after}"
-
+documented = Table(PAGE, HEADER).parts
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        top, _, bottom = documented()
-        PAGE.write_text("".join([top, *(row(tried, Path(scratch)) for tried in TRIED), bottom]), "utf-8")
+    Table(PAGE, HEADER).write(row, TRIED)

@@ -247,3 +247,17 @@ def test_a_memoised_method_keeps_its_first_answer_and_its_cache_stays_empty():
     loaded = gw.script(Counts(), torch.ones(3))
     assert Counts.factor.cache_info().currsize == 0
     assert [loaded(torch.ones(3))[0].item() for _ in range(8)] == [3] * 8
+
+
+@functools.lru_cache
+def count_of(shape):
+    return shape[0] * shape[1]
+
+
+def test_a_memoised_function_of_a_shape_that_depends_on_values():
+    def model(x):
+        kept = x[x[:, 0] > -9]
+        shape = kept.shape
+        return kept / shape[0] * count_of(shape)
+
+    assert_matches(gw.script(model, rand(3, 4)), model, rand(5, 2))

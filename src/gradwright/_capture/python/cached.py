@@ -11,7 +11,7 @@ import torch
 
 from ..._findings import codes
 from ..._ir.effects import is_random
-from ..._ir.graph import Block, Depends, Kind, used_in, values_in, walk
+from ..._ir.graph import Block, Depends, Kind, Prim, used_in, values_in, walk
 from ..._ir.passes.aliases import Aliases
 from ..._objects.state import MISSING
 from ..._objects.trees import leaves, tensors_in, tree_map
@@ -83,7 +83,10 @@ def _for_any_size(m: Attributes, function: Any, args: Sequence[Any], kwargs: dic
     own.update(leaf.value for leaf in leaves([args, kwargs]) if type(leaf) in (Sym, SymSeq))
     own.update(param for node in made for block in node.blocks for param in block.params)
     read = [*values_in([node.args for node in made]), *(leaf.value for leaf in leaves(result) if type(leaf) is Sym)]
-    # A fact that was recorded earlier, such as an argument's first size, is used again.
+    # A fact about the arguments that was recorded earlier, such as a shape's first size, is used again.
+    for node in (node for scope in recorder.scopes for node in scope.block.nodes if isinstance(node, Prim)):
+        operands = list(values_in(node.args))
+        own.update(node.results if operands and own.issuperset(operands) else ())
     reads_more = any(v not in own and (v.kind is Kind.TENSOR or v.depends is Depends.DATA) for v in read)
     is_pure = not (reads_more or any(map(is_random, made)) or len(members) > member_count)
     if is_pure and len(recorder.findings) == findings:

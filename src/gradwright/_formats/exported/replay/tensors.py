@@ -42,7 +42,8 @@ def run_operator(replayer: Replayer, node: Aten, args: list[Any]) -> Sequence[An
         replayer.require(compute("gt", [replayer.tensors(args[0]).size(0), 0]), "stack expects a non-empty TensorList")
         return [Rows(Ref(args[0].place))]
     if replayer.is_fixed(node):
-        args = tree_map(lambda a: replayer.fix(a, node) if isinstance(a, Held) and a.example is not None else a, args)
+        text = f"an argument of {node.name} is {{}}"
+        args = tree_map(lambda a: replayer.fix(a, node, text) if type(a) is Held and a.example is not None else a, args)
     from_data = [arg for arg in leaves(args) if isinstance(arg, Held) and arg.example is None]
     if replayer.taken is not None and any(type(a.stand_in) is int for a in from_data) and not is_elementwise(node):
         raise unexportable("this could fail on the side of a branch that eager doesn't take", node.location)
