@@ -286,6 +286,7 @@ class ModelRecording(ModelWrites):
             if before and self.knowledge.purpose.shares_parameters and self.knowledge.purpose.gradients:
                 message = f"the result would share `{'.'.join(path)}` with the model, and so run its hook twice"
                 self.recorder.report(codes.HOOK(message, defined_at(before[0]), help="Use gw.ship and gw.load."))
+                continue
             # Backward meets the last of these first.
             for hook in [*reversed(before), *(() if self.knowledge.purpose.gradients else after)]:
                 self._through_hook(tensor, self.world.add(hook), is_parameter=True)
