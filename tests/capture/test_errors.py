@@ -157,8 +157,8 @@ def converted(target, model, folder):
 def test_a_handler_that_is_left_out_is_guarded(model, target, tmp_path):
     model(SINGULAR)
     if call := converted(target, model, tmp_path):
-        # ONNX Runtime may run a division before its guard, and then has an error of its own.
-        with pytest.raises(Exception, match=f"{NAMED}|running Div node"):
+        # ONNX Runtime may run a division, or the check of its divisor, before this guard.
+        with pytest.raises(Exception, match=f"{NAMED}|running Div node|divided by zero"):
             call(SINGULAR)
 
 

@@ -54,8 +54,13 @@ inline double mod(double a, double b) {
   double rest = __builtin_fmod(a, divisor(b));
   return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
 }
-inline int64_t floordiv(int64_t a, int64_t b) { return (a - mod(a, b)) / b; }
-inline double floordiv(double a, double b) { return __builtin_round((a - mod(a, b)) / b); }
+inline int64_t floordiv(int64_t a, int64_t b) { return b == -1 ? -a : a / b - (a % b != 0 && (a < 0) != (b < 0)); }
+inline double floordiv(double a, double b) {
+  const double rest = __builtin_fmod(a, b);
+  // This is a whole number but for its rounding, and Python takes a half down.
+  const double quotient = (a - rest) / b - (rest != 0 && (rest < 0) != (b < 0)), below = __builtin_floor(quotient);
+  return quotient == 0 ? __builtin_copysign(0.0, a / b) : below + (quotient - below > 0.5);
+}
 template <class T>
 T min(T a, T b) { return b < a ? b : a; }
 template <class T>
