@@ -15,7 +15,7 @@ from .._ir.facts import name_of, stops_gradient
 from .._ir.graph import Aten, Block, Call, Kind, Loop, Node, Value, values_in, walk
 from .._ir.passes.aliases import overwritten_inputs
 from .._ir.program import Program
-from .nested import call_plan, with_gradient
+from .nested import call_plan, inline_forward, with_gradient
 
 aten = torch.ops.aten
 # These would give other answers in the two runs than in eager.
@@ -62,10 +62,8 @@ def _expanded(node: Node, keeps_gradient: bool) -> list[Node]:
     """What takes the place of `node`, if it is a call."""
     if not isinstance(node, Call):
         return [node]
-    program, out = node.programs[0], Builder(node.location, False if keeps_gradient else None)
-    pairs = zip(program.inputs, node.args, strict=True)
-    cut = [out.aten(aten.detach.default, arg) if value.kind is Kind.TENSOR else arg for value, arg in pairs]
-    results = out.inline(program.forward, cut)
+    out = Builder(node.location, False if keeps_gradient else None)
+    results = inline_forward(out, node.programs[0], node)
     if keeps_gradient:
         out.grad_mode = True
         results = with_gradient(out, call_plan(node, 2), list(node.args), results)

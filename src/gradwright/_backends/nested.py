@@ -22,6 +22,13 @@ aten = torch.ops.aten
 THIRD = "third derivatives raise an error about hardsigmoid_backward, because backward calls a Function"
 
 
+def inline_forward(out: Builder, program: Program, call: Call) -> list[Any]:
+    """Adds the forward of `program` on the detached arguments of `call`, and returns its results."""
+    pairs = zip(program.inputs, call.args, strict=True)
+    cut = [out.aten(aten.detach.default, arg) if value.kind is Kind.TENSOR else arg for value, arg in pairs]
+    return out.inline(program.forward, cut)
+
+
 def with_gradient(out: Builder, plan: portable.Plan, args: list[Any], results: list[Any]) -> list[Value]:
     """The outputs among `results`, which are those of forward, with the Function's gradient."""
     program, count = plan.program, len(plan.program.outputs)
@@ -66,9 +73,7 @@ def _expanded(node: Node, order: int) -> list[Node]:
     if not isinstance(node, Call):
         return [node]
     plan, forward, choice = call_plan(node, order), Builder(node.location, False), Builder(node.location)
-    pairs = zip(plan.program.inputs, node.args, strict=True)
-    cut = [forward.aten(aten.detach.default, arg) if value.kind is Kind.TENSOR else arg for value, arg in pairs]
-    results = forward.inline(plan.program.forward, cut)
+    results = inline_forward(forward, plan.program, node)
     then = Builder(node.location, True).block(lambda out: with_gradient(out, plan, list(node.args), results))
     orelse = Block(results=results[: len(node.results)])
     choice.add(If((choice.prim("grad_enabled"),), node.results, node.location, then, orelse))

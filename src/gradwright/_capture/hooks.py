@@ -8,7 +8,7 @@ import torch
 from .._findings import codes
 from .._findings.finding import Finding, defined_at
 from .._ir.facts import data_read_by
-from .._ir.graph import Aten, Block, Call, Prim, Value, free_values, values_in, walk
+from .._ir.graph import Aten, Block, Call, Node, Prim, Value, free_values, values_in, walk
 from .._ir.passes.aliases import sources
 from .._ir.passes.linearity import Nonlinear, gradient_degrees
 from .._ir.program import Program
@@ -34,9 +34,13 @@ class Hook(torch.autograd.Function):
 _HERE = defined_at(Hook.forward)
 
 
+def _is_hook(node: Node) -> bool:
+    return isinstance(node, Call) and node.programs[0].location == _HERE
+
+
 def bypasses(block: Block) -> list[Finding]:
     """Where `block` asks for the gradient of a hooked tensor itself. It would get that from before the hook."""
-    calls = [node for node in walk(block) if isinstance(node, Call) and node.programs[0].location == _HERE]
+    calls = [node for node in walk(block) if _is_hook(node)]
     hooked, found = {value for call in calls for value in call.results}, []
     for node in (node for node in walk(block) if isinstance(node, Prim) and hooked):
         asked = {"gradients": node.args[1:2], "has_grad": node.args, "grad_of": node.args}.get(node.name, ())
@@ -64,7 +68,7 @@ def obstacle(recorder: Recorder, value: Value) -> str | None:
     if position is None:
         return "its tensor also gets gradients from outside this call"
     maker = nodes[position]
-    if isinstance(maker, Call) and maker.programs[0].location == _HERE:
+    if _is_hook(maker):
         return "its tensor has a hook already"
     if recorder.grad_mode != maker.grad_mode:
         return "it is registered in another grad mode than its tensor was made in"

@@ -4,19 +4,16 @@ from typing import Any
 
 import torch
 
-from .._ir.effects import written
-from .._ir.graph import Aten, Call, Node, Value, walk
-from .._ir.passes.aliases import Aliases, overwritten_inputs
+from .._ir.graph import Aten, Node, Value, walk
+from .._ir.passes.aliases import Aliases, overwritten_by
 from .._objects.members import Path, tensors_of
 from .model import CapturedModel
 
 
 def _overwritten(node: Node) -> list[Value]:
-    if isinstance(node, Call):
-        return [node.args[index] for program in node.programs for index in overwritten_inputs(program)]
     if isinstance(node, Aten) and False in (node.named.get("training"), node.named.get("use_input_stats")):
         return []
-    return written(node)
+    return overwritten_by(node)
 
 
 def stream_state(model: Any, captured: CapturedModel) -> list[Path]:

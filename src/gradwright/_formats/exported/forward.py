@@ -9,8 +9,8 @@ import torch
 from ..._capture.signature import Hole, holes
 from ..._capture.traces import Example, OptionalOutput
 from ..._findings.finding import Location, method_at
-from ..._ir.graph import GUARD_PREFIX, Call, Kind, Prim, Value, values_in, walk
-from ..._ir.passes.aliases import Aliases, overwritten_inputs
+from ..._ir.graph import GUARD_PREFIX, Call, Kind, Prim, Value, walk
+from ..._ir.passes.aliases import Aliases, overwritten_by
 from ..._objects.trees import as_outputs, is_table, leaves, plain_containers, tensors_in, tree_map
 from ..._torch_private import tracing as private
 from ..loaded.layout import Layout
@@ -77,7 +77,7 @@ class Forward:
         starts = dict(zip(block.params, self.examples, strict=False)) | self.members.starts
         aliases, made = Aliases(block), dict[int, Ref]()
         calls = [node for node in walk(block) if isinstance(node, Call)]
-        given_up = [v for c in calls for p in c.programs for i in overwritten_inputs(p) for v in values_in(c.args[i])]
+        given_up = [value for call in calls for value in overwritten_by(call)]
         for param in block.params:
             value = given[param]
             if param.kind is not Kind.TENSOR and param in self.members.assigned and replayer.notes.steady_numbers:

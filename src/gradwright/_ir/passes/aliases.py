@@ -83,3 +83,10 @@ def overwritten_inputs(program: Program) -> list[int]:
     """The inputs that forward may overwrite, marked dirty or not."""
     aliases = Aliases(program.forward)
     return [i for i, value in enumerate(program.inputs) if i in program.dirty or aliases.is_written(value)]
+
+
+def overwritten_by(node: Node) -> list[Value]:
+    """As `written`, and for a call the arguments that any of its programs may overwrite."""
+    if isinstance(node, Call):
+        return [v for p in node.programs for index in overwritten_inputs(p) for v in values_in(node.args[index])]
+    return written(node)

@@ -8,16 +8,9 @@ from ..._capture.function import Captured
 from ..._capture.traces import Trace, Use
 from ..._findings.errors import Unsupported
 from ..._ir.builder import with_blocks
-from ..._ir.effects import written
 from ..._ir.graph import Aten, Block, Call, Kind, Loop, Node, Prim, Value, free_values, used_in, uses, values_in, walk
-from ..._ir.passes.aliases import Aliases, overwritten_inputs
+from ..._ir.passes.aliases import Aliases, overwritten_by
 from ..._ir.passes.dead_code import prune
-
-
-def _overwritten(node: Node) -> list[Value]:
-    if isinstance(node, Call):
-        return [v for p in node.programs for index in overwritten_inputs(p) for v in values_in(node.args[index])]
-    return written(node)
 
 
 class _Outliner:
@@ -25,7 +18,7 @@ class _Outliner:
         self.uses = dict(trace.uses)
         self.makers = {value: node for node in walk(trace.block) for value in node.results}
         self.aliases = Aliases(trace.block)
-        self.overwritten = [value for node in walk(trace.block) for value in _overwritten(node)]
+        self.overwritten = [value for node in walk(trace.block) for value in overwritten_by(node)]
 
     def _list_makers(self, values: list[Value]) -> list[Node]:
         """The nodes that make the lists of tensors among `values`, in order."""
