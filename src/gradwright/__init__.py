@@ -7,6 +7,7 @@ from . import _pickles
 from ._findings.errors import GradwrightError, Mismatch, Unsupported
 from ._findings.finding import Finding
 from ._report.report import Report
+from ._support import changes_explained as _changes_explained
 from ._version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ _LAZY = {
     "Op": "._compile.op",
     "Shipment": "._ship.shipment",
     "check": "._check.check",
-    "compile": "._compile.compile",
+    "compile": "._compile.fallback",
     "export": "._ship.ship",
     "load": "._ship.files",
     "op": "._capture.named",
@@ -62,7 +63,8 @@ _pickles.install()
 def __getattr__(name: str) -> object:
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(_import_module(_LAZY[name], __name__), name)
+    with _changes_explained():
+        return getattr(_import_module(_LAZY[name], __name__), name)
 
 
 def __dir__() -> list[str]:

@@ -24,7 +24,7 @@ _HOMES = {
     "ShippedFunction": "._ship.shipment",
     "Verification": "._ship.shipment",
     "_marked": "._capture.named",
-    "compile": "._compile.compile",
+    "compile": "._compile.fallback",
     "op": "._capture.named",
 }
 # The modules that are gone, with what the first release's pickles name in each.
@@ -59,6 +59,14 @@ def as_fields(record: Any) -> tuple[Any, ...]:
     """`__reduce__` for a dataclass."""
     fields = {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
     return as_call(type(record).__name__, **fields)
+
+
+def pickled(compiled: Any, original: Any, backend: str) -> tuple[Any, ...]:
+    """`__reduce__` for what `gw.compile` made of `original`. A decorator's result has taken the original's name."""
+    module, name = getattr(original, "__module__", ""), getattr(original, "__qualname__", "")
+    if getattr(sys.modules.get(module), name, None) is compiled:
+        return by_name, (module, name)
+    return as_call("compile", original, backend=backend)
 
 
 class _FormerModule(types.ModuleType):

@@ -15,6 +15,7 @@ from .._findings.codes import USAGE
 from .._findings.errors import GradwrightError, summary
 from .._findings.finding import Finding, blame, defined_at
 from .._objects.functions import unwrap_op
+from .._support import changes_explained, require_torch
 from . import (
     elsewhere,
     frozen_inputs,
@@ -158,6 +159,7 @@ class _Check:
             yield finding
 
 
+@changes_explained()
 def check(function: Any, args: Any, *, surrogate: bool = False, order: int = 1) -> CheckReport:
     """Run a Function on copies of `args`, and report whether its gradient is right and it keeps autograd's rules.
 
@@ -171,6 +173,7 @@ def check(function: Any, args: Any, *, surrogate: bool = False, order: int = 1) 
     Raises:
         GradwrightError: For wrong usage only. A fault in the Function is a finding in the report.
     """
+    require_torch("check")
     function, args = _function_of(function), _arguments(args)
     if type(order) is not int or order < 1:
         raise GradwrightError(USAGE(f"`order` is {order!r}", help="Give the highest derivative, from 1 up."))

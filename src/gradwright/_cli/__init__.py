@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from .._findings import codes
 from .._findings.errors import GradwrightError
 from .._report.terminal import show
+from .._support import changes_explained
 from .._version import __version__
 from . import cache, check, doctor, explain, inspect, ship
 
@@ -25,7 +26,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """The exit status is 0 for success, 1 for findings, a refusal or a failure, and 2 for wrong usage."""
     options = _parser().parse_args(arguments)
     try:
-        return int(options.run(options) or 0)
+        with changes_explained():
+            return int(options.run(options) or 0)
     except GradwrightError as error:
         show(str(error), sys.stderr)
         return 2 if error.findings[0].kind == codes.USAGE.kind else 1

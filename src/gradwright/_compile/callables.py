@@ -7,7 +7,8 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
-from .op import Op, pickled
+from .._pickles import pickled
+from .op import Op
 from .router import Router
 
 

@@ -34,7 +34,8 @@ from .._ir.interpret import GuardFailed, choose
 from .._ir.passes.aliases import overwritten_inputs
 from .._ir.program import Program
 from .._objects.functions import backward_of, in_torch, is_ours
-from .._pickles import as_call, by_name
+from .._pickles import pickled
+from .._support import change_behind, changes_explained, warn_of_change
 from .._torch_private.apply import function_of, intercept_apply, is_intercepting
 from .._torch_private.modes import (
     autocast_active,
@@ -166,7 +167,7 @@ class Op:
             if self._requested != "auto":
                 raise
             entry.run = None
-            self._warn(f"\n{error}")
+            self._warn_of(error)
         except (RuntimeError, IndexError, TypeError, ValueError, torch.jit.Error) as error:
             if not (entry.repeatable or isinstance(error, NotImplementedError)):
                 raise
@@ -200,7 +201,7 @@ class Op:
                 return _EAGER, ()
             start, seconds = time.monotonic(), None
             try:
-                with _as_refusal(self._function):
+                with changes_explained(), _as_refusal(self._function):
                     captured = self._capture(template, values)
                     seconds = time.monotonic() - start
                     entry = self._compile(captured, template, values)
@@ -209,7 +210,7 @@ class Op:
                     return _EAGER, ()
                 if self._requested != "auto":
                     raise
-                self._warn(f"\n{error}")
+                self._warn_of(error)
                 # A Late is often new at each call, and each would be recorded again.
                 self._reads_late = has_late(args)
                 entry = _Entry(matcher(template, values))
@@ -224,6 +225,12 @@ class Op:
             self._warn(f"it has needed a recording {MAX_RECORDINGS} times, for ever new arguments or globals")
             return False
         return sum(entry.unrepaid_seconds for entry in self._entries) < MAX_UNREPAID_SECONDS
+
+    def _warn_of(self, error: GradwrightError) -> None:
+        if finding := change_behind(error):
+            warn_of_change(finding, first_level_outside())
+        else:
+            self._warn(f"\n{error}")
 
     def _warn(self, reason: str) -> None:
         if not self._warned:
@@ -297,14 +304,6 @@ def first_level_outside() -> int:
     while frame.f_back is not None and (is_ours(frame.f_code) or in_torch(frame.f_code)):
         level, frame = level + 1, frame.f_back
     return level
-
-
-def pickled(compiled: Any, original: Any, backend: str) -> tuple[Any, ...]:
-    """`__reduce__` for what `gw.compile` made of `original`. A decorator's result has taken the original's name."""
-    module, name = getattr(original, "__module__", ""), getattr(original, "__qualname__", "")
-    if getattr(sys.modules.get(module), name, None) is compiled:
-        return by_name, (module, name)
-    return as_call("compile", original, backend=backend)
 
 
 @contextlib.contextmanager

@@ -20,11 +20,12 @@ from .._findings import codes
 from .._findings.errors import Unsupported
 from .._ir.graph import Kind
 from .._objects.trees import tree_map
+from .._pickles import pickled
 from .._torch_private.apply import intercept_apply
 from .._torch_private.library import outside_tracing
 from .._torch_private.modes import is_observed
 from .._torch_private.tracing import example_of
-from .op import Op, pickled
+from .op import Op
 
 _OPS: weakref.WeakValueDictionary[int, "PythonOp"] = weakref.WeakValueDictionary()
 _numbers = itertools.count(1)

@@ -13,6 +13,8 @@ from .._findings.sources import PACKAGE_FOLDER
 from .._report.plot import Mark, Plot
 from .._report.report import Report
 from .._report.terminal import show
+from .._support import change_behind, changed
+from .._torch_private.changes import is_tested_torch
 from . import codes
 from .evidence.sites import raised_in
 from .history import History
@@ -76,6 +78,8 @@ class Ledger:
         self.on_change: Callable[[], None] = lambda: None
         self._entries: dict[tuple[Any, ...], _Entry] = {}
         self._has_error = False
+        # Whether all the probes have gone in.
+        self.watching = False
         self.reached(0)
 
     @property
@@ -135,7 +139,11 @@ class Ledger:
         place = f" in {ours[0].at().brief}" if ours else ""
         message = f"the doctor failed{place} with {summary(error)}"
         advice = "The script is not affected, but some trouble may go unnoticed. Please report this."
-        self.add(codes.OWN_FAULT(message, help=advice), None)
+        # A run that went unwatched must not pass for a clean one.
+        finding = codes.OWN_FAULT(message, help=advice, severity="" if self.watching else "error")
+        if "torch" in sys.modules and not is_tested_torch():
+            finding = changed(message)
+        self.add(change_behind(error) or finding, None)
 
     def stop_if_due(self) -> None:
         if self.stops and self._has_error:

@@ -10,6 +10,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from .._contract.observe import observing
+from .._support import require_torch
 from .._torch_private import autograd as private
 from .evidence.sites import UserCode
 from .ledger import Ledger
@@ -22,6 +23,7 @@ from .tracebacks import warnings_from_their_callers
 
 class Session:
     def __init__(self, ledger: Ledger, user: UserCode, deep_from: int | None) -> None:
+        require_torch("doctor")
         self._run = Run(ledger, user, deep_from)
         self._panel = Panel(self._run)
         self._steps = Steps(self._run, self._panel)
@@ -40,6 +42,7 @@ class Session:
             enter(register_optimizer_step_pre_hook(self._steps.before_update))
             enter(register_optimizer_step_post_hook(self._steps.after_update))
             self._installed.callback(self._panel.lines.stop)
+            run.ledger.watching = True
         _sessions.add(self)
         self._panel.mode.switch(True)
 

@@ -44,7 +44,9 @@ MISMATCH = Code("GW110", "mismatch", "Look for state or values from outside torc
 BUILD = Code(
     "GW111",
     "build",
-    "Install a C++20 compiler (Debian, Ubuntu: `apt install g++`; Fedora: `dnf install gcc-c++`), or set CXX to one.",
+    "Install a C++20 compiler (Debian, Ubuntu: `apt install g++`; Fedora: `dnf install gcc-c++`;"
+    " macOS: `xcode-select --install`), or set CXX to one.",
 )
 FILE = Code("GW112", "file", "")
 USAGE = Code("GW113", "usage", "")
+TORCH_CHANGED = Code("GW120", "torch", "")

@@ -11,7 +11,9 @@ from typing import Any
 
 from .._backends.native.libraries import build, cache, loading
 from .._backends.native.libraries.build import BuildFailed
-from .._backends.native.libraries.library import FUNCTION_FLAGS, RUNTIME_FLAGS, Library, Runtime, target
+from .._backends.native.libraries.flags import FUNCTION_FLAGS, RUNTIME_FLAGS, SYSTEMS
+from .._backends.native.libraries.library import Library, Runtime, target
+from .._backends.native.libraries.upgrade import on_current_runtime
 from .._findings import codes
 from .._findings.errors import GradwrightError
 from .manifest import FORMAT, MANIFEST, damage_to_libraries, entry_for, folder_of, read_manifest, read_sources
@@ -29,10 +31,14 @@ def _cmake(libraries: list[Library]) -> str:
     """Only names that we made up go into it, and those are identifiers."""
     runtimes = dict.fromkeys(library.runtime for library in libraries)
     calls = [f"gradwright_runtime({r.name} {r.file_name})" for r in runtimes]
-    calls += [f"gradwright_function({lib.operator} {lib.file_name} {lib.runtime.name})" for lib in libraries]
+    calls += [f"gradwright_function({lib.stem} {lib.file_name} {lib.runtime.name})" for lib in libraries]
     template = (Path(__file__).parent / "ops.cmake").read_text("utf-8")
     flags = {"runtime_flags": " ".join(RUNTIME_FLAGS), "function_flags": " ".join(FUNCTION_FLAGS)}
-    return _Template(template).substitute(targets="\n".join(calls), **flags)
+    systems = [
+        f'gradwright_system({each.name} "{each.own_name}" "{each.own_folder}" "{";".join(each.libraries)}")'
+        for each in SYSTEMS.values()
+    ]
+    return _Template(template).substitute(systems="\n".join(systems), targets="\n".join(calls), **flags)
 
 
 class _Template(string.Template):
@@ -51,12 +57,12 @@ def contents(operators: Iterable[str]) -> dict[str, bytes]:
         library, runtime = loaded.library, loaded.library.runtime
         found.append(library)
         files = {runtime.file_name: loaded.runtime_binary, **files, library.file_name: loaded.binary}
-        files[f"{operator}.cpp"] = library.source.encode()
+        files[f"{library.stem}.cpp"] = library.source.encode()
         files.update({f"{runtime.name}/{name}": text.encode() for name, text in runtime.files})
         entries.append(
             {
                 "name": operator,
-                "source": f"{operator}.cpp",
+                "source": f"{library.stem}.cpp",
                 "library": library.file_name,
                 "runtime_sources": [f"{runtime.name}/{name}" for name, _ in runtime.files],
                 "runtime_library": runtime.file_name,
@@ -86,29 +92,30 @@ def _library(model: Path, expected: Mapping[str, str], entry: dict[str, Any]) ->
 
 
 @contextlib.contextmanager
-def _rebuilding(reason: str | None) -> Iterator[None]:
+def _rebuilding(reason: str) -> Iterator[None]:
     """A build that fails says why it was needed."""
     try:
         yield
     except BuildFailed as failure:
-        if reason is None:
-            raise
         (finding,) = failure.findings
         raise BuildFailed(replace(finding, message=f"{reason}, and can't be built again: {finding.message}")) from None
+
+
+def _is_cached(library: Library) -> bool:
+    return all(cache.has(library.runtime.name, name) for name in (library.file_name, library.runtime.file_name))
 
 
 def check_buildable(model: Path, expected: Mapping[str, str], entry: dict[str, Any]) -> str | None:
     """Why `load_operators` would build the entry's libraries anew, if so. Raises if it couldn't. It builds nothing."""
     library, reason = _library(model, expected, entry), _unusable(folder_of(model), expected, entry)
-    cached = {path.name for path, _ in cache.entries()}
-    if reason and not {library.file_name, library.runtime.file_name} <= cached:
+    if reason and not any(map(_is_cached, filter(None, (library, on_current_runtime(library))))):
         with _rebuilding(reason):
-            build._compiler()
+            build.compiler()
     return reason
 
 
 def load_operators(model: Path, operators: Iterable[str], saved_with: Mapping[str, str] | None) -> None:
-    """Define these operators. Libraries that were built for something else, or are damaged, are built anew.
+    """Define these operators. Libraries that are for something else, are damaged or don't open are built anew.
 
     `saved_with` are the hashes in the model file. The manifest's stand in for them in a file that has none.
     """
@@ -118,5 +125,11 @@ def load_operators(model: Path, operators: Iterable[str], saved_with: Mapping[st
     for operator in operators:
         entry = entry_for(manifest, operator, model)
         library, reason = _library(model, expected, entry), _unusable(folder, expected, entry)
+        if reason is None:
+            try:
+                loading.load(library, (folder / entry["runtime_library"], folder / entry["library"]))
+                continue
+            except loading.CannotOpen as error:
+                reason = error.findings[0].message
         with _rebuilding(reason):
-            loading.load(library, None if reason else (folder / entry["runtime_library"], folder / entry["library"]))
+            loading.load_shipped(library)

@@ -19,6 +19,7 @@ from .._formats.archive import RECORDS as RECORDS
 from .._formats.atomic import atomic_write
 from .._formats.loaded.layout import LAYOUT, Layout
 from .._formats.table import EXPORTED, FORMATS, ONNX, TORCHSCRIPT, Format, Unstorable
+from .._support import changes_explained
 
 
 def _as_path(path: Any) -> Path:
@@ -107,11 +108,12 @@ def _guarded(data: bytes, archive: Archive, device: torch.device | None) -> Any:
     return guarded(TORCHSCRIPT.files.load(data, device), (archive.record or {}).get("method") == "traced")
 
 
+@changes_explained()
 def load(path: str | os.PathLike[str], device: torch.device | str | None = None) -> Any:
     """Open a shipped file, with the native operators in the folder beside it, and return something to call.
 
     That is a script module for TorchScript, the program's module for `torch.export`, and a function of tensors for
-    ONNX. Operators that were built for another torch version or CPU are rebuilt from their sources. Loading a model
+    ONNX. Operators whose libraries this host or this torch can't use are rebuilt from their sources. Loading a model
     runs its code, so open only files that you trust.
     """
     source, device = _as_path(path), _as_device(device)
@@ -140,6 +142,7 @@ def load(path: str | os.PathLike[str], device: torch.device | str | None = None)
     return model
 
 
+@changes_explained()
 def save(loaded: Any, path: str | os.PathLike[str]) -> None:
     """Write a model from `load`, `script` or `export` as it is now, with its operators. The write is atomic."""
     from .._formats.exported.loaded import LoadedProgram, program_of

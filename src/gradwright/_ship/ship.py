@@ -19,6 +19,7 @@ from .._objects.functions import uncompiled
 from .._objects.members import modules_of, places_of
 from .._objects.state import neutral_context
 from .._report.progress import report
+from .._support import changes_explained, require_torch
 from .._torch_private.library import never_compiling
 from .._torch_private.modules import module_parts
 from .conversion.arguments import check_options, examples_from, model_as_written, stand_ins_from
@@ -70,11 +71,13 @@ class Options:
             raise GradwrightError(codes.USAGE(message, help="Give a dict or a tuple, as torch.export.export takes."))
 
 
+@changes_explained()
 def _convert(
     model: Any, inputs: Any, kind: Format, options: Options, verify: Callable[[Candidate], Shipment]
 ) -> tuple[Candidate, Shipment]:
     """The first conversion that passes `verify`. Each format's code is imported only when it is used."""
     options.check(kind)
+    require_torch("ship")
     model, purpose, attempts = model_as_written(model), options.purpose(kind), Attempts(verify)
     with neutral_context(own_hooks=False), never_compiling(), caches_kept_empty():
         examples = examples_from(model, inputs, options.kwargs)

@@ -10,6 +10,7 @@ import torch._guards
 import torch.fx.traceback
 from torch.overrides import TorchFunctionMode
 
+from .changes import torch_release
 from .functions import backward_pass, base_of
 
 Node: TypeAlias = Any
@@ -27,7 +28,7 @@ ANOMALY_HINT = (
 )
 PLAIN_HINT = (
     "Hint: enable anomaly detection to find the operation that failed to compute its gradient, "
-    "with torch.autograd.set_detect_anomaly(True, check_nan=False)."
+    f"with torch.autograd.set_detect_anomaly(True{', check_nan=False' if torch_release() >= (2, 11) else ''})."
 )
 
 without_torch_function: Callable[[], Any] = torch._C.DisableTorchFunction

@@ -13,7 +13,9 @@ from torch.autograd.function import BackwardCFunction, FunctionMeta
 
 _frames: Any = torch._C._dynamo.eval_frame
 _MISSING: Any = object()
-_BACKWARD_CODE = (BackwardCFunction.apply.__code__, BackwardCFunction.apply_boxed.__code__)
+# The methods through which the engine calls a backward, with whether each gets the gradients in one list.
+_BACKWARD_METHODS = {"apply": False} | ({"apply_boxed": True} if hasattr(BackwardCFunction, "apply_boxed") else {})
+_BACKWARD_CODE = tuple(getattr(BackwardCFunction, name).__code__ for name in _BACKWARD_METHODS)
 
 
 def never_compile(code: types.CodeType, *, nor_callees: bool) -> None:
@@ -145,8 +147,8 @@ def hook_calls(new_ctx: Callable[[Any], None], wrap_backward: Callable[[Any, boo
     `apply` itself can't be patched: aliases of it are bound already, and from torch 2.14 it is C.
     """
     cls: Any = BackwardCFunction
-    hooks = {"__init__": new_ctx, "apply": wrap_backward(cls.apply, False)}
-    hooks["apply_boxed"] = wrap_backward(cls.apply_boxed, True)
+    hooks = {"__init__": new_ctx}
+    hooks |= {name: wrap_backward(getattr(cls, name), boxed) for name, boxed in _BACKWARD_METHODS.items()}
     before = {name: vars(cls).get(name, _MISSING) for name in hooks}
     for name, hook in hooks.items():
         setattr(cls, name, hook)

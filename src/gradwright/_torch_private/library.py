@@ -33,10 +33,16 @@ def outside_tracing() -> contextlib.AbstractContextManager[Any]:
     return disabled
 
 
+def _autocast_dtypes(definition: Any) -> list[torch.dtype | None]:
+    if hasattr(definition, "_autocast_dtype"):
+        return list(definition._autocast_dtype.values())
+    return [definition._autocast_cpu_dtype, definition._autocast_cuda_dtype]
+
+
 def autograd_parts(op: Overload) -> tuple[Any, Any] | None:
     """The `setup_context` and backward of a `torch.library.custom_op`, either of which may be None."""
     definition = torch._library.custom_ops.OPDEFS.get(op.name())
-    if definition is None or any(definition._autocast_dtype.values()):
+    if definition is None or any(_autocast_dtypes(definition)):
         return None
     return definition._setup_context_fn, definition._backward_fn
 
@@ -119,8 +125,8 @@ def loaded_libraries() -> list[str]:
 def without_dynamo(function: Any) -> Any:
     """The function that `torch.compile` or `torch.compiler.disable` has wrapped, or else `function`."""
     own = vars(function) if type(function) is types.FunctionType else {}
-    # A decorator around the wrapper may have copied both attributes.
-    if own.get("_torchdynamo_wrapper_id") == id(function):
+    # A decorator around the wrapper may have copied that attribute.
+    if "_torchdynamo_orig_callable" in own and function.__globals__.get("__name__") == "torch._dynamo.eval_frame":
         return own["_torchdynamo_orig_callable"]
     is_lazy = "__wrapped__" in own and function.__globals__.get("__name__") in (
         "torch._compile",

@@ -11,7 +11,8 @@ def example_sizes(number: Any) -> dict[Any, int]:
     """The symbols in a size or a condition, with their values in the example. One that depends on data gets 0."""
     if not isinstance(number, torch.SymInt | torch.SymBool):
         return {}
-    examples = number.node.shape_env.backed_var_to_val
+    environment: Any = number.node.shape_env
+    examples = environment.backed_var_to_val if hasattr(environment, "backed_var_to_val") else environment.var_to_val
     return {symbol: int(examples.get(symbol, 0)) for symbol in number.node.expr.free_symbols}
 
 

@@ -1,6 +1,5 @@
 """Writes a program as one C++ file."""
 
-import hashlib
 from collections.abc import Sequence
 
 from ...._findings import codes
@@ -10,12 +9,10 @@ from ...._ir.graph import Block, used_in
 from ...._ir.passes.aliases import Aliases, overwritten_inputs
 from ...._ir.program import Program
 from ...._ir.text import identifier
-from ..libraries.library import Library, Runtime
+from ..libraries.library import UNNAMED, Library, Runtime
 from ..syntax import KINDS, literal, record, string
 from .blocks import Declarations, FunctionWriter
 from .saving import Keep, Lean, lean
-
-_OPERATOR = "\0"
 
 
 def _takes_absent_gradients(program: Program) -> bool:
@@ -32,7 +29,7 @@ def _description(program: Program, variable: str, prefix: str, keep: Sequence[Ke
         {value: index for index, value in enumerate(values)} for values in (program.inputs, program.outputs)
     )
     with out.nested(f"const gw::Function {variable} = {{", "};"):
-        out.add(f".name = {string(program.name)},", f'.operator_name = "{_OPERATOR}",')
+        out.add(f".name = {string(program.name)},", f'.operator_name = "{UNNAMED}",')
         with out.nested(".inputs = {", "},"):
             for index, value in enumerate(program.inputs):
                 flags = {
@@ -108,6 +105,5 @@ def _library(program: Program) -> Library:
         "const bool registered = gw::register_function(function);\n\n}  // namespace\n",
     ]
     source = "\n".join(parts)
-    digest = hashlib.sha256(f"{runtime.digest}{source}".encode()).hexdigest()
-    operator = f"{identifier(program.name, 'function')[:48]}_{digest[:16]}"
-    return Library(operator, source.replace(_OPERATOR, operator), runtime)
+    operator = f"{identifier(program.name, 'function')[:48]}_{runtime.digest_with(source)}"
+    return Library(operator, source.replace(UNNAMED, operator), runtime)

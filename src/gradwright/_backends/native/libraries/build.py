@@ -1,6 +1,7 @@
 """Compiles the runtime and each Function's library."""
 
 import errno
+import logging
 import os
 import shlex
 import shutil
@@ -9,21 +10,39 @@ import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-import torch
-
 from ...._findings import codes
+from ...._findings.finding import Finding
 from ...._report.progress import report
+from ...._support import TorchChanged, changed
+from ...._torch_private.changes import is_tested_torch
 from ...._torch_private.operators import CXX11_ABI
 from . import cache
 from .cache import BuildFailed as BuildFailed
-from .library import FUNCTION_FLAGS, RUNTIME_FLAGS, Library, Runtime
+from .flags import FUNCTION_FLAGS, RUNTIME_FLAGS, SYSTEMS, System
+from .library import Library, Runtime
 
-_COMMON_FLAGS = ("-std=c++20", "-fPIC", "-shared", "-fvisibility=hidden", "-pipe", "-w")
+# For each runtime and compiler, why an untested torch has failed it. Each try would take many seconds.
+_rejections: dict[tuple[Runtime, tuple[str, ...]], Finding] = {}
 
 
-def _compiler() -> list[str]:
-    if not sys.platform.startswith("linux"):
-        raise BuildFailed(codes.BUILD("native operators can be built on Linux only", help='Use backend="portable".'))
+class Rejected(BuildFailed):
+    """The compiler ran, and failed."""
+
+
+class RuntimeOutdated(Rejected, TorchChanged):
+    """Our runtime doesn't compile against a torch that it was never tested with."""
+
+
+def _system() -> System:
+    if sys.platform not in SYSTEMS:
+        message = "native operators can be built on Linux and macOS only"
+        raise BuildFailed(codes.BUILD(message, help='Use backend="portable".'))
+    return SYSTEMS[sys.platform]
+
+
+def compiler() -> list[str]:
+    """The command. Raises if nothing can be built on this host."""
+    _system()
     chosen = shlex.split(os.environ.get("CXX", ""))
     for command in [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]:
         if found := shutil.which(command[0]):
@@ -33,7 +52,7 @@ def _compiler() -> list[str]:
 
 
 def _compile(folder: Path, arguments: Iterable[str], name: str) -> None:
-    command = [*_compiler(), *_COMMON_FLAGS, *arguments, f"-Wl,-soname,{name}", "-o", name]
+    command = [*compiler(), *arguments, "-o", name]
     done = subprocess.run(
         command, cwd=folder, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL
     )
@@ -42,7 +61,7 @@ def _compile(folder: Path, arguments: Iterable[str], name: str) -> None:
     if done.returncode or not (folder / name).exists():
         lines = done.stderr.strip().splitlines()
         detail = "".join(f"\n    {line}" for line in ([line for line in lines if "error" in line] or lines)[:8])
-        raise BuildFailed(codes.BUILD(f"{command[0]} failed to build {name} (status {done.returncode}):{detail}"))
+        raise Rejected(codes.BUILD(f"{command[0]} failed to build {name} (status {done.returncode}):{detail}"))
 
 
 def _cached(runtime: Runtime, name: str, build: Callable[[Path], None]) -> Path:
@@ -54,15 +73,41 @@ def _cached(runtime: Runtime, name: str, build: Callable[[Path], None]) -> Path:
     return cache.entry(runtime.name, name, with_sources)
 
 
+def _torch_flags() -> list[str]:
+    """Where torch's headers and libraries are. Conda's torch has them outside the package, and says so here."""
+    # Slow to import, and it logs about a missing GPU.
+    logging.getLogger("torch.utils.cpp_extension").addFilter(quiet := lambda record: False)
+    try:
+        from torch.utils import cpp_extension
+    finally:
+        logging.getLogger("torch.utils.cpp_extension").removeFilter(quiet)
+    # The compiler searches its own folders anyway, and breaks if one of them comes too early.
+    headers = [f"-isystem{path}" for path in cpp_extension.include_paths() if path != "/usr/include"]
+    return [*headers, *(f"-L{path}" for path in cpp_extension.library_paths()), f"-D_GLIBCXX_USE_CXX11_ABI={CXX11_ABI}"]
+
+
+def runtime_arguments(runtime: Runtime, system: System) -> list[str]:
+    """For a compiler that runs beside the sources. No path to libtorch is stored: whoever loads us has loaded it."""
+    links = [f"-l{name}" for name in ("torch_cpu", "c10", *system.libraries)]
+    return [*RUNTIME_FLAGS, *_torch_flags(), "runtime.cpp", *links, *system.link_flags(runtime.file_name)]
+
+
+def function_arguments(library: Library, runtime: Path, system: System) -> list[str]:
+    return [*FUNCTION_FLAGS, "function.cpp", str(runtime), *system.link_flags(library.file_name)]
+
+
 def runtime_binary(runtime: Runtime) -> Path:
     def build(folder: Path) -> None:
-        _compiler()
-        report("Building the runtime (once per torch version; about half a minute)")
-        home = Path(torch.__file__).parent
-        headers = ["-isystem", str(home / "include"), f"-D_GLIBCXX_USE_CXX11_ABI={CXX11_ABI}"]
-        # No path to libtorch is stored: whoever loads us has loaded it already.
-        links = ["-L", str(home / "lib"), "-ltorch_cpu", "-lc10", "-ldl"]
-        _compile(folder, [*RUNTIME_FLAGS, *headers, "runtime.cpp", *links], runtime.file_name)
+        attempt = runtime, tuple(compiler())
+        if attempt not in _rejections:
+            report("Building the runtime (once per torch version; about half a minute)")
+            try:
+                return _compile(folder, runtime_arguments(runtime, _system()), runtime.file_name)
+            except Rejected as error:
+                if runtime != Runtime.current() or is_tested_torch():
+                    raise
+                _rejections[attempt] = changed(error.findings[0].message)
+        raise RuntimeOutdated(_rejections[attempt])
 
     return _cached(runtime, runtime.file_name, build)
 
@@ -73,7 +118,6 @@ def function_binary(library: Library) -> Path:
     def build(folder: Path) -> None:
         report(f"Compiling {library.operator}")
         (folder / "function.cpp").write_text(library.source, "utf-8")
-        links = ["-L..", f"-l:{runtime.name}", "-Wl,-rpath,$ORIGIN"]
-        _compile(folder, [*FUNCTION_FLAGS, "function.cpp", *links], library.file_name)
+        _compile(folder, function_arguments(library, Path("..", runtime.name), _system()), library.file_name)
 
     return _cached(library.runtime, library.file_name, build)

@@ -121,6 +121,16 @@ def _add(path: Path, build: Callable[[Path], None]) -> None:
     _prune()
 
 
+def discard(path: Path) -> None:
+    """The library counts as damaged from now on. It stays until it is replaced, since another process may be at it."""
+    with contextlib.suppress(OSError):
+        _beside(path, "sha256").unlink()
+
+
+def has(runtime: str, name: str) -> bool:
+    return (folder() / runtime / name).exists()
+
+
 def entry(runtime: str, name: str, build: Callable[[Path], None]) -> Path:
     """The library `name`. If it is missing or damaged, `build` makes it, in the empty folder that it is given."""
     path = folder() / runtime / name

@@ -11,9 +11,8 @@ import torch
 
 from ...._torch_private.operators import CXX11_ABI
 
-# No flag here lets the compiler change a result: NaN, infinities and rounding stay as ATen has them.
-FUNCTION_FLAGS = ("-O2", "-fopenmp-simd", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off", "-fwrapv")
-RUNTIME_FLAGS = ("-O2", "-ftree-vectorize", "-fopenmp-simd")
+# Stands for the operator's name in a source, until that name has been worked out from it.
+UNNAMED = "\0"
 
 
 @functools.cache
@@ -49,6 +48,9 @@ class Runtime:
     def file_name(self) -> str:
         return f"lib{self.name}_{_tag()}.so"
 
+    def digest_with(self, unnamed_source: str) -> str:
+        return hashlib.sha256(f"{self.digest}{unnamed_source}".encode()).hexdigest()[:16]
+
 
 @dataclass(frozen=True)
 class Library:
@@ -58,6 +60,12 @@ class Library:
     source: str
     runtime: Runtime
 
+    @functools.cached_property
+    def stem(self) -> str:
+        """For its files. It is the operator's name, with one more hash if the source has moved to another runtime."""
+        digest = self.runtime.digest_with(self.source.replace(self.operator, UNNAMED))
+        return self.operator if self.operator.endswith(digest) else f"{self.operator}_{digest}"
+
     @property
     def file_name(self) -> str:
-        return f"lib{self.operator}_{_tag()}.so"
+        return f"lib{self.stem}_{_tag()}.so"

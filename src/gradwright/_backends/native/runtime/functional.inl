@@ -167,8 +167,8 @@ class FunctionalNode : public FunctionNode {
 void forward_with_autograd(const Operators& operators, torch::jit::Stack& stack) {
   const Function& function = operators.function;
   std::vector<IValue> inputs = torch::jit::last(stack, function.inputs.size()).vec();
-  c10::intrusive_ptr<FunctionNode> node;
-  if (needs_node(function, inputs)) node = c10::make_intrusive<FunctionalNode>(operators, inputs);
+  versions::NodePtr<FunctionNode> node;
+  if (needs_node(function, inputs)) node = versions::make_node<FunctionalNode>(operators, inputs);
   {
     at::AutoDispatchBelowADInplaceOrView below;
     operators.forward->callBoxed(stack);

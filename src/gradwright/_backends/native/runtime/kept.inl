@@ -231,7 +231,7 @@ class KeptOutput {
     mark_ = impl.get_backend_meta_intrusive_ptr();
   }
 
-  Tensor unpack(const char* name, c10::intrusive_ptr<torch::autograd::Node> node) const {
+  Tensor unpack(const char* name, versions::NodePtr<> node) const {
     if (auto original = original_.lock()) return Tensor(std::move(original));
     // `output.data = other` takes the mark away, which shows even after the output is gone.
     TORCH_CHECK(original_._unsafe_get_target()->get_backend_meta() == mark_.get(), "gradwright: ", name,

@@ -31,7 +31,7 @@ struct Outline {
   at::TensorOptions options;
 };
 
-class FunctionNode : public autograd::Node {
+class FunctionNode : public versions::BaseNode {
  public:
   FunctionNode(const Function& function, c10::ArrayRef<IValue> inputs) : function_(function) {
     // As in eager, only tensors have a place among the gradients that a hook on the node gets.
@@ -79,7 +79,7 @@ class FunctionNode : public autograd::Node {
   }
 
   void release_resources() override {
-    Node::release_resources();
+    versions::BaseNode::release_resources();
     kept_.clear();
     source_.reset();
   }
@@ -164,7 +164,7 @@ class FunctionNode : public autograd::Node {
     for (const Value& source : sources) {
       if (boxed(source).isTensor() && is_present(source)) edges.push_back(autograd::impl::gradient_edge(tensor_of(source)));
     }
-    auto error = c10::make_intrusive<autograd::Error>(message, std::move(edges));
+    auto error = versions::make_node<autograd::Error>(message, std::move(edges));
     for (Tensor& result : results) {
       if (!result.defined()) continue;
       result = result.variable_data();
@@ -195,7 +195,7 @@ bool carries_gradient(const Output& output, const Tensor& tensor) {
 }
 
 // Gives `outputs`, which nothing else refers to, their grad_fn.
-void attach_fresh(const Function& function, const c10::intrusive_ptr<FunctionNode>& node, const Value* outputs) {
+void attach_fresh(const Function& function, const versions::NodePtr<FunctionNode>& node, const Value* outputs) {
   for (const Output& output : function.outputs) {
     const Tensor& tensor = tensor_of(*outputs++);
     if (carries_gradient(output, tensor)) {
@@ -207,10 +207,11 @@ void attach_fresh(const Function& function, const c10::intrusive_ptr<FunctionNod
 }
 
 // The general case, where an output is an input or a view, goes through the code that Function.apply uses.
-void attach_any(const Function& function, const c10::intrusive_ptr<FunctionNode>& node, c10::ArrayRef<IValue> inputs,
+void attach_any(const Function& function, const versions::NodePtr<FunctionNode>& node, c10::ArrayRef<IValue> inputs,
                 Value* outputs) {
   variable_list tracked;
-  std::unordered_set<at::TensorImpl*> dirty, non_differentiable;
+  using TensorSet = std::unordered_set<at::TensorImpl*>;
+  TensorSet dirty, non_differentiable;
   for (size_t i = 0; i < inputs.size(); ++i) {
     const Input& input = function.inputs.begin()[i];
     if (input.tracked) tracked.push_back(inputs[i].toTensor());
@@ -226,12 +227,7 @@ void attach_any(const Function& function, const c10::intrusive_ptr<FunctionNode>
   }
   auto no_jvp = [](variable_list, variable_list) { return variable_list(); };
   auto view = [](Tensor tensor) { return tensor.view_as(tensor); };
-#if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 14
-  auto wrapped = autograd::_wrap_outputs(tracked, non_differentiable, dirty, raw, node, no_jvp, {}, view, false);
-#else
-  c10::intrusive_ptr<autograd::Node> attached;
-  auto wrapped = autograd::_wrap_outputs(tracked, non_differentiable, dirty, raw, node, no_jvp, {}, view, false, attached);
-#endif
+  auto wrapped = versions::wrap_outputs(tracked, non_differentiable, dirty, raw, node, no_jvp, /*to_save=*/TensorSet(), view, false);
   for (auto& tensor : wrapped) boxed(*outputs++) = std::move(*tensor);
 }
 
@@ -242,7 +238,7 @@ void call_directly(const Function& given, torch::jit::Stack& stack) {
   bool recorded = needs_node(given, inputs);
   if (recorded) shrink_waiting();
   const Function& function = recorded && can_keep_less(given, inputs) ? *given.lean : given;
-  auto node = recorded ? c10::make_intrusive<FunctionNode>(function, inputs) : c10::intrusive_ptr<FunctionNode>();
+  auto node = recorded ? versions::make_node<FunctionNode>(function, inputs) : versions::NodePtr<FunctionNode>();
   Buffer results(count + function.residuals.size() + function.postponed.arguments);
   {
     NoGrad no_grad;

@@ -17,7 +17,6 @@
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/autograd/functions/basic_ops.h>
 #include <torch/csrc/autograd/functions/utils.h>
-#include <torch/headeronly/version.h>
 #include <torch/library.h>
 
 #include <dlfcn.h>
@@ -40,6 +39,7 @@
 #include <vector>
 
 #include "gradwright_math.h"
+#include "torch_versions.h"
 
 #include "values.inl"
 #include "machine.inl"
