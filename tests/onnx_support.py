@@ -29,13 +29,13 @@ def runner(source, options=None):
     return run
 
 
-def translated(model, example, vjp=False):
+def translated(model, example, vjp=False, inline=False):
     """The bytes of a file that has not been verified, so that a test sees the fault and not a refusal."""
     source = Source(model, [Example(example, {})], 1, Target(vjp=vjp), Options(vjp=vjp).purpose(ONNX), is_flat=True)
-    marks = Marks(source.trace, general=True)
+    marks = Marks(source.trace, general=not inline)
     exported = export(model, source.trace, source.examples[0], source.target, marks)
     with quietly():
-        data = files.save(build(exported, marks.calls, frozenset()))
+        data = files.save(build(exported, marks.calls, frozenset(), inline))
     onnx.checker.check_model(data)
     return data
 

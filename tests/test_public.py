@@ -16,7 +16,7 @@ SIGNATURES = {
     "Mismatch": "(*findings)",
     "Op": "(function, backend='auto')",
     "Report": "(findings=(), *, subject='')",
-    "Shipment": "(path, method, functions, assumptions, verified, signature='')",
+    "Shipment": "(path, method, functions, assumptions, verified, signature='', notes=())",
     "Unsupported": "(*findings)",
     "check": "(function, args, *, surrogate=False, order=1)",
     "compile": "(function=None, *, backend='auto')",
@@ -27,7 +27,7 @@ SIGNATURES = {
     "save": "(loaded, path)",
     "script": "(model, inputs, *, kwargs=None, backend='auto', order=1, replace=None)",
     "ship": "(model, inputs, path, *, kwargs=None, backend='auto', order=1, vjp=False, state=(), "
-    "dynamic_shapes=None, replace=None)",
+    "dynamic_shapes=None, replace=None, inline=False)",
     "watch": "(*, deep=False)",
 }
 MEMBERS = {
@@ -36,7 +36,7 @@ MEMBERS = {
     "Report": ["ok", "raise_if_failed", "to_html", "to_json"],
 }
 FLAGS = {
-    "ship": ["--backend", "--order", "--state", "--vjp"],
+    "ship": ["--backend", "--inline", "--order", "--state", "--vjp"],
     "check": ["--html", "--json", "--order", "--surrogate"],
     "doctor": ["--deep", "--deep-from", "--html", "--json", "--stop"],
     "inspect": [],

@@ -19,6 +19,9 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "cpp"
 def build(source, folder):
     cmake = shutil.which("cmake", path=os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]]))
     configure = ["-S", source, "-B", folder, f"-DCMAKE_PREFIX_PATH={torch.utils.cmake_prefix_path}"]
+    # Conda's libtorch needs the C++ library that lies beside it.
+    libraries = next(Path(torch.__file__).with_name("lib").glob("libc10.*")).resolve().parent
+    configure.append(f"-DCMAKE_EXE_LINKER_FLAGS=-L{libraries} -Wl,-rpath,{libraries}")
     for arguments in (configure, ["--build", folder]):
         done = subprocess.run([cmake, *arguments], capture_output=True, text=True)
         if done.returncode and "CUDA cannot be found" in done.stderr:

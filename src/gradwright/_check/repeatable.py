@@ -7,6 +7,7 @@ from .._contract import codes, source
 from .._findings.errors import summary
 from .._findings.finding import Finding, Location, defined_at
 from .._objects.functions import backward_of, parameter_names
+from .._torch_private.functions import clears_saved_tensors
 from .outcome import same
 from .raised import raised_at
 from .subject import Subject
@@ -21,7 +22,7 @@ def _change_to_ctx(backward: object) -> Location:
 
 
 def judge(subject: Subject) -> Iterator[Finding]:
-    if subject.function.clear_saved_tensors_on_access:
+    if clears_saved_tensors(subject.function):
         return
     backward, cotangents = backward_of(subject.function), subject.cotangents()
     advice = "Leave ctx, and what it holds, as backward found it."

@@ -9,7 +9,7 @@ from .progress import progress
 from .target import STAND_IN, add_target, build
 
 _RETURNS = "(model, inputs)"
-_OPTIONS = ("kwargs", "backend", "order", "vjp", "state", "dynamic_shapes", "replace")
+_OPTIONS = ("kwargs", "backend", "order", "vjp", "state", "dynamic_shapes", "replace", "inline")
 
 
 def add_to(commands: Any) -> None:
@@ -29,6 +29,9 @@ def add_to(commands: Any) -> None:
         metavar="NAME",
         help="a tensor that the model keeps, as an input and an output; not for .pt",
     )
+    parser.add_argument(
+        "--inline", action="store_true", default=None, help="write no named nodes, as OpenVINO needs; only for .onnx"
+    )
     parser.set_defaults(run=_run)
 
 
@@ -39,7 +42,7 @@ def _run(options: argparse.Namespace) -> None:
 
     flags = {name: value for name in _OPTIONS if (value := getattr(options, name, None)) is not None}
     target_path(options.out)
-    check_options(**{"backend": "auto", "order": 1} | flags)
+    check_options(flags.get("backend", "auto"), flags.get("order", 1), flags.get("vjp"), flags.get("state"))
     model, inputs, *more = build(options.target, _RETURNS, takes_options=True)
     settings = {**(more[0] if more else {}), **flags}
     for name in settings.keys() - _OPTIONS:

@@ -146,7 +146,7 @@ class _Backward:
         self._observer, self._function = observer, private.function_behind(ctx)
         self._incoming = gradient_overwritten.watched(self._function, grads)
         watched = self._incoming | saved_overwritten.watched(ctx, record.lent)
-        if self._function.clear_saved_tensors_on_access:
+        if private.clears_saved_tensors(self._function):
             watched = self._incoming
         self.writes = Writes(backward_of(self._function), watched, observer.listener.guarded)
         self._replaced = observer.state(self._function).replaced(record.shared)

@@ -40,6 +40,7 @@ class Options:
     state: Sequence[str] = ()
     dynamic_shapes: Any = None
     replace: Any = None
+    inline: bool = False
     shares_parameters: bool = False
 
     def purpose(self, kind: Format) -> Purpose:
@@ -56,6 +57,12 @@ class Options:
         if kind is TORCHSCRIPT and self.dynamic_shapes is not None:
             advice = "Leave it out: a .pt file keeps every size free that it can."
             raise Unsupported(codes.USAGE("dynamic_shapes is for .pt2 and .onnx", help=advice))
+        if not isinstance(self.inline, bool):
+            raise GradwrightError(
+                codes.USAGE(f"`inline` is a {type(self.inline).__name__}", help="Give True or False.")
+            )
+        if self.inline and kind is not ONNX:
+            raise Unsupported(codes.USAGE("inline is for .onnx", help="Leave it out: only ONNX has named nodes."))
         if self.vjp and self.order == 0:
             raise Unsupported(
                 codes.USAGE("`vjp` asks for gradients, and order=0 for none", help="Leave one of them out.")
@@ -94,7 +101,7 @@ def _convert(
             if kind is ONNX:
                 from .conversion.onnx import to_onnx
 
-                to_onnx(model, examples, target, purpose, attempts)
+                to_onnx(model, examples, target, purpose, attempts, options.inline)
             else:
                 from .conversion.exported import to_program
 
@@ -185,6 +192,7 @@ def ship(
     state: Sequence[str] = (),
     dynamic_shapes: Any = None,
     replace: Mapping[Any, Any] | None = None,
+    inline: bool = False,
 ) -> Shipment:
     """Write `model` to a file that has its custom gradients inside, and verify that file in a fresh process.
 
@@ -203,6 +211,7 @@ def ship(
         dynamic_shapes: Which sizes must be free and which fixed, as `torch.export.export` takes it. Not for `.pt`.
         replace: Maps a Function, function, method or module class to a stand-in that is recorded in its place. The
             file is still compared with the unchanged model.
+        inline: The file has no named nodes, which some engines can't open. Only for `.onnx`.
 
     Raises:
         Unsupported: The file could not have matched eager PyTorch. Its findings list every reason.
@@ -232,5 +241,5 @@ def ship(
         write(candidate.result, target, record_for, candidate.layout)
         return shipments[0]
 
-    options = Options(kwargs, backend, order, vjp, state, dynamic_shapes, replace)
+    options = Options(kwargs, backend, order, vjp, state, dynamic_shapes, replace, inline)
     return _convert(model, inputs, kind, options, write_if_verified)[1]

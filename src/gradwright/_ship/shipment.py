@@ -48,6 +48,8 @@ class Shipment:
     verified: Verification
     # The names of the inputs and outputs, where they are not the model's own.
     signature: str = ""
+    # What may keep some engines from opening the file.
+    notes: tuple[str, ...] = ()
 
     __reduce__ = as_fields
 
@@ -69,9 +71,8 @@ def from_record(path: Path, record: dict[str, Any]) -> Shipment:
     verified = Verification(
         seen["order"], tuple(seen["devices"]), seen["torch"], tuple(seen["matched"]), tuple(seen["guarded"])
     )
-    return Shipment(
-        path, record["method"], functions, tuple(record["assumptions"]), verified, record.get("signature", "")
-    )
+    signature, notes = record.get("signature", ""), tuple(record.get("notes", ()))
+    return Shipment(path, record["method"], functions, tuple(record["assumptions"]), verified, signature, notes)
 
 
 def description(shipment: Shipment, kind: Format) -> list[str]:
@@ -84,6 +85,7 @@ def description(shipment: Shipment, kind: Format) -> list[str]:
         lines += [f"  {function.name}: {function.backend}", *(f"    assumes: {text}" for text in function.assumptions)]
     if not shipment.functions:
         lines.append("  The examples reach no torch.autograd.Function.")
+    lines += [f"  note: {text}" for text in shipment.notes]
     what = {0: "outputs", 1: "outputs and gradients"}.get(
         verified.order, f"outputs and derivatives up to order {verified.order}"
     )

@@ -40,6 +40,12 @@ def function_behind(ctx: Any) -> Any:
     return ctx._forward_cls
 
 
+def clears_saved_tensors(function: Any) -> bool:
+    """Whether reading `ctx.saved_tensors` frees them. An older torch has no such option, whatever the class sets."""
+    option = "clear_saved_tensors_on_access"
+    return hasattr(torch.autograd.Function, option) and bool(getattr(function, option))
+
+
 def is_recording(ctx: Any) -> bool:
     """During forward: whether this call will be in a graph. `needs_input_grad` ignores `no_grad`."""
     return bool(ctx.next_functions)

@@ -36,7 +36,8 @@ def test_a_function_is_one_node_with_its_scalars_as_attributes(ship):
     (node,), (function,) = named_nodes(path), onnx.load(path).functions
     assert (node.domain, node.op_type, list(function.input), len(node.output)) == ("gradwright", "Window", ["x"], 1)
     found = attributes(node)
-    assert onnx.numpy_helper.to_array(found.pop("alpha_float64")) == 0.3
+    derived = [found.pop(name) for name in list(found) if name.startswith("derived")]
+    assert derived == [torch.tensor([0.3, 1 / 0.3]).tolist()]
     assert found == {"alpha": pytest.approx(0.3), "power": 2, "closed": 1, "kind": b"power"}
     assert {inner.domain for inner in function.node} == {""}
 

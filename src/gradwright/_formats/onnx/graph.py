@@ -16,6 +16,8 @@ import torch
 from onnx import TensorProto, helper
 
 from ..._ir.graph import GUARD_PREFIX
+from ..._torch_private.tracing import example_of, is_certain
+from .floats import Floats
 
 # The one that onnxscript's table is written for.
 OPSET = 18
@@ -252,6 +254,7 @@ class Graph:
         self._names = (f"{prefix}{number}" for number in itertools.count())
         # How often each message has named a guard. Two nodes of one graph can't have the same name.
         self.guard_names: Counter[str] = Counter()
+        self.floats = Floats(self)
 
     def fresh(self, dtype: torch.dtype) -> Tensor:
         return Tensor(self, next(self._names), dtype)
@@ -270,13 +273,21 @@ class Graph:
         texts = [(k, v.SerializeToString() if isinstance(v, TensorProto) else repr(v)) for k, v in attributes.items()]
         key = operator, *(None if x is None else x.name for x in inputs), *texts
         if key not in self.scope.made:
-            (self.scope.made[key],) = self.node(operator, inputs, [dtype or inputs[0].dtype], **attributes)
+            dtype = dtype or inputs[0].dtype
+            result = None if dtype is torch.float64 else self.floats.instead_of(operator, inputs, dtype)
+            (self.scope.made[key],) = self.node(operator, inputs, [dtype], **attributes) if result is None else [result]
+            if dtype is torch.float64:
+                self.floats.note(self.scope.made[key], operator, inputs, attributes)
         return self.scope.made[key]
 
     def value(self, given: Any, dtype: torch.dtype) -> Tensor:
         """From a tensor, a symbolic number or constants."""
         if isinstance(given, torch.SymInt | torch.SymFloat | torch.SymBool):
-            given = self.evaluate(self, given)
+            number, given = given, self.evaluate(self, given)
+            if isinstance(number, torch.SymInt) and example_of(number) is not None:
+                self.floats.note_size(given, is_certain(number >= 0))
+            if dtype is torch.float64 and given.dtype is not dtype:
+                self.floats.note_scalar(given.to(dtype), given)
         if isinstance(given, Tensor):
             return given.to(dtype)
         proto = tensor_proto(given, dtype)
@@ -302,7 +313,8 @@ class Graph:
         return self.op("Range", *(self.value(number, torch.int64) for number in (0, end, 1)))
 
     def full(self, sizes: Iterable[Any], number: Any, dtype: torch.dtype) -> Tensor:
-        return self.value(number, dtype).expand(*sizes)
+        sizes = list(sizes)
+        return self.value(number, dtype).expand(*sizes) if sizes else self.value(number, dtype)
 
     def where(self, condition: Tensor, then: Any, orelse: Any, dtype: torch.dtype | None = None) -> Tensor:
         dtype = dtype or (then if isinstance(then, Tensor) else orelse).dtype
@@ -312,8 +324,11 @@ class Graph:
         return self.op("Where", condition, *sides, dtype=sides[0].dtype).to(dtype)
 
     def require(self, condition: Tensor, message: str) -> None:
-        """A guard: an index that is out of range unless `condition` holds. The error quotes the node's name."""
-        failed = ~condition.to(torch.bool).reshape()
+        """A guard: an index that is out of range unless `condition` holds. The error quotes the node's name.
+
+        OpenVINO checks the indices of `GatherElements`, and not those of `Gather`.
+        """
+        failed = ~condition.to(torch.bool).reshape(1)
         # An optimiser would evaluate a constant that fails, even in a branch that is never taken.
         failed = failed if self.scope.entered is None else failed & self.scope.entered
         failed = failed if self._taken is None else failed & self._taken()
@@ -321,7 +336,7 @@ class Graph:
         self.guard_names[text] += 1
         name = text if self.guard_names[text] == 1 else f"{text} [{self.guard_names[text]}]"
         inputs = [self.value([0], torch.int64), failed.to(torch.int64)]
-        self.scope.checks += self.node("Gather", inputs, [torch.int64], name=name)
+        self.scope.checks += self.node("GatherElements", inputs, [torch.int64], name=name)
 
     def assume(self, condition: Tensor, text: str) -> None:
         """A guard against what eager would compute, and the file can't."""
@@ -353,7 +368,7 @@ class Graph:
         if not checks:
             return tensor
         checks[:] = [sum(checks[1:], checks[0])]
-        return tensor.unsqueeze(0).take(checks[0])
+        return tensor.unsqueeze(0).take(checks[0].reshape())
 
     def subgraph(
         self, params: Sequence[Tensor], build: Callable[..., Sequence[Tensor]], entered: Callable[[], Tensor]
@@ -395,6 +410,15 @@ def every_node(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
         yield node
         for attribute in node.attribute:
             yield from every_node(attribute.g.node)
+
+
+def has_float64(nodes: Iterable[onnx.NodeProto]) -> bool:
+    """Whether any of these makes one, from a constant or from another type."""
+    return any(
+        TensorProto.DOUBLE in (attribute.t.data_type, attribute.name == "to" and attribute.i)
+        for node in every_node(nodes)
+        for attribute in node.attribute
+    )
 
 
 def pruned(nodes: Sequence[onnx.NodeProto], results: Iterable[str]) -> list[onnx.NodeProto]:

@@ -2,11 +2,12 @@
 
 import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import onnx
+import onnx.inliner
 import torch
 from onnx import helper
 from torch.export.graph_signature import InputKind
@@ -23,7 +24,19 @@ from ..exported.program import Exported, export_trace, quietly
 from ..exported.replay.attempts import unexportable
 from . import sizes
 from .forward import EngineForward
-from .graph import IR_VERSION, Graph, Lacking, Tensor, described, every_node, finished, pruned, rename, unique
+from .graph import (
+    IR_VERSION,
+    Graph,
+    Lacking,
+    Tensor,
+    described,
+    every_node,
+    finished,
+    has_float64,
+    pruned,
+    rename,
+    unique,
+)
 from .marks import Marks, Named
 from .named import imports
 from .operators import writes
@@ -41,6 +54,27 @@ class Model:
     conditions: list[str]
     # The calls whose bodies came from `symbolic`.
     served: list[Served]
+
+    def inlined(self, functions: Iterable[onnx.FunctionProto]) -> "Model":
+        """With the bodies of these in place of their nodes."""
+        names = [(function.domain, function.name) for function in functions]
+        if not names:
+            return self
+        proto = onnx.inliner.inline_selected_functions(self.proto, names)
+        del proto.opset_import[:]
+        proto.opset_import.extend(imports(_nodes_of(proto)))
+        return replace(self, proto=proto)
+
+    @property
+    def adds_float64(self) -> bool:
+        """Whether the graph has float64, though no input, output or weight does."""
+        declared = [value.type.tensor_type.elem_type for value in (*self.proto.graph.input, *self.proto.graph.output)]
+        is_own = onnx.TensorProto.DOUBLE in declared or any(w.dtype is torch.float64 for w in self.weights.values())
+        return not is_own and has_float64(_nodes_of(self.proto))
+
+
+def _nodes_of(proto: onnx.ModelProto) -> list[onnx.NodeProto]:
+    return [*proto.graph.node, *(node for function in proto.functions for node in function.node)]
 
 
 class _Shapes:
@@ -115,9 +149,9 @@ def export(model: Any, trace: Trace, example: Example, target: Target, marks: Ma
         raise unexportable(f"torch.export fails ({summary(error)})", method_at(unwrapped(model)[0])) from error
 
 
-def build(exported: Exported, calls: Sequence[Named], own_bodies: frozenset[Any]) -> Model:
-    """Raises `Lacking`."""
-    program, job = exported.program, Job(calls, own_bodies)
+def build(exported: Exported, calls: Sequence[Named], own_bodies: frozenset[Any], inline: bool = False) -> Model:
+    """With `inline`, only the Functions in `own_bodies` become named nodes. Raises `Lacking`."""
+    program, job = exported.program, Job(calls, own_bodies, inline)
     nodes, taken = list(program.graph.nodes), set[str]()
     frame = Frame(job, Graph(lambda g, number: frame.evaluate(g, number)), nodes)
     g, inputs, weights, by_tensor = frame.g, {}, {}, dict[int, str]()

@@ -1,8 +1,10 @@
 """The named nodes: their attributes, and the functions that are their bodies."""
 
+import functools
 import hashlib
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,15 +14,12 @@ from onnx import AttributeProto, helper
 
 from ..._ir.text import identifier
 from ..._objects.trees import is_sequence
+from .floats import rounded
 from .graph import OPSET, Graph, Tensor, described, every_node, finished, rename, tensor_proto, unique
 from .marks import Named
 
-# A FLOAT attribute has 32 bits. Where that rounds a Python float, one more attribute with this ending has all 64.
+# A FLOAT attribute has 32 bits. Where a body computes in float64, one more attribute with this ending has all 64.
 EXACT = "_float64"
-
-
-def _rounded(number: float) -> float:
-    return float(onnx.numpy_helper.to_array(tensor_proto(number, torch.float32)))
 
 
 def _attribute(name: str, value: Any) -> AttributeProto | None:
@@ -30,7 +29,7 @@ def _attribute(name: str, value: Any) -> AttributeProto | None:
     if all(isinstance(item, int) and -(2**63) <= item < 2**63 for item in items):
         kind, items = AttributeProto.INTS, [int(item) for item in items]
     elif all(isinstance(item, int | float) for item in items):
-        kind, items = AttributeProto.FLOATS, [_rounded(float(item)) for item in items]
+        kind, items = AttributeProto.FLOATS, [rounded(float(item)) for item in items]
     else:
         return None if value is None else _attribute(name, repr(value))
     return (
@@ -54,7 +53,31 @@ def read_float(g: Graph, named: Named, name: str) -> Tensor:
     """In a body: the attribute, with all its 64 bits unless someone has changed it since."""
     short = _referring(g, "value_float", name, AttributeProto.FLOAT, torch.float32)
     exact = _referring(g, "value", _exact_name(named, name), AttributeProto.TENSOR, torch.float64)
-    return g.where(exact.to(torch.float32).eq(short), exact, short)
+    double = g.where(exact.to(torch.float32).eq(short), exact, short)
+    g.floats.note_attribute(double, short, named.attributes[name])
+    return double
+
+
+class Derived:
+    """The numbers that a body works out from its attributes, as Python has them. Float32 alone would move a kink.
+
+    Each is one more attribute: the values that it was worked out from, and then the result. The body computes the
+    result itself if those have been edited since, or if the attribute is left out.
+    """
+
+    def __init__(self, g: Graph, named: Named) -> None:
+        self._g, self._taken = g, set(named.attributes)
+        self.defaults: list[AttributeProto] = []
+        self.given: list[AttributeProto] = []
+
+    def __call__(self, sources: Sequence[tuple[Tensor, float]], result: float, edited: Tensor, needed: bool) -> Tensor:
+        g, name = self._g, unique(f"derived{len(self.defaults)}", self._taken)
+        self.defaults.append(helper.make_attribute(name, [math.nan] * (len(sources) + 1)))
+        if needed:
+            self.given.append(helper.make_attribute(name, [*(rounded(x) for _, x in sources), rounded(result)]))
+        stored = _referring(g, "value_floats", name, AttributeProto.FLOATS, torch.float32)
+        unedited = functools.reduce(operator.and_, (stored.take(i).eq(x) for i, (x, _) in enumerate(sources)))
+        return g.where(unedited, stored.take(len(sources)), edited)
 
 
 def imports(nodes: Sequence[onnx.NodeProto]) -> list[onnx.OperatorSetIdProto]:
@@ -88,7 +111,12 @@ class Library:
         self.functions: dict[bytes, onnx.FunctionProto] = {}
 
     def define(
-        self, named: Named, body: Graph, params: Sequence[tuple[str, Tensor]], results: Sequence[Tensor]
+        self,
+        named: Named,
+        body: Graph,
+        params: Sequence[tuple[str, Tensor]],
+        results: Sequence[Tensor],
+        derived: Derived,
     ) -> onnx.FunctionProto:
         taken: set[str] = set()
         inputs = {tensor.name: unique(identifier(name, "input"), taken) for name, tensor in params}
@@ -97,6 +125,8 @@ class Library:
         rename(nodes, inputs)
         typed = zip([*inputs.values(), *outputs], [*(tensor for _, tensor in params), *results], strict=True)
         unknown = tensor_proto(math.nan, torch.float64)
+        defaults = [helper.make_attribute(_exact_name(named, name), unknown) for name in named.floats]
+        read = {attribute.ref_attr_name for node in every_node(nodes) for attribute in node.attribute}
         function = helper.make_function(
             named.domain,
             identifier(named.name, "Function") if named.function else named.name,
@@ -105,7 +135,7 @@ class Library:
             nodes,
             imports(nodes),
             [name for name, value in named.attributes.items() if value is not None],
-            [helper.make_attribute(_exact_name(named, name), unknown) for name in named.floats],
+            [default for default in (*defaults, *derived.defaults) if default.name in read],
             value_info=[described(Tensor(body, name, tensor.dtype)) for name, tensor in typed],
         )
         key = _fingerprint(function)
@@ -127,13 +157,22 @@ class Library:
 
 
 def call_named(
-    g: Graph, named: Named, function: onnx.FunctionProto, inputs: Sequence[Tensor], dtypes: Sequence[torch.dtype]
+    g: Graph,
+    named: Named,
+    function: onnx.FunctionProto,
+    inputs: Sequence[Tensor],
+    dtypes: Sequence[torch.dtype],
+    derived: Derived,
 ) -> list[Tensor]:
     outputs = g.node(function.name, inputs, dtypes, domain=function.domain)
     node = g.scope.nodes[-1]
     node.name = function.name + outputs[0].name
     node.attribute.extend(found for pair in named.attributes.items() if (found := _attribute(*pair)) is not None)
-    for name in named.floats:
-        if not math.isnan(number := named.attributes[name]) and _rounded(number) != number:
-            node.attribute.append(helper.make_attribute(_exact_name(named, name), tensor_proto(number, torch.float64)))
+    extras = [
+        helper.make_attribute(_exact_name(named, name), tensor_proto(number, torch.float64))
+        for name in named.floats
+        if not math.isnan(number := named.attributes[name]) and rounded(number) != number
+    ]
+    read = {default.name for default in function.attribute_proto}
+    node.attribute.extend(extra for extra in (*extras, *derived.given) if extra.name in read)
     return outputs

@@ -7,11 +7,9 @@ between the pieces.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import onnx
-import onnx.inliner
 import torch
 from onnx import helper
 
@@ -19,7 +17,6 @@ from ..._capture.signature import fill
 from ..._objects.trees import tensors_in
 from ..trial_runner import onnx_loader
 from .graph import Lacking, every_node, onnx_type
-from .named import imports
 from .symbolic import STOCK_DOMAINS, Served
 
 if TYPE_CHECKING:
@@ -92,8 +89,4 @@ class InPieces:
 
 def with_plugins_in_graph(model: Model) -> Model:
     """An engine looks for its plug-ins in the graph itself, and not in the body of a named node."""
-    names = [(served.function.domain, served.function.name) for served in model.served if plugins_of(served)]
-    proto = onnx.inliner.inline_selected_functions(model.proto, names)
-    del proto.opset_import[:]
-    proto.opset_import.extend(imports([*proto.graph.node, *(node for f in proto.functions for node in f.node)]))
-    return replace(model, proto=proto)
+    return model.inlined(served.function for served in model.served if plugins_of(served))

@@ -13,7 +13,10 @@ from .rules.arithmetic import floor_divide, integer_power, remainder, trunc
 
 
 def _real(x: Tensor) -> Tensor:
-    return x.to(torch.float64)
+    real = x.to(torch.float64)
+    if x.dtype is not torch.float64:
+        x.graph.floats.note_scalar(real, x)
+    return real
 
 
 def _whole(step: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
@@ -52,7 +55,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     **dict.fromkeys(("FloorToInt", "floor"), _whole(lambda x: x.op("Floor"))),
     **dict.fromkeys(("CeilToInt", "ceiling"), _whole(lambda x: x.op("Ceil"))),
     "RoundToInt": _whole(lambda x: x.op("Round")),
-    "TruncToInt": _whole(trunc),
+    "TruncToInt": lambda x: x.to(torch.int64),
     "TruncToFloat": trunc,
     "ToFloat": _real,
     "OpaqueUnaryFn_sqrt": lambda x: _real(x).op("Sqrt"),
@@ -72,7 +75,7 @@ def note_number(number: Any, value: Tensor) -> None:
     expression = formula(number)
     if isinstance(number, torch.SymBool) and len(expression.free_symbols) == 1:
         (expression,) = expression.free_symbols
-    held = value.to(torch.float64 if isinstance(number, torch.SymFloat) else torch.int64)
+    held = _real(value) if isinstance(number, torch.SymFloat) else value.to(torch.int64)
     value.graph.scope.known.setdefault(expression, lambda: held)
 
 
@@ -106,6 +109,9 @@ def compute(g: Graph, expression: Any, missing: Callable[[Any], Tensor]) -> Tens
         raise Lacking(f"a size is computed with {name}")
     parts = (name == "Mul" and _part_of_product(g, expression)) or expression.args
     operands = [compute(g, part, missing) for part in parts]
+    for part, x in zip(parts, operands, strict=True):
+        if part.free_symbols and x.dtype is torch.int64 and all(s.name.startswith("s") for s in part.free_symbols):
+            g.floats.note_size(x, bool(part.is_nonnegative))
     if any(x.dtype.is_floating_point for x in operands) or (name == "Pow" and not expression.exp.is_nonnegative):
         operands = [_real(x) for x in operands]
     return _FUNCTIONS[name](*operands)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +19,7 @@ from ..._torch_private.operators import Overload, schema
 from . import operators, sizes, symbolic
 from .graph import Graph, Lacking, Tensor
 from .marks import MARK, ONLY_IF, Named
-from .named import Library, call_named, read_float
+from .named import Derived, Library, call_named, read_float
 
 _SYMBOLIC = torch.SymInt | torch.SymFloat | torch.SymBool
 
@@ -30,6 +31,8 @@ class Job:
     calls: Sequence[Named]
     # The Functions whose bodies come from their own `symbolic`.
     own_bodies: frozenset[Any]
+    # Whether the operators of the other calls go into the graph itself.
+    inline: bool = False
     # The values that tracing made up, by placeholder.
     constants: dict[Node, torch.Tensor] = field(default_factory=dict)
     library: Library = field(default_factory=Library)
@@ -55,6 +58,15 @@ def _flags_of(nodes: Sequence[Node]) -> dict[Node, Any]:
         elif taken is not None:
             flags[node] = taken
     return flags
+
+
+@contextlib.contextmanager
+def _lying_in(named: Named) -> Iterator[None]:
+    try:
+        yield
+    except Lacking as lack:
+        lack.inside = lack.inside or named
+        raise
 
 
 class Frame:
@@ -129,9 +141,10 @@ class Frame:
             if each not in self.values:
                 self._translate(each)
 
-    def _steps(self) -> Iterator[Sequence[Node]]:
+    @staticmethod
+    def _steps(given: Sequence[Node]) -> Iterator[Sequence[Node]]:
         """Single nodes, and calls from mark to mark."""
-        nodes = iter(self.nodes)
+        nodes = iter(given)
         for node in nodes:
             step = [node]
             while node.target is MARK and (
@@ -140,8 +153,8 @@ class Frame:
                 step.append(next(nodes))
             yield step
 
-    def run(self, results: Sequence[Any]) -> list[Any]:
-        for step in self._steps():
+    def run(self, results: Sequence[Any], nodes: Sequence[Node] | None = None) -> list[Any]:
+        for step in self._steps(self.nodes if nodes is None else nodes):
             node = step[0]
             if node.target is MARK:
                 self._named(step)
@@ -224,28 +237,31 @@ class Frame:
         given: Any = first.args[0]
         returned: Any = last.args[0]
         named = self.job.calls[int(str(first.args[1]))]
+        own = named.function in self.job.own_bodies
+        if self.job.inline and not own:
+            with _lying_in(named):
+                self.run(returned, inside)
+            return
         body = Frame(self.job, Graph(lambda g, number: body.evaluate(g, number)), inside, self)
+        derived = body.g.floats.as_shipped = Derived(body.g, named)
         for name, node in zip(named.inputs, given, strict=False):
             body.values[node] = body.parameter(name, self.read(node))
-        own = named.function in self.job.own_bodies
         fakes = [node.meta["val"] for node in returned]
-        try:
+        with _lying_in(named):
             if own:
                 results = symbolic.body(named, body.g, [param for _, param, _ in body.params], fakes)
             else:
                 for name, node in zip(named.floats, given[len(named.inputs) :], strict=True):
                     body.values[node] = replace(read_float(body.g, named, name), fake=node.meta["val"])
                 results = body.run(returned)
-        except Lacking as lack:
-            lack.inside = lack.inside or named
-            raise
         self.g.assumptions |= body.g.assumptions
         members = set(inside)
         read_outside = [n for n in inside if any(user not in members and user is not last for user in n.users)]
         is_used = any(node in returned for node in read_outside) or any(node not in members for node in returned)
         if results:
-            function = self.job.library.define(named, body.g, [param[:2] for param in body.params], results)
-            outputs = call_named(self.g, named, function, [p[2] for p in body.params], [x.dtype for x in results])
+            function = self.job.library.define(named, body.g, [param[:2] for param in body.params], results, derived)
+            arguments, dtypes = [param[2] for param in body.params], [x.dtype for x in results]
+            outputs = call_named(self.g, named, function, arguments, dtypes, derived)
             if own:
                 given = [param.fake for _, param, _ in body.params]
                 self.job.served.append(symbolic.Served(named, function, self.g.scope.nodes[-1], given))

@@ -37,9 +37,11 @@ class Candidate:
     libraries: Sequence[str] = ()
     # What is verified in place of a file that no stock engine can run.
     in_pieces: Callable[..., Any] | None = None
+    notes: Sequence[str] = ()
 
     def shipment(self, path: Path, verified: Verification) -> Shipment:
-        return Shipment(path, self.method, self.functions, tuple(self.assumptions), verified, self.signature)
+        assumptions, notes = tuple(self.assumptions), tuple(self.notes)
+        return Shipment(path, self.method, self.functions, assumptions, verified, self.signature, notes)
 
 
 class Attempts:

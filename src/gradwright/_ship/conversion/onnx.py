@@ -75,11 +75,25 @@ def _unstorable(source: Source, reason: str) -> Finding:
     return codes.CONSTRUCT(message, method_at(unwrapped(source.model)[0]), help=advice)
 
 
+def _notes(model: Model) -> Iterator[str]:
+    """What some engines won't take."""
+    if names := [function.name for function in model.proto.functions]:
+        yield (
+            f"it has named nodes ({', '.join(names)}). For an engine that can't open those, such as OpenVINO, ship with"
+            " inline=True (--inline)"
+        )
+    if model.adds_float64:
+        yield (
+            "it computes in float64, which TensorRT and most accelerators lack. Either the model asks for that, or"
+            " float32 can't stand in for a Python float: compute that number as a tensor, or with integers"
+        )
+
+
 class _Export:
     """One export, which may be translated several times: without and with each Function's own `symbolic`."""
 
-    def __init__(self, source: Source, example: Example, general: bool) -> None:
-        self.source, self.marks = source, Marks(source.trace, general)
+    def __init__(self, source: Source, example: Example, general: bool, inline: bool) -> None:
+        self.source, self.marks, self.inline = source, Marks(source.trace, general), inline
         self.exported = export(source.model, source.trace, example, source.target, self.marks)
         self.inputs = assumed_inputs(self.exported.program)
 
@@ -88,7 +102,7 @@ class _Export:
         report("Translating to ONNX")
         try:
             with quietly(), preserved() if own_bodies else contextlib.nullcontext():
-                model = build(self.exported, self.marks.calls, own_bodies)
+                model = build(self.exported, self.marks.calls, own_bodies, self.inline)
                 symbolic.check(model.served)
         except Lacking:
             raise
@@ -120,7 +134,8 @@ class _Export:
             for served in (served for served in model.served if served.named is call):
                 notes.append("the node's body is its own `symbolic`, since ONNX can't hold forward")
                 notes += [_UNVERIFIED.format(name, call.name) for name in plugins_of(served)]
-            if not self.marks.general and any(type(value) is float for value in call.attributes.values()):
+            has_floats = any(type(value) is float for value in call.attributes.values())
+            if has_floats and not self.marks.general and not self.inline:
                 notes.append(f"the body of {call.name} has its floats as constants, and doesn't read those attributes")
             exported.notes.assumptions.update(dict.fromkeys((call.call, note) for note in notes))
         # Translation may have assumed more of the sizes.
@@ -138,10 +153,15 @@ class _Export:
                 candidate.result, candidate.in_pieces = with_plugins_in_graph(model), InPieces(model)
             except Lacking as lack:
                 raise _refusal(self.source, lack) from lack
+        if self.inline:
+            candidate.result = model.inlined(model.proto.functions)
+        candidate.notes = list(_notes(candidate.result))
         return candidate
 
 
-def to_onnx(model: Any, examples: list[Example], target: Target, purpose: Purpose, attempts: Attempts) -> None:
+def to_onnx(
+    model: Any, examples: list[Example], target: Target, purpose: Purpose, attempts: Attempts, inline: bool
+) -> None:
     """Tries the most general sizes first, and nodes that read their floats before those that have them fixed.
 
     Every back end gives the same file: ONNX has no autograd, so stock operators carry any backward.
@@ -153,10 +173,10 @@ def to_onnx(model: Any, examples: list[Example], target: Target, purpose: Purpos
     )
 
     def candidate(example: Example, general: bool) -> Candidate:
-        return _Export(source, example, general).candidate()
+        return _Export(source, example, general, inline).candidate()
 
     for example in source.sized_examples():
-        for general in (True, False) if has_floats else (True,):
-            way = "exported" if general else "exported, with fixed floats"
+        for general in (False,) if inline else (True, False) if has_floats else (True,):
+            way = "exported" if general or inline else "exported, with fixed floats"
             if attempts.succeeds(way, functools.partial(candidate, example, general)):
                 return

@@ -1,4 +1,4 @@
-"""Matrix products, and factorisations as loops over columns, in float64."""
+"""Matrix products, and factorisations as loops over columns."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -66,11 +66,11 @@ def _swap_rows(x: Tensor, k: Tensor, other: Tensor) -> Tensor:
 
 
 def _is_zero(pivot: Tensor, x: Tensor, k: Tensor, dtype: torch.dtype) -> Tensor:
-    """Of a singular float32 matrix, eager's pivot is often exactly 0, and ours is what float64's rounding left."""
+    """Of a singular float32 matrix, eager's pivot is often exactly 0, and ours is what our own rounding left."""
     if dtype is torch.float64:
         return pivot.eq(0)
     subtracted = product(abs(_row(x, k).slice(-1, 0, k)), abs(_column(x, k).slice(-2, 0, k)))
-    return pivot.eq(0) | (abs(pivot) < subtracted * 1e-12)
+    return pivot.eq(0) | (abs(pivot) < subtracted * 1e-7)
 
 
 @rule("linalg_lu_factor_ex")
@@ -90,7 +90,7 @@ def _lu(g: Graph, out: Any, a: Tensor, pivot: bool, check: bool) -> list[Tensor]
         return [g.where(rows > k, below, x), pivots, g.where(singular, k + 1, info)]
 
     batch = a.sizes(0, -2)
-    start = [a.to(torch.float64), g.full([batch, count], 0, torch.int64), g.full([batch], 0, torch.int64)]
+    start = [a.widened(), g.full([batch, count], 0, torch.int64), g.full([batch], 0, torch.int64)]
     results = g.loop(count, start, step)
     if check:
         _check(g, None, results[2], "linalg.lu_factor")
@@ -117,7 +117,7 @@ def _substitute(a: Tensor, b: Tensor, upper: bool, unit: bool) -> Tensor:
 
 @rule("linalg_solve_triangular")
 def _triangular(g: Graph, out: Any, a: Tensor, b: Tensor, upper: bool, left: bool, unit: bool) -> Tensor:
-    matrix, known = a.to(torch.float64), b.to(torch.float64).expand(*out.shape)
+    matrix, known = a.widened(), b.widened().expand(*out.shape)
     if left:
         return _substitute(matrix, known, upper, unit)
     return _turned(_substitute(_turned(matrix, a.rank), _turned(known, out.dim()), not upper, unit), out.dim())
@@ -125,7 +125,7 @@ def _triangular(g: Graph, out: Any, a: Tensor, b: Tensor, upper: bool, left: boo
 
 @rule("linalg_lu_solve")
 def _lu_solve(g: Graph, out: Any, lu: Tensor, pivots: Tensor, b: Tensor, left: bool, adjoint: bool) -> Tensor:
-    matrix, x, size = lu.to(torch.float64), b.to(torch.float64).expand(*out.shape), lu.size(-1)
+    matrix, x, size = lu.widened(), b.widened().expand(*out.shape), lu.size(-1)
     x, transposed = x if left else _turned(x, out.dim()), adjoint == left
 
     def swap(number: Tensor, y: Tensor) -> list[Tensor]:
@@ -151,7 +151,7 @@ def _cholesky(g: Graph, out: Any, a: Tensor, upper: bool, check: bool) -> list[T
         new = g.where(columns.eq(k), column, g.where(columns > k, x - column * _turned(column, a.rank), x))
         return [g.where(info.eq(0).unsqueeze(-2, -1), new, x), info]
 
-    start = (_turned(a, a.rank) if upper else a).to(torch.float64)
+    start = (_turned(a, a.rank) if upper else a).widened()
     factor, info = g.loop(a.size(-1), [start, g.full([a.sizes(0, -2)], 0, torch.int64)], step)
     if check:
         _check(g, None, info, "linalg.cholesky")

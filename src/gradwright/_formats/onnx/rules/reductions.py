@@ -2,7 +2,6 @@
 
 import functools
 import math
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 
 from ..graph import Graph, Tensor, wide
+from .bits import split
 from .special import exp, log, logaddexp
 from .table import decomposition, rule
 
@@ -115,23 +115,31 @@ for _name in ("Max", "Min"):
     rule(f"arg{_name.lower()}")(functools.partial(_position, _name))
 
 
-@rule("var_mean.correction")
-def _moments(g: Graph, out: Any, x: Tensor, dims: Any, correction: Any, keep: bool) -> list[Tensor]:
-    dims, x = axes(x, dims), x.to(torch.float64)
+def _moments(root: bool, g: Graph, out: Any, x: Tensor, dims: Any, correction: Any, keep: bool) -> list[Tensor]:
+    """The variance or its `root`, and the mean. Eager has float64 for those of a float32."""
+    dims, x = axes(x, dims), x.widened()
     count = count_of(x, dims).to(x.dtype)
-    mean = total(x, dims, True) / count
+    mean = total(x / count, dims, True) * (count / count)
+    # What the rounding of that sum has left over.
+    rest = total((x - mean) / count, dims, True)
+    mean = g.where(rest.isfinite(), mean + rest, mean)
+    # In units of the mean deviation, no square overflows or underflows.
+    unit = total(abs(x - mean) / count, dims, True)
+    unit = g.where((unit > 0) & unit.isfinite(), unit, 1)
+    deviations = (x - mean) / unit
+    deviations -= total(deviations, dims, True) / count
     freedom = (count - (1 if correction is None else correction)).maximum(0)
-    variance = total((x - mean) * (x - mean), dims, keep) / g.where(count.eq(0), 0, freedom)
+    spread = total(deviations * deviations, dims, True) / g.where(count.eq(0), 0, freedom)
+    spread = spread.op("Sqrt") * unit if root else spread * unit * unit
     # Eager updates a running mean, which the element after an infinite one turns into NaN.
     last = functools.reduce(lambda y, dim: y.slice(dim, -1), dims, x)
     infinite = [total(y.isinf().to(x.dtype), dims, True) for y in (x, last)]
     mean = g.where(infinite[0] > infinite[1], math.nan, mean)
-    return [variance, mean if keep else mean.squeeze(*dims)]
+    return [y if keep else y.squeeze(*dims) for y in (spread, mean)]
 
 
-rule("var.correction")(lambda *args: _moments(*args)[0])
-rule("std.correction")(lambda *args: _moments(*args)[0].op("Sqrt"))
-rule("std_mean.correction")(lambda *args: [_moments(*args)[0].op("Sqrt"), _moments(*args)[1]])
+rule("var.correction var_mean.correction")(functools.partial(_moments, False))
+rule("std.correction std_mean.correction")(functools.partial(_moments, True))
 
 
 @rule("linalg_vector_norm")
@@ -168,13 +176,23 @@ rule("_log_softmax log_softmax.int")(functools.partial(_softmax, True))
 
 
 def _accumulated(x: Tensor, out: Any) -> Tensor:
-    """ATen's scans keep their running value in 64 bits."""
-    return x.to(out.dtype).to(torch.float64 if out.dtype.is_floating_point else torch.int64)
+    """ATen's scans keep their running value in 64 bits. For floats, each rule makes up for that in its own way."""
+    return x.to(out.dtype).to(wide(out.dtype) if out.dtype.is_floating_point else torch.int64)
 
 
 @rule("cumsum")
 def _cumsum(g: Graph, out: Any, x: Tensor, dim: int, _: Any) -> Tensor:
-    return _accumulated(x, out).op("CumSum", _along(x, x.axis(dim))) if x.rank else x
+    if not x.rank:
+        return x
+    dim, x = x.axis(dim), _accumulated(x, out)
+    sums = x.op("CumSum", _along(x, dim))
+    if x.dtype is not torch.float32:
+        return sums
+    # A second sum adds up what each step of the first has rounded away.
+    before = _led_by(0, sums, dim).slice(dim, 0, -1)
+    step = sums - before
+    better = sums + ((before - (sums - step)) + (x - step)).op("CumSum", _along(x, dim))
+    return g.where(better.isnan(), sums, better)
 
 
 def _scan(values: Sequence[Tensor], dim: int, combine: Callable[..., Sequence[Tensor]]) -> list[Tensor]:
@@ -189,7 +207,24 @@ def _scan(values: Sequence[Tensor], dim: int, combine: Callable[..., Sequence[Te
     return g.loop(None, [g.value(1, torch.int64), *values], step, size > 1)[1:]
 
 
-rule("cumprod")(lambda g, out, x, dim, _: _scan([_accumulated(x, out)], dim, lambda a, b: [a * b]) if x.rank else x)
+@rule("cumprod")
+def _cumprod(g: Graph, out: Any, x: Tensor, dim: int, _: Any) -> Tensor:
+    if not x.rank:
+        return x
+    x = _accumulated(x, out)
+    if x.dtype is not torch.float32:
+        return _scan([x], dim, lambda a, b: [a * b])[0]
+
+    # With the exponents apart, the product of a stretch doesn't overflow where the whole product wouldn't.
+    def combine(a: Tensor, i: Tensor, b: Tensor, j: Tensor) -> list[Tensor]:
+        is_small = abs(a * b) < 0.5
+        return [g.where(is_small, a * b * 2, a * b), i + j - is_small]
+
+    fraction, exponent = _scan(split(x), dim, combine)
+    half = (exponent.maximum(-200).minimum(200) / 2).op("Floor")
+    return fraction * 2**half * 2 ** (exponent.maximum(-200).minimum(200) - half)
+
+
 rule("logcumsumexp")(
     lambda g, out, x, dim: _scan([_accumulated(x, out)], dim, lambda a, b: [logaddexp(a, b)]) if x.rank else x
 )
@@ -210,19 +245,30 @@ rule("cummax")(functools.partial(_running, True))
 rule("cummin")(functools.partial(_running, False))
 
 
+def _partition(first: Tensor, dim: int, rank: int) -> Tensor:
+    """The indices along `dim`, with those where `first` holds before the others."""
+    g, counts = first.graph, first.to(torch.int64).op("CumSum", _along(first, dim))
+    steps = g.arange(first.size(dim)).unsqueeze(*range(1, rank - dim)).expand(first.sizes())
+    places = g.where(first, counts - 1, counts.slice(dim, -1) + steps - counts)
+    return steps.op("ScatterElements", places, steps, axis=dim)
+
+
 @rule("topk")
 def _topk(g: Graph, out: Any, x: Tensor, count: Any, dim: int, largest: bool, *_: Any) -> list[Tensor]:
     if not x.rank:
         return [x, g.value(0, torch.int64)]
     keys, dim = x.widened(), x.axis(dim)
+    order = None
     if x.dtype.is_floating_point:
-        # A NaN sorts after infinity.
-        keys = g.where(x.isnan(), math.inf, x.to(torch.float64).minimum(sys.float_info.max))
+        # A NaN sorts after infinity. It gets the same key, and a place that breaks the tie in that way.
+        order = _partition(keys.isnan() if largest else ~keys.isnan(), dim, x.rank)
+        keys = g.where(keys.isnan(), math.inf, keys).op("GatherElements", order, axis=dim)
     # ONNX leaves open what TopK does with an empty tensor, so that gets stand-in elements.
     safe = x.sizes().maximum(1)
     keys = g.concat([keys.flatten(), g.full([safe.reduce("Prod") - x.numel()], 0, keys.dtype)], 0).reshape(safe)
     index = g.node("TopK", [keys, g.ints([count])], [keys.dtype, torch.int64], axis=dim, largest=int(largest))[1]
     index = index.op("Slice", g.ints([0] * x.rank), x.sizes())
+    index = index if order is None else order.op("GatherElements", index, axis=dim)
     return [x.op("GatherElements", index, axis=dim), index]
 
 

@@ -13,6 +13,7 @@ import torch
 from ...._torch_private.tracing import is_certain
 from ..graph import Graph, Lacking, Tensor
 from ..interpolation import NAMES
+from .arithmetic import exact_product
 from .convolution import per_dimension
 from .indexing import places_in, put
 from .table import rule
@@ -102,8 +103,8 @@ def _ratio(old: Tensor, new: Tensor, scale: float | None, dtype: torch.dtype) ->
 
 def _centres(steps: Tensor, ratio: Tensor) -> Tensor:
     """`(steps + 0.5) * ratio - 0.5`, rounded once as in eager. Whether that is a whole number decides what is read."""
-    middles, high = steps.to(torch.float64) + 0.5, ratio.to(torch.float32).to(torch.float64)
-    return (middles * high - 0.5 + middles * (ratio.to(torch.float64) - high)).to(ratio.dtype)
+    product, dropped = exact_product(steps.to(ratio.dtype) + 0.5, ratio)
+    return product - 0.5 + dropped
 
 
 def _copies_pixels(x: Tensor, sizes: Sequence[Any]) -> Tensor:
@@ -126,7 +127,7 @@ def _nearest(exact: bool, copies_pixels: Tensor, scales: Sequence[float | None])
         ratio = _ratio(old, new, scales[number], torch.float64) if dtype is torch.float64 else short
         if exact:
             by_pixel = place((steps.to(torch.float32) + 0.5) * short)
-            general = place(_centres(steps, ratio).maximum(0).to(torch.float64) + 0.5)
+            general = place(_centres(steps, ratio).maximum(0) + 0.5)
         else:
             by_pixel = g.where(new.eq(old), steps, g.where(new.eq(old * 2), steps / 2, place(short * steps)))
             general = place(ratio * steps)
@@ -167,6 +168,12 @@ def _corner_ratio(old: Tensor, new: Tensor, dtype: torch.dtype) -> Tensor:
     return old.graph.where(new > 1, (old - 1).to(dtype) / (new - 1), 0)
 
 
+def _nearest_integer(x: Tensor) -> Tensor:
+    """A half goes up. Adding 0.5 could round."""
+    below = x.op("Floor")
+    return below.to(torch.int64) + (x - below >= 0.5)
+
+
 def _antialiased(cubic: bool, corners: bool, scales: Sequence[float | None]) -> _Plan:
     """The filter is stretched to the size of an output's pixel, and its weights are made to add up to 1."""
 
@@ -175,10 +182,10 @@ def _antialiased(cubic: bool, corners: bool, scales: Sequence[float | None]) -> 
         ratio = _corner_ratio(old, new, dtype) if corners else _ratio(old, new, scales[number], dtype)
         stretch, steps = ratio.maximum(1), g.arange(new).unsqueeze(1)
         reach, centre = stretch * (2 if cubic else 1), ratio * (steps.to(dtype) + 0.5)
-        start, end = ((edge.to(torch.float64) + 0.5).to(torch.int64) for edge in (centre - reach, centre + reach))
+        start, end = map(_nearest_integer, (centre - reach, centre + reach))
         places = start.maximum(0) + g.arange(reach.op("Ceil") * 2 + 1)
-        offsets = (places.to(dtype) - centre).to(torch.float64) + 0.5
-        used, gap = places < end.minimum(old), abs(offsets * (1 / stretch)).to(dtype)
+        offsets = places.to(dtype) - centre + 0.5
+        used, gap = places < end.minimum(old), abs(offsets * (1 / stretch))
         weights = g.where(used & (gap < (2 if cubic else 1)), cubic_weight(gap, -0.5) if cubic else 1 - gap, 0)
         total = weights.reduce("Sum", [1], True)
         return _Taps(places.minimum(old - 1), weights / g.where(total.eq(0), 1, total), used)

@@ -1,4 +1,4 @@
-"""Transcendental functions. Those that ONNX lacks, or ONNX Runtime has only roughly, are composed in float64."""
+"""Transcendental functions. Those that ONNX lacks, or ONNX Runtime has only roughly, are composed of others."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from ..graph import Graph, Tensor
+from ..graph import Graph, Tensor, wide
 from .arithmetic import elementwise, is_negative, with_sign
 from .table import rule
 
 # B(2), B(4) and so on.
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)
-# The asymptotic series of the gamma function are exact from here on.
-_SHIFT = 12
+# The asymptotic series of the gamma function are exact from here on. A longer way there would cost float32 digits.
+_SHIFTS = {torch.float32: 3, torch.float64: 12}
 
 
 def _precise(names: str, function: Callable[..., Tensor], count: int = 1, single: str = "") -> None:
@@ -22,7 +22,7 @@ def _precise(names: str, function: Callable[..., Tensor], count: int = 1, single
     def compute(*args: Tensor) -> Tensor:
         if single and args[0].dtype is torch.float32:
             return args[0].op(single)
-        return function(*(x.to(torch.float64) for x in args))
+        return function(*args)
 
     elementwise(names, count, compute)
 
@@ -54,19 +54,27 @@ def expm1(x: Tensor) -> Tensor:
     return where(abs(x) < 0.5, where(u.eq(1), x, (u - 1) * (x / log(u))), u - 1)
 
 
+def exponents(dtype: torch.dtype) -> tuple[int, int]:
+    """Of the least and the largest power of two that a float holds."""
+    return (-1074, 1023) if dtype is torch.float64 else (-149, 127)
+
+
 def _log2(x: Tensor) -> Tensor:
     """Exact at powers of two, which quantisers round."""
-    whole = (log(x) / math.log(2)).op("Round").maximum(-1022).minimum(1023)
+    least, largest = exponents(x.dtype)
+    whole = (log(x) / math.log(2)).op("Round").maximum(least).minimum(largest)
     return whole + log(x / 2**whole) / math.log(2)
 
 
 def _log10(x: Tensor) -> Tensor:
     result = log(x) / math.log(10)
-    return x.graph.where((10 ** result.op("Round")).eq(x) & (x > 1e-300), result.op("Round"), result)
+    return x.graph.where((10 ** result.op("Round")).eq(x) & (x > torch.finfo(x.dtype).tiny), result.op("Round"), result)
 
 
 def _atan(x: Tensor) -> Tensor:
     """Float32's result, and the tangent of what it misses."""
+    if x.dtype is torch.float32:
+        return x.op("Atan")
     x = x.maximum(-1e30).minimum(1e30)
     rough = x.to(torch.float32).op("Atan").to(x.dtype)
     sine, cosine = rough.op("Sin"), rough.op("Cos")
@@ -167,11 +175,12 @@ def _reflected(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 def _lgamma(x: Tensor) -> Tensor:
     (z, angle, pole), where = _reflected(x), x.graph.where
-    far, near = where(z < _SHIFT, z + _SHIFT, z), z.minimum(_SHIFT)
-    product = math.prod((near + k for k in range(1, _SHIFT)), start=near)
+    shift = _SHIFTS[x.dtype]
+    far, near = where(z < shift, z + shift, z), z.minimum(shift)
+    product = math.prod((near + k for k in range(1, shift)), start=near)
     series = _polynomial((far * far).op("Reciprocal"), [b / (2 * n * (2 * n - 1)) for n, b in enumerate(_BERNOULLI, 1)])
     result = (far - 0.5) * (log(far) - 1) + (math.log(2 * math.pi) - 1) / 2 + series / far
-    result = where(z.eq(1) | z.eq(2), 0, result - where(z < _SHIFT, log(product), 0))
+    result = where(z.eq(1) | z.eq(2), 0, result - where(z < shift, log(product), 0))
     return where(
         pole | x.isinf(), math.inf, where(x < 0, math.log(math.pi) - log(abs(angle.op("Sin"))) - result, result)
     )
@@ -179,22 +188,23 @@ def _lgamma(x: Tensor) -> Tensor:
 
 def _digamma(x: Tensor) -> Tensor:
     (z, angle, pole), where = _reflected(x), x.graph.where
-    far = z + _SHIFT
+    shift = _SHIFTS[x.dtype]
+    far = z + shift
     series = _polynomial((far * far).op("Reciprocal"), [0, *(b / (2 * n) for n, b in enumerate(_BERNOULLI, 1))])
-    result = log(far) - 0.5 / far - sum(((z + k).op("Reciprocal") for k in range(_SHIFT)), series)
+    result = log(far) - 0.5 / far - sum(((z + k).op("Reciprocal") for k in range(shift)), series)
     result = where(x < 0, where(pole, math.nan, result - math.pi * angle.op("Cos") / angle.op("Sin")), result)
     return where(x.eq(0), -x.op("Reciprocal"), result)
 
 
 @rule("polygamma")
 def _polygamma(g: Graph, out: Any, order: int, x: Tensor) -> Any:
-    x = x.to(torch.float64)
+    x = x.to(wide(out.dtype))
     if order != 1:
         return _digamma(x) if order == 0 else NotImplemented
-    z, angle, _ = _reflected(x)
-    inverse = (z + _SHIFT).op("Reciprocal")
+    (z, angle, _), shift = _reflected(x), _SHIFTS[x.dtype]
+    inverse = (z + shift).op("Reciprocal")
     series = inverse * (_polynomial(inverse * inverse, [1, *_BERNOULLI]) + inverse / 2)
-    result = sum((((z + k) * (z + k)).op("Reciprocal") for k in range(_SHIFT)), series)
+    result = sum((((z + k) * (z + k)).op("Reciprocal") for k in range(shift)), series)
     return g.where(x < 0, (math.pi / angle.op("Sin")) ** 2 - result, result)
 
 
