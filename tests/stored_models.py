@@ -1,4 +1,4 @@
-"""The user's code behind `stored/samples/pickles-1.pt`. The pickles name it, so it must stay as it is."""
+"""The user's code behind `stored/samples/`. The pickles name it, so it must stay as it is."""
 
 import torch
 from support import Net, Spike
@@ -38,3 +38,17 @@ def callables():
         "decorated function": (decorated_blend, blend),
         "decorated Function": (DecoratedSpike, Spike.apply),
     }
+
+
+class Bounded(torch.autograd.Function):
+    """Its backward needs only a mask, so its generated code has a version that keeps less."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.sign()
+
+    @staticmethod
+    def backward(ctx, grad):
+        (x,) = ctx.saved_tensors
+        return grad * (x.abs() <= 0.5)

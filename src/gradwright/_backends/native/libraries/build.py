@@ -1,7 +1,6 @@
 """Compiles the runtime and each Function's library."""
 
 import errno
-import logging
 import os
 import shlex
 import shutil
@@ -9,6 +8,8 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
+
+import torch
 
 from ...._findings import codes
 from ...._findings.finding import Finding
@@ -73,17 +74,22 @@ def _cached(runtime: Runtime, name: str, build: Callable[[Path], None]) -> Path:
     return cache.entry(runtime.name, name, with_sources)
 
 
-def _torch_flags() -> list[str]:
-    """Where torch's headers and libraries are. Conda's torch has them outside the package, and says so here."""
-    # Slow to import, and it logs about a missing GPU.
-    logging.getLogger("torch.utils.cpp_extension").addFilter(quiet := lambda record: False)
-    try:
-        from torch.utils import cpp_extension
-    finally:
-        logging.getLogger("torch.utils.cpp_extension").removeFilter(quiet)
+def _torch_folders() -> tuple[list[str], list[str]]:
+    """Of its headers, and of its libraries."""
+    home = Path(torch.__file__).parent
+    if (home / "include" / "ATen").is_dir():
+        return [str(home / "include")], [str(home / "lib")]
+    # Conda keeps them outside the package, and says so here. This imports setuptools, and looks for a GPU.
+    from torch.utils import cpp_extension
+
     # The compiler searches its own folders anyway, and breaks if one of them comes too early.
-    headers = [f"-isystem{path}" for path in cpp_extension.include_paths() if path != "/usr/include"]
-    return [*headers, *(f"-L{path}" for path in cpp_extension.library_paths()), f"-D_GLIBCXX_USE_CXX11_ABI={CXX11_ABI}"]
+    return [path for path in cpp_extension.include_paths() if path != "/usr/include"], cpp_extension.library_paths()
+
+
+def _torch_flags() -> list[str]:
+    headers, libraries = _torch_folders()
+    folders = [*(f"-isystem{path}" for path in headers), *(f"-L{path}" for path in libraries)]
+    return [*folders, f"-D_GLIBCXX_USE_CXX11_ABI={CXX11_ABI}"]
 
 
 def runtime_arguments(runtime: Runtime, system: System) -> list[str]:
