@@ -78,9 +78,17 @@ class _ModelRecorder(Recorder):
         self._lifted: dict[Value, torch.Tensor] = {}
         self.stack: Callable[[], Stack] = tuple
         self.on_hook: Callable[[torch.Tensor, Any], None] = super().add_hook
+        # Whether the first finding ends the recording. Otherwise it goes on, to find them all.
+        self.stops_at_once = False
+        self.has_read_identity = False
 
     def report(self, finding: Finding) -> None:
         super().report(with_way_out(finding, self.stack()))
+        if self.stops_at_once:
+            raise Refused
+
+    def read_identity(self, what: str) -> None:
+        self.has_read_identity = True
 
     def add_hook(self, tensor: torch.Tensor, hook: Any) -> None:
         self.on_hook(tensor, hook)
@@ -139,7 +147,7 @@ class ModelRecording(ModelWrites):
         # Assigned attributes live here, so the model itself is never written to.
         self.overlay: dict[Path, Any] = {}
         # Those that have been assigned for certain, and those that may have been, in staged code.
-        self._assigned: set[Path] = set()
+        self.assigned: set[Path] = set()
         self._touched: set[Path] = set()
         # For each call of a Function: the model's own objects that its backward will read, as they were.
         self._kept: list[tuple[Snapshot, Location]] = []
@@ -165,7 +173,7 @@ class ModelRecording(ModelWrites):
             items = [attribute_of(module, item_name(name, i)) if x is MISSING else x for i, x in enumerate(items)]
             return tuple(items) if isinstance(items[0], torch.Tensor) else items[0]
         state = self.knowledge.states.get(path)
-        if state and state.optional and path not in self._assigned:
+        if state and state.optional and path not in self.assigned:
             self.trace.filled[path] = path in self.seeds
         value = self.overlay.get(path, MISSING)
         if value is _UNSET:
@@ -190,7 +198,7 @@ class ModelRecording(ModelWrites):
         self.knowledge.states[path] = state
         self._touched.add(path)
         if len(self.recorder.scopes) == 1:
-            self._assigned.add(path)
+            self.assigned.add(path)
         self.overlay[path] = convert(value, state.kind) if state.kind is not Kind.TENSOR else value
         return True
 
@@ -414,7 +422,7 @@ class ModelRecording(ModelWrites):
                 if path in self._touched:
                     emptied = state.optional and not isinstance(value, torch.Tensor)
                     trace.writes[path] = None if emptied else self._output(value, block.results)
-                    if state.optional and path not in self._assigned:
+                    if state.optional and path not in self.assigned:
                         trace.filled[path] = path in self.seeds
             recorder.findings += self.reorderings()
         for where in [where for snapshot, where in self._kept if snapshot.changes()]:

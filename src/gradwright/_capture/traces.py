@@ -23,8 +23,12 @@ class Example:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     method: str = "forward"
+    # What is called, if that is not the model or one of its methods.
+    function: Any = None
 
     def callee(self, model: Any) -> Any:
+        if self.function is not None:
+            return self.function
         return model if self.method == "forward" else getattr(model, self.method)
 
 

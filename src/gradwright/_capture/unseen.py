@@ -12,14 +12,16 @@ import inspect
 import itertools
 import operator
 import types
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
-from .._objects.functions import is_library, names_in
+from .._objects.functions import in_torch, is_library, names_in
 from .._objects.state import MISSING
 from .._objects.state.slots import content
+from .._objects.trees import leaves
 from .._torch_private.modules import TABLES
 from .signature import is_plain
 from .symbols import Symbolic
@@ -32,6 +34,10 @@ _ITERATING = (iter, next, list, tuple, len, zip, enumerate, reversed, itertools.
 _ITERATION = ("__iter__", "__next__", "__len__", "__getitem__", "__reversed__")
 _STORING = ("append", "appendleft", "insert")
 _COMPARING = ("index", "count", "remove", "sort", "__contains__")
+# These use an object as a key at most.
+_ONLY_COMPARING = (id, hash, weakref.ref, operator.contains)
+_BY_KEY = ("get", "add", "discard", "setdefault", "pop")
+_AS_KEY = ("__hash__", "__eq__", "__index__", "__contains__", "__iter__", "__getitem__")
 _NEVER_IMPLICIT = ("__init__", "__new__", "__post_init__", "__init_subclass__", "__setstate__", "__dict__")
 _CONTAINER_HOMES = ("builtins", "itertools", "collections", "functools", "operator", "weakref")
 
@@ -50,7 +56,15 @@ def note_call(world: World, function: Any, args: Sequence[Any]) -> None:
         _through_methods(world, args, _ITERATION)
     elif function in (operator.getitem, operator.setitem, operator.delitem):
         _through_methods(world, args[:1], (f"__{name}__", "__missing__"))
-        _Search(world).run(args[1:2])
+        world.pinned.update({id(item): item for item in leaves(args[1:2])})
+        _through_methods(world, leaves(args[1:2]), _AS_KEY)
+    elif function in _ONLY_COMPARING or (is_container_method and type(owner) in (dict, set) and name in _BY_KEY):
+        items = leaves([list(arg) if type(arg) in (set, frozenset) else arg for arg in args])
+        world.pinned.update({id(item): item for item in items})
+        _through_methods(world, items, _AS_KEY)
+    elif type(function) is types.FunctionType and in_torch(function.__code__):
+        # Such as `Module.modules`, which only reads the attributes that it names.
+        _Search(world).run([*args, function], whole=False)
     else:
         _Search(world).run([*args, *([] if is_container_method and name not in _COMPARING else [function])])
 

@@ -29,7 +29,7 @@ class CompiledCallable:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return self._gradwright_original(*args, **kwargs)
-        return self._router.run(self._gradwright_original, *args, **kwargs)
+        return self._router.enter(self._gradwright_original, args, kwargs)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         binds = instance is not None and isinstance(self._gradwright_original, types.FunctionType)
@@ -54,4 +54,4 @@ class CompiledCallable:
         return pickled(self, self._gradwright_original, self._router.backend)
 
     def __repr__(self) -> str:
-        return f"<gradwright compiled {self._gradwright_original!r}>"
+        return f"<gradwright compiled {self._gradwright_original!r}>{self._router.description()}"

@@ -67,6 +67,12 @@ def _is_replaceable(value: Any) -> bool:
     return _SEEN_METHODS.issuperset(n for n, m in members if n.startswith("__") and type(m) is types.FunctionType)
 
 
+def is_compared_by_identity(value: Any) -> bool:
+    """Whether nothing inside `value` matters, other than through attributes whose reads are logged."""
+    has_parts = inspect.isroutine(value) or isinstance(value, Mapping | collections.deque | set | functools.partial)
+    return not (has_parts or type(value) in _DICT_VIEWS or type(value).__name__ == "ndarray")
+
+
 def _users(reads: Iterable[Read]) -> list[Read]:
     """Capture also logs its look-ups on the class of its stand-in for `ctx`, which never changes."""
     return [read for read in reads if read.owner is not Context]
@@ -77,7 +83,7 @@ def _identity(read: Read) -> tuple[Any, ...]:
     return id(read.owner), read.name, read.value if type(read.value) is Items else None
 
 
-class _Tests:
+class Tests:
     """The conditions of a matcher, as Python source.
 
     No text of the user's goes into the source: every name and value is passed in as a constant.
@@ -224,7 +230,7 @@ def _is_plain_slice(value: Any) -> bool:
 
 def matcher(template: tuple[Any, ...], examples: Sequence[Any], captured: Captured | None = None) -> Matcher:
     """Accepts arguments like `examples` in all that the guards of `captured` can see, while its reads still hold."""
-    tests = _Tests(examples, captured.reads, captured.replaceable) if captured else _Tests(examples, (), ())
+    tests = Tests(examples, captured.reads, captured.replaceable) if captured else Tests(examples, (), ())
     if captured:
         tests.fixed_sizes = captured.specific_to >= Depends.SIZES or any(map(always_raises, captured.programs))
         tests.fixed_floats = captured.specific_to >= Depends.SCALARS and any(map(assumes_floats, captured.programs))
@@ -255,7 +261,7 @@ def on_nodes(install: Callable[[Any], Any], captured: Captured) -> Callable[[Any
     return attach
 
 
-def _is_backward(read: Read) -> bool:
+def is_backward(read: Read) -> bool:
     """Autograd looks these up when it runs them."""
     is_function = isinstance(read.owner, type) and issubclass(read.owner, torch.autograd.Function)
     return is_function and read.name in ("backward", "vjp")
@@ -268,12 +274,12 @@ def late_watch(
 
     The result calls `on_change` if they have changed when backward runs.
     """
-    finder = _Tests(examples, captured.reads, captured.replaceable)
+    finder = Tests(examples, captured.reads, captured.replaceable)
     finder.arguments(template)
     late_owners = {id(read.owner) for read in captured.late_reads}
     replaced = {name: example for name, example in finder.replaced if id(example) in late_owners}
     owners_in = finder.build(replaced) if replaced else lambda args: ()
-    tests = _Tests((), [*captured.late_reads, *filter(_is_backward, captured.reads)], captured.replaceable)
+    tests = Tests((), [*captured.late_reads, *filter(is_backward, captured.reads)], captured.replaceable)
     tests.arguments(tuple(replaced.values()))
     tests.outside()
     unchanged = tests.build(())

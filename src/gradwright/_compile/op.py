@@ -134,6 +134,9 @@ class Op:
 
     __call__ = apply
 
+    def _note_served_in_region(self, source: str) -> None:
+        _set_last(self, _Entry(_EAGER.match, backend="native", source=source))
+
     def _on_apply(self, real: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self._serve(real, args, kwargs) if function is self._function else real(*args, **kwargs)
 
@@ -253,7 +256,7 @@ class Op:
     def _compile(self, captured: Captured, template: tuple[Any, ...], values: list[Any]) -> _Entry:
         repeatable = not any(overwritten_inputs(p) or draws(p.forward) for p in captured.programs)
         if self._requested == "auto":
-            _check_general(captured, repeatable)
+            check_general(captured, repeatable)
         entry = _Entry(matcher(template, values, captured))
         entry.backend = "portable" if self._requested == "portable" else "native"
         entry.repeatable = repeatable
@@ -329,7 +332,7 @@ def _assumes_dtypes(program: Program) -> bool:
     return bool(program.guards) and any(isinstance(n, Prim) and n.name in ("autocast_enabled", "dtype") for n in nodes)
 
 
-def _check_general(captured: Captured, repeatable: bool) -> None:
+def check_general(captured: Captured, repeatable: bool) -> None:
     """Raises if the generated code would raise on a call that the Function itself can serve.
 
     A guard in a `repeatable` forward does no harm: where it fails, the Function takes over.

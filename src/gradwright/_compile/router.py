@@ -15,6 +15,8 @@ from .._torch_private.apply import INTERCEPTS_ALIASES, intercept_apply
 from .._torch_private.modes import is_observed, is_reentrant_checkpoint, pack_hook, wrap_recomputation
 from .aliases import Aliases
 from .op import MAX_RECORDINGS, Op, first_level_outside
+from .regions.description import description
+from .regions.tree import Tree
 
 
 class Router:
@@ -26,9 +28,30 @@ class Router:
         self._aliases = Aliases(model)
         self._namesakes: collections.Counter[tuple[str, str]] = collections.Counter()
         self._lock = threading.Lock()
+        self._trees: dict[Any, Tree] = {}
+        self._noted: Any = None
+
+    def enter(self, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """As `run`, but in regions where it can be. `call` is the model, or one of a few callables that last."""
+        if self.backend == "portable":
+            return self.run(call, *args, **kwargs)
+        key = id(call) if isinstance(call, torch.nn.Module) else id(getattr(call, "__func__", call))
+        tree = self._trees.get(key) or self._trees.setdefault(key, Tree(call, self._note_plan))
+        return tree.call(functools.partial(self.run, call), args, kwargs)
+
+    def _note_plan(self, plan: Any) -> None:
+        """The Functions in a region have their `Op` too, which says how they were served."""
+        if plan is not None and plan is not self._noted:
+            self._noted, source = plan, "\n".join(dict.fromkeys(each.source for each in plan.code.libraries.values()))
+            for op in filter(None, (self.ops.get(function) or self._add(function) for function in plan.functions)):
+                op._note_served_in_region(source)
+
+    def description(self) -> str:
+        return description(self._trees.values())
 
     def run(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """`call(*args, **kwargs)`, with this thread's Functions compiled."""
+        self._noted = None
         if is_observed():
             return call(*args, **kwargs)
         handler = functools.partial(self._on_apply, pack_hook())

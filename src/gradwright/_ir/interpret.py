@@ -11,6 +11,7 @@ from .effects import written
 from .graph import Aten, Block, Call, Guard, If, Kind, Loop, Node, Prim, Value, uses, values_in
 from .primitives import PRIMITIVES
 from .program import Program
+from .units import Fused
 
 
 class GuardFailed(RuntimeError):
@@ -82,6 +83,8 @@ class Evaluator:
             return self._loop(node, args)
         if isinstance(node, Call):
             return apply(choose(node.programs, args), args, self)
+        if isinstance(node, Fused):
+            return Evaluator().block(node.unit.plain, [*args, *[None] * len(node.results)])
         assert isinstance(node, Guard)
         if not args[0]:
             raise GuardFailed(node.failure)

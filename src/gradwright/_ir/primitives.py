@@ -126,6 +126,8 @@ PRIMITIVES: dict[str, Primitive] = {
     "from_floats": Primitive(lambda items: torch.tensor(items, dtype=torch.float64), Kind.TENSOR, stable=False),
     "from_ints": Primitive(lambda items: torch.tensor(items, dtype=torch.int64), Kind.TENSOR, stable=False),
     "mask_fill_": Primitive(_mask_fill, stable=False, writes=True),
+    # In a unit's loop: the tensor, with the history of the token if there is one and the loop doesn't go on.
+    "rejoined": Primitive(lambda tensor, token, goes_on: tensor, Kind.TENSOR, stable=False),
     # The transposition of a backward.
     "transposed": Primitive(linear_terms.transposed, Kind.TENSORS, stable=False, writes=True),
     "dead_end": Primitive(linear_terms.dead_end, Kind.TENSOR),

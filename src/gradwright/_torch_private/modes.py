@@ -9,6 +9,7 @@ import torch.utils.checkpoint
 function_mode_active: Callable[[], bool] = torch._C._is_torch_function_mode_enabled
 transforms_active: Callable[[], bool] = torch._C._are_functorch_transforms_active
 is_tracing: Callable[[], bool] = torch._C._is_tracing
+tracing_state: Callable[[], Any] = torch._C._get_tracing_state
 autocast_active: Callable[[], bool] = torch._C._is_any_autocast_enabled
 dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 eval_frame_callback: Callable[[], Any] = torch._C._dynamo.eval_frame.get_eval_frame_callback

@@ -146,3 +146,21 @@ def script_attributes(module: Any) -> dict[str, Any]:
 def register_container(cls: type, flatten: Callable[..., Any], unflatten: Callable[..., Any]) -> None:
     """Lets PyTorch's own tools, such as `DistributedDataParallel`, find the tensors in an instance of `cls`."""
     _pytree.register_pytree_node(cls, flatten, unflatten)
+
+
+def call_route(module: torch.nn.Module) -> Any:
+    """What takes the module's calls in the place of its hooks and `forward`, as after `module.compile()`. Or None."""
+    return vars(module).get("_compiled_call_impl")
+
+
+def set_call_route(module: torch.nn.Module, route: Any) -> None:
+    """Copies and pickles of the module leave it out."""
+    if route is None:
+        del vars(module)["_compiled_call_impl"]
+    else:
+        vars(module)["_compiled_call_impl"] = route
+
+
+def call_plainly(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Runs the module's hooks and `forward`, past its route."""
+    return module._call_impl(*args, **kwargs)

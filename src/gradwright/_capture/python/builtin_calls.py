@@ -158,7 +158,7 @@ def _variable(m: Attributes, tensor: torch.Tensor, requires_grad: bool = False) 
 def _checkpoint(m: Attributes, function: Any, *args: Any, **options: Any) -> Any:
     if options.pop("use_reentrant", True) is not False:
         m.recorder.refuse(codes.CONSTRUCT, "a reentrant checkpoint can't be recorded", "Pass use_reentrant=False.")
-    m.recorder.note("checkpointed code keeps its activations")
+    m.leave_out(torch.utils.checkpoint.checkpoint, "checkpointed code keeps its activations")
     own = ("preserve_rng_state", "determinism_check", "debug", "early_stop")
     return m.call(function, args, {key: value for key, value in options.items() if key not in own})
 

@@ -321,6 +321,7 @@ class Calls(Attributes):
             return self._opaque(function, args, kwargs, f"{name}() takes a tensor's data out of PyTorch")
         if home.partition(".")[0] == "torch" and not (function in _TORCH_VALUES or _TORCH_QUERY.search(name)):
             raise self.recorder.stop(codes.CONSTRUCT, f"{name}() acts on PyTorch's global state, and can't be recorded")
+        self.before_unknown_call(function)
         args, kwargs = concrete(args), concrete(kwargs)
         result = self.natively(function, *args, **kwargs)
         if home.partition(".")[0] == "torch" and _TORCH_QUERY.search(name) and "_log_" not in name and is_plain(result):

@@ -248,7 +248,7 @@ class Expressions(Calls):
         function = self.evaluate(node.func)
         if any(function is f for f in OUTPUT) or isinstance(getattr(function, "__self__", None), logging.Logger):
             self.items([part for arg in (*node.args, *node.keywords) for part in _effects_in(arg)])
-            return self.recorder.note("a message is not printed")
+            return self.leave_out(function, "a message is not printed")
         if any(function is f for f in ASSERTIONS) and node.args:
             return self.require(node.args[0], lambda: function(False, "a condition does not hold"))
         return self.call_with(function, node)

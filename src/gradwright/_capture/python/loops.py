@@ -22,8 +22,6 @@ from .machine import OpenLoop
 from .source import own_nodes
 from .statements import END_OF_ITERATION, Exit, Jump, Signal
 
-# A loop of a known length is unrolled up to here, which lets its iterations fuse.
-MAX_UNROLLED = 16
 MAX_ITERATIONS = 200_000
 _Loop = ast.For | ast.While
 _Outcome = Signal | list[ast.stmt] | None
@@ -76,6 +74,9 @@ def _takes_every_item(node: ast.For) -> bool:
 
 
 class Loops(Handlers):
+    # A loop of a known length is unrolled up to here, which lets its iterations fuse.
+    max_unrolled = 16
+
     def laps(self, iterable: Any = None) -> Iterator[int]:
         """Counts the iterations of a loop over `iterable`, and refuses one that seems to have no end."""
         limit = MAX_ITERATIONS + (len(iterable) if type(iterable) in (list, tuple) else 0)
@@ -127,7 +128,7 @@ class Loops(Handlers):
         indexed = staged_iterable(self, iterable)
         possible = indexed is not None and not policy.is_frozen(fork)
         if indexed is not None and possible:
-            longest = 0 if fork in policy.forced else MAX_UNROLLED
+            longest = 0 if fork in policy.forced else self.max_unrolled
             if type(indexed.length) is Sym or indexed.length > longest:
                 if is_iterator(iterable):
                     self.iterators.take(iterable, fork)

@@ -219,6 +219,13 @@ class Machine:
         """Told of each slot of the world that has changed, before it is put back. Returns those that must not."""
         return [slot for slot, _ in changes]
 
+    def leave_out(self, function: Any, note: str) -> None:
+        """The recording does without what `function` does besides computing."""
+        self.recorder.note(note)
+
+    def before_unknown_call(self, function: Any) -> None:
+        """C code is about to run on plain values. Its result will be taken for a constant."""
+
     def stack(self) -> Stack:
         return [(frame.function, frame.location) for frame in self.frames]
 

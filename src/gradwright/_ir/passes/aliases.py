@@ -1,5 +1,7 @@
 """Which tensors may share memory. The answer errs towards "yes"."""
 
+from collections.abc import Callable
+
 from ..._torch_private.operators import is_composite, schema
 from ..effects import written
 from ..graph import Aten, Block, Call, If, Kind, Loop, Node, Prim, Value, values_in, walk
@@ -30,7 +32,7 @@ def sources(node: Node) -> list[Value]:
     return _holders(node.args) if isinstance(node, Prim | Call) else []
 
 
-def _links(node: Node) -> list[tuple[Value, list[Value]]]:
+def _links(node: Node, shared: Callable[[Node], list[Value]]) -> list[tuple[Value, list[Value]]]:
     """Pairs of a value and those whose memory it may have."""
     if isinstance(node, If):
         columns = zip(node.results, node.then.results, node.orelse.results, strict=True)
@@ -40,7 +42,7 @@ def _links(node: Node) -> list[tuple[Value, list[Value]]]:
         return [link for result, param, *given in rows for link in ((param, _holders(given)), (result, [param]))]
     if isinstance(node, Aten) and node.name in ("set_data", "set_"):
         return [(node.args[0], _holders(node.args[1:]))]
-    return [(result, sources(node)) for result in _holders(node.results)]
+    return [(result, shared(node)) for result in _holders(node.results)]
 
 
 class Aliases:
@@ -50,28 +52,28 @@ class Aliases:
     one of them in the other. A result of `.data` has a counter of its own.
     """
 
-    def __init__(self, block: Block, *, versions: bool = False) -> None:
+    def __init__(self, block: Block, *, versions: bool = False, shared: Callable[[Node], list[Value]] = sources) -> None:
         self._owners: dict[Value, frozenset[Value]] = {}
         nodes = [node for node in walk(block) if not (versions and getattr(node, "name", "") in ("data", "set_data"))]
-        links = [link for node in nodes for link in _links(node) if link[1]]
+        links = [link for node in nodes for link in _links(node, shared) if link[1]]
         changed = True
         while changed:
             changed = False
             for value, others in links:
-                owners = self._of(value).union(*map(self._of, others))
-                changed |= owners != self._of(value)
+                owners = self.owners(value).union(*map(self.owners, others))
+                changed |= owners != self.owners(value)
                 self._owners[value] = owners
-        self._written = {owner for node in walk(block) for value in written(node) for owner in self._of(value)}
+        self._written = {owner for node in walk(block) for value in written(node) for owner in self.owners(value)}
 
-    def _of(self, value: Value) -> frozenset[Value]:
+    def owners(self, value: Value) -> frozenset[Value]:
         """The values that may have allocated the memory of `value`."""
         return self._owners.get(value) or frozenset((value,))
 
     def is_written(self, value: Value) -> bool:
-        return not self._written.isdisjoint(self._of(value))
+        return not self._written.isdisjoint(self.owners(value))
 
     def overlap(self, value: Value, others: list[Value]) -> bool:
-        return any(not self._of(value).isdisjoint(self._of(other)) for other in others)
+        return any(not self.owners(value).isdisjoint(self.owners(other)) for other in others)
 
     def may_copy(self, value: Value, exposed: object) -> bool:
         """Whether a copy could stand for `value`: it isn't written, and has no two names among those `exposed`."""

@@ -8,9 +8,10 @@ from typing import Any
 from ...._findings.finding import Location
 from ...._findings.text import Lines
 from ...._ir.effects import has_effect
-from ...._ir.graph import Aten, Block, Guard, If, Kind, Loop, Node, Prim, Value, uses, values_in
+from ...._ir.graph import Aten, Block, Call, Guard, If, Kind, Loop, Node, Prim, Value, uses, values_in
 from ...._ir.passes.aliases import Aliases
 from ...._ir.primitives import MATH
+from ...._ir.program import Program
 from ...._ir.text import Names
 from ...._torch_private.operators import Overload, operator_name, schema
 from ..cpu.kernels import NAME, kernel_source
@@ -54,6 +55,7 @@ class Declarations:
 
     operators: dict[Overload, str] = field(default_factory=dict)
     kernels: dict[str, str] = field(default_factory=dict)
+    callees: dict[Program, str] = field(default_factory=dict)
 
     def operator(self, op: Overload) -> str:
         name = "_".join(filter(None, [*operator_name(op).split("::"), schema(op).overload]))
@@ -122,8 +124,9 @@ class _Demand:
 
 
 class FunctionWriter:
-    def __init__(self, block: Block, declarations: Declarations) -> None:
-        self.root, self.declarations = block, declarations
+    def __init__(self, block: Block, declarations: Declarations, *, is_rare: bool = False) -> None:
+        """One that `is_rare` gets no kernels."""
+        self.root, self.declarations, self.is_rare = block, declarations, is_rare
         self.aliases, self.names, self.out = Aliases(block), Names(), Lines("  ")
         self.declared: set[Value] = set()
         self.location: Location | None = None
@@ -131,11 +134,11 @@ class FunctionWriter:
 
     def write(self, name: str, *, is_backward: bool) -> str:
         needed = ", const bool* needed" if is_backward else ""
-        with self.out.nested(f"void {name}(const gw::Value* in, gw::Value* out{needed}) {{", "}"):
+        with self.out.nested(f"{'GW_RARE ' * self.is_rare}void {name}(const gw::Value* in, gw::Value* out{needed}) {{", "}"):
             for index, value in enumerate(self.root.params):
                 kind = f"const {SCALAR_TYPES.get(value.kind, 'gw::Value&')}"
                 self.out.add(f"{kind} {self.names[value]} = {self.unboxed(value, f'in[{index}]')};")
-            items = schedule(self.root, self.aliases)
+            items = self.scheduled(self.root)
             if is_backward:
                 self.demand = _Demand(items, self.root.results)
             self.items(items, self.root.results)
@@ -143,6 +146,9 @@ class FunctionWriter:
                 if result is not None:
                     self.out.add(f"out[{index}] = {self.arg(result)};")
         return str(self.out)
+
+    def scheduled(self, block: Block) -> Sequence[Node | Group]:
+        return block.nodes if self.is_rare else schedule(block, self.aliases)
 
     def unboxed(self, value: Value, expression: str) -> str:
         return f"{expression}.{UNBOX[value.kind]}()" if value.kind in UNBOX else expression
@@ -191,7 +197,7 @@ class FunctionWriter:
                 self.out.add(" = ".join([*(self.names[value] for value in freed[index]), "{};"]))
 
     def block(self, block: Block, targets: Sequence[Value]) -> None:
-        self.items(schedule(block, self.aliases), block.results)
+        self.items(self.scheduled(block), block.results)
         pairs = [(t, r) for t, r in zip(targets, block.results, strict=True) if t is not r]
         # A loop's variables may trade places.
         copies = {r: Value(r.kind, name="previous") for _, r in pairs if any(r is t for t, _ in pairs)}
@@ -255,6 +261,8 @@ class FunctionWriter:
             self.out.add(f"{self.trips}.add({{{', '.join(f'double({self.arg(a)})' for a in node.args)}}});")
         elif isinstance(node, Prim):
             self.primitive(node)
+        elif isinstance(node, Call):
+            self.call(node)
         elif isinstance(node, Guard):
             self.out.add(f"gw::guard({self.arg(node.args[0])}, {string(node.failure)});")
         elif isinstance(node, If):
@@ -271,6 +279,14 @@ class FunctionWriter:
                 self.declared.add(param)
             with self.out.nested(f"while ({self.names[node.results[0]]}) {{", "}"):
                 self.block(node.body, node.body.params)
+
+    def call(self, node: Call) -> None:
+        callees, chosen = self.declarations.callees, ""
+        for program in reversed(node.programs):
+            name = callees.setdefault(program, f"callee{len(callees)}")
+            tests = [f"{'!' * (not flag)}gw::requires_grad({self.arg(node.args[i])})" for i, flag in program.needs]
+            chosen = f"{' && '.join(tests)} ? {name} : {chosen}" if tests and chosen else name
+        self.assign(node.results[0], f"gw::call({chosen}, {{{', '.join(map(self.arg, node.args))}}})")
 
     def aten(self, node: Aten) -> None:
         elements = [formal.type.removeprefix("Optional[").partition("[")[2] for formal in schema(node.op).formals]

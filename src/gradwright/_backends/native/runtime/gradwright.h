@@ -285,6 +285,45 @@ struct Function {
 
 // Defines the operators of `function`, unless they exist. It must stay alive for good.
 bool register_function(const Function& function);
+// Applies a Function that has one output.
+Value call(const Function& function, Values arguments);
+
+// Units: ordinary code and the Functions in it, with a derived backward.
+
+struct UnitInput {
+  const char* name;
+  Kind kind;
+  bool tracked = false;  // It is taken to require a gradient.
+  bool held = false;     // Some gradient depends on its values.
+};
+
+// The sets are bits, of inputs for the first and of outputs for the others.
+struct UnitOutput {
+  // From the residuals, followed by this output's gradient, to the inputs' gradients. Null if it has none.
+  void (*backward)(const Value* in, Value* out, const bool* needed) = nullptr;
+  uint64_t reaches = 0;  // Those that get a gradient.
+  uint64_t follows = 0;  // Those that it is computed from, and that the user can get at.
+  uint64_t spends = 0;   // Those whose backward eager would refuse after this one's.
+};
+
+struct Unit {
+  const char* name;
+  const char* operator_name;
+  const char* where;
+  std::initializer_list<UnitInput> inputs;
+  std::initializer_list<UnitOutput> outputs;
+  int residuals;
+  // From the inputs to the outputs, followed by the residuals.
+  void (*forward)(const Value* in, Value* out);
+  // The original operators: from the inputs and a token for each output. Null if no gradient can flow through them.
+  void (*plain)(const Value* in, Value* out) = nullptr;
+  bool calls_functions = false;
+};
+
+// `tensor`, with the history of `token` if there is one and the loop doesn't go on.
+Value rejoined(const Value& tensor, const Value& token, bool goes_on);
+// Defines the operator of `unit`, unless it exists. It must stay alive for good.
+bool register_unit(const Unit& unit);
 
 }  // namespace gw::inline abi3
 

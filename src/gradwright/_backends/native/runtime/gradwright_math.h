@@ -6,6 +6,12 @@
 #include "gradwright.h"
 
 #define GW_INLINE [[gnu::always_inline]] inline
+// For code that seldom runs and only calls ATen. Optimising it would take most of the time of a build.
+#if defined(__clang__)
+#define GW_RARE [[clang::optnone]]
+#else
+#define GW_RARE [[gnu::optimize("O0")]]
+#endif
 
 namespace gw {
 

@@ -24,13 +24,17 @@ void call(const Operators& operators, torch::jit::Stack& stack) {
   }
 }
 
+const char* type_name(Kind kind) {
+  constexpr const char* kTypes[] = {"Tensor", "int", "float", "bool", "ScalarType", "Device", "SymInt[]", "Tensor[]"};
+  return kTypes[static_cast<int>(kind)];
+}
+
 // With `shaped`, those of NAME_shaped.
 std::string parameters(const Function& function, bool shaped = false) {
-  constexpr const char* kTypes[] = {"Tensor", "int", "float", "bool", "ScalarType", "Device", "SymInt[]", "Tensor[]"};
   std::string text = shaped ? "Tensor[] like" : "";
   for (const Input& input : function.inputs) {
     Kind kind = shaped && is_number(input.kind) ? Kind::tensor : input.kind;
-    text += std::string(text.empty() ? "" : ", ") + kTypes[static_cast<int>(kind)] + " " + input.name;
+    text += std::string(text.empty() ? "" : ", ") + type_name(kind) + " " + input.name;
   }
   return "(" + text + ")";
 }

@@ -17,6 +17,7 @@
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/autograd/functions/basic_ops.h>
 #include <torch/csrc/autograd/functions/utils.h>
+#include <torch/csrc/autograd/graph_task.h>
 #include <torch/library.h>
 
 #include <dlfcn.h>
@@ -53,3 +54,4 @@
 #include "functional.inl"
 #include "shaped.inl"
 #include "operators.inl"
+#include "units.inl"

@@ -1,0 +1,237 @@
+"""Records one call for a region.
+
+A file may leave out a message or a cache. A region may leave out nothing, and its recording must have no effect of its
+own. So it ends at the first thing that it can't keep, before that runs.
+"""
+
+import functools
+import logging
+import time
+import types
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from ..._capture.absent_gradient import answers_absent_gradient
+from ..._capture.attempts import settled
+from ..._capture.errors import facts_of
+from ..._capture.function import Captured, FunctionRefused, capture_function
+from ..._capture.function_recording import Request
+from ..._capture.model_recording import ModelRecording
+from ..._capture.policy import Policy
+from ..._capture.python.attributes import present
+from ..._capture.recorder import Refused
+from ..._capture.sequences import SymSeq
+from ..._capture.signature import is_ordinary, is_plain
+from ..._capture.symbols import Maybe, Sym, Symbolic, usable
+from ..._capture.text import spelled
+from ..._capture.traces import Example, Knowledge, Trace
+from ..._capture.unseen import note_call
+from ..._capture.world import Read, home_of
+from ..._findings import codes
+from ..._findings.errors import Unsupported, summary
+from ..._findings.finding import defined_at
+from ..._objects.functions import is_library
+from ..._objects.members import Path, attribute_of, identity, modules_of
+from ..._objects.state import MISSING, Slot, random_state_preserved
+from ..._objects.state.slots import attributes_of, content
+from ..._objects.trees import is_sequence, is_table, leaves, rebuild
+from ..._torch_private.modes import tracing_state
+from ..._torch_private.modules import global_hooks
+from ..op import check_general
+from .results import Rebuilt
+
+# A recording that takes longer is given up for those of the model's parts.
+MAX_SECONDS = 10.0
+# Besides Python's own containers: the C code that is known to have no effect.
+_PURE_HOMES = ("torch", "numpy", "re", "_sre", "_contextvars", "enum", "_struct", "_bisect")
+_LEVELS = {"warn": logging.WARNING, "exception": logging.ERROR}
+
+
+def _checked_capture(request: Request) -> Captured:
+    """A Function that `auto` wouldn't compile on its own isn't part of a region either."""
+    captured = capture_function(request)
+    try:
+        check_general(captured, repeatable=True)
+    except Unsupported as error:
+        raise FunctionRefused(*error.findings) from None
+    if answers_absent_gradient(replace(request, purpose=None), captured):
+        message = "backward returns a gradient when it gets None"
+        raise FunctionRefused(codes.CONSTRUCT(message, defined_at(request.function.forward)))
+    return captured
+
+
+class RegionRecording(ModelRecording):
+    names_calls = is_shipping = False
+    # A loop that stays one can become one kernel.
+    max_unrolled = 2
+
+    def __init__(self, *args: Any, deadline: float) -> None:
+        super().__init__(*args)
+        self.deadline, self.recorder.stops_at_once = deadline, True
+        # The attributes of modules that were looked up before the call had assigned them.
+        self.looked_up: set[Path] = set()
+        # The attributes that were asked of tensors which only stand in for the caller's.
+        self.tensor_attributes: set[str] = set()
+        self.overwritten: list[Read] = []
+        self._returned: set[int] = set()
+
+    def _start(self) -> tuple[Any, Any]:
+        example = self.trace.example
+        given = [leaf for leaf in leaves([example.args, example.kwargs]) if not is_plain(leaf)]
+        if not all(is_ordinary(leaf) and leaf.is_cpu for leaf in given if isinstance(leaf, torch.Tensor)):
+            raise self.recorder.stop(codes.SIGNATURE, "an argument is not a plain tensor on the CPU")
+        self.world.add([example.function, *(leaf for leaf in given if not isinstance(leaf, torch.Tensor))])
+        self.world.ask(global_hooks, global_hooks())
+        return super()._start()
+
+    def _hook_parameters(self) -> None:
+        """Their hooks run as they always do."""
+
+    def _add_hook(self, tensor: torch.Tensor, hook: Any) -> None:
+        raise self.recorder.stop(codes.CONSTRUCT, "a hook is put on a tensor here")
+
+    def hooked_module(self, module: torch.nn.Module, found: list[Any], output: Any) -> Any:
+        raise self.recorder.stop(codes.CONSTRUCT, f"{type(module).__name__} has a backward hook")
+
+    def leave_out(self, function: Any, note: str) -> None:
+        logger, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
+        level = _LEVELS.get(name) or logging.getLevelName(name.upper())
+        if not isinstance(logger, logging.Logger) or not isinstance(level, int) or logger.isEnabledFor(level):
+            raise self.recorder.stop(codes.CONSTRUCT, f"{name}() would be left out")
+        self.world.ask(functools.partial(logger.isEnabledFor, level), False)
+
+    def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if time.thread_time() > self.deadline:
+            raise self.recorder.stop(codes.TOO_LARGE, f"recording it takes more than {MAX_SECONDS:.0f} seconds")
+        return super().call(function, args, kwargs)
+
+    def before_unknown_call(self, function: Any) -> None:
+        if function is tracing_state:
+            return
+        if home_of(function).partition(".")[0] not in _PURE_HOMES:
+            raise self.recorder.stop(codes.IMPURE, f"{getattr(function, '__name__', 'this')}() may have an effect")
+
+    def natively(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with self.recorder.watch(False):
+            note_call(self.world, function, [*args, *kwargs.values()])
+            if function is id and isinstance(args[0], torch.Tensor) and args[0] not in self.world:
+                raise self.recorder.stop(codes.CONSTRUCT, "this asks which tensor it has")
+        return super().natively(function, *args, **kwargs)
+
+    def apply_function(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        output = super().apply_function(function, args, kwargs)
+        if self.recorder.findings:
+            raise Refused
+        return output
+
+    def load_attribute(self, owner: Any, name: str) -> Any:
+        owner = present(owner)
+        if isinstance(owner, torch.Tensor) and (name == "__dict__" or not hasattr(torch.Tensor, name)):
+            if owner in self.world:
+                self.world.read(owner, name, getattr(owner, name, MISSING))
+            else:
+                self.tensor_attributes.add(name)
+        return super().load_attribute(owner, name)
+
+    def read_state(self, module: torch.nn.Module, name: str) -> Any:
+        value = super().read_state(module, name)
+        if identity(module) in self.paths and (path := (*self.paths[identity(module)], name)) not in self.assigned:
+            self.looked_up.add(path)
+        return value
+
+    def write_state(self, module: torch.nn.Module, name: str, value: Any) -> bool:
+        is_taken = super().write_state(module, name, value)
+        if is_taken and not self.is_followed(module, name):
+            # It was left out, since it changes nothing in this call.
+            self.world.read(module, name, getattr(module, name, MISSING))
+        return is_taken
+
+    def may_change(self, container: Any, what: str, key: Any = MISSING) -> bool:
+        """Such a write must leave things as they were, so it counts as a read of how they were."""
+        if not any(read.owner is container for read in self.overwritten if read.name in ("", key)):
+            if type(key) is not str:
+                self.overwritten.append(Read(container, "", content(container)))
+            elif isinstance(container, dict):
+                self.overwritten.append(Read(container, key, Slot(container, key).read(), is_global=True))
+            else:
+                self.overwritten.append(Read(container, key, getattr(container, key, MISSING)))
+        return super().may_change(container, what, key)
+
+    def _output(self, value: Any, results: list[Any]) -> Any:
+        """Unlike a file, a region returns the very classes that eager does."""
+        value = spelled(usable(value))
+        is_shape = type(value) is SymSeq or (type(value) is Sym and value.value in self.recorder.int_or_float)
+        if is_shape or id(value) in self._returned or id(value) in self.fixed:
+            raise self.recorder.stop(codes.SIGNATURE, "this result can't be made again as eager makes it")
+        if type(value) is Maybe or issubclass(type(value), torch.Tensor | Symbolic):
+            return super()._output(value, results)
+        if is_plain(value) or type(value) is torch.Size or (value in self.world and not isinstance(value, tuple)):
+            return value
+        kind = type(value)
+        self._returned.update([] if isinstance(value, tuple) else [id(value)])
+        attributes = {name: self._output(item, results) for name, item in attributes_of(value).items()}
+        if is_sequence(value):
+            items: Any = [self._output(item, results) for item in tuple.__iter__(tuple(value[:] if kind is list else value))]
+            return Rebuilt(kind, items, attributes) if attributes else rebuild(value, items)
+        items = {key: self._output(item, results) for key, item in content(value).items()} if isinstance(value, dict) else None
+        is_python = not any("__new__" in vars(cls) for cls in kind.__mro__ if not is_library(cls.__module__))
+        if not (is_python and (isinstance(value, dict) or kind.__new__ is object.__new__ or kind is types.SimpleNamespace)):
+            raise self.recorder.stop(codes.SIGNATURE, f"the result has a {kind.__name__}")
+        return kind(items) if is_table(value) else Rebuilt(kind, items, attributes)
+
+
+@dataclass(frozen=True)
+class Recorded:
+    trace: Trace
+    recording: RegionRecording
+    knowledge: Knowledge
+
+
+def new_knowledge() -> Knowledge:
+    return Knowledge(_checked_capture)
+
+
+def record(model: torch.nn.Module, example: Example, knowledge: Knowledge) -> Recorded:
+    """`model` has the modules whose state is followed. Raises `Unsupported`."""
+    deadline, policy = time.thread_time() + MAX_SECONDS, Policy()
+    # What a Function reads may have changed since the last recording.
+    knowledge.functions.clear()
+    while True:
+        states = dict(knowledge.states)
+        recorded = _attempt(model, example, knowledge, policy, deadline)
+        new = {path for path, state in knowledge.states.items() if states.get(path) != state}
+        # State that is assigned before anything looks at it needn't be an input.
+        if not (new & (states.keys() | recorded.recording.looked_up) or new - recorded.recording.assigned):
+            if not (new and recorded.trace.ran_unseen):
+                break
+        policy = Policy()
+    for leftover in recorded.trace.left.by_slot.values():
+        raise Unsupported(leftover.write.refusal())
+    return recorded
+
+
+def _attempt(model: Any, example: Example, knowledge: Knowledge, policy: Policy, deadline: float) -> Recorded:
+    modules, made = dict(modules_of(model)), []
+    held = {path: attribute_of(modules[path[:-1]], path[-1]) for path in knowledge.states}
+    seeds = {path: value for path, value in held.items() if isinstance(value, torch.Tensor)}
+
+    def run() -> None:
+        trace = Trace(example)
+        made.append(Recorded(trace, RegionRecording(model, trace, knowledge, policy, seeds, deadline=deadline), knowledge))
+        made[-1].recording.record()
+
+    try:
+        with random_state_preserved():
+            settled(policy, run)
+    except Refused:
+        pass
+    except Exception as error:
+        if not made or not made[-1].trace.findings:
+            where = facts_of(error).raised_at
+            raise Unsupported(codes.CONSTRUCT(f"this can't be recorded ({summary(error)})", where)) from error
+    if made[-1].trace.findings:
+        raise Unsupported(made[-1].trace.findings[0])
+    return made[-1]

@@ -1,0 +1,1 @@
+"""Derives the backward of ordinary code, from IR to IR."""

@@ -1,0 +1,1 @@
+"""Rewrites a model's trace so that most of its work is done by units. `fuse.py` has the steps."""

@@ -1,0 +1,72 @@
+"""Who else can reach the memory of a tensor in a trace."""
+
+import functools
+import itertools
+
+from ..facts import is_elementwise, name_of
+from ..graph import Block, Call, Loop, Node, Prim, Value, values_in, walk
+from ..passes.aliases import Aliases, overwritten_by, sources
+from ..program import Program
+from ..typed.nodes import Inlined, Known
+from ..typed.operators import is_view
+
+# These elementwise operators may return their argument.
+_PASSING = ("to", "type_as", "contiguous", "positive", "conj", "conj_physical", "real", "imag")
+
+
+@functools.lru_cache(maxsize=256)
+def _returned(program: Program) -> list[int]:
+    """The inputs whose memory an output may have."""
+    aliases = Aliases(program.forward, shared=shared)
+    every = range(len(program.inputs))
+    return [i for i in every if program.opaque or aliases.overlap(program.inputs[i], program.outputs)]
+
+
+def shared(node: Node) -> list[Value]:
+    """As `sources`, with fewer false positives."""
+    if isinstance(node, Known | Inlined):
+        return [arg for arg in values_in(node.args) if arg.dtype is not None] if is_view(node) else []
+    if isinstance(node, Call):
+        return list(values_in([node.args[index] for program in node.programs for index in _returned(program)]))
+    return [] if is_elementwise(node) and name_of(node) not in _PASSING else sources(node)
+
+
+class Memory:
+    def __init__(self, root: Block) -> None:
+        self.aliases = Aliases(root, shared=shared)
+        self._given = set(root.params)
+        compared = [node.args for node in walk(root) if isinstance(node, Prim) and node.name == "is_same"]
+        self._exposed = {owner for value in values_in([root.results, compared]) for owner in self.aliases.owners(value)}
+        self._positions = dict(zip(walk(root), itertools.count()))
+        # For each owner of memory, the position of its last write. One in a loop lasts until the loop's end.
+        self._last_write: dict[Value, int] = {}
+        self._note_writes(root, 0)
+
+    def _note_writes(self, block: Block, until: int) -> None:
+        for node in block.nodes:
+            for owner in (owner for value in overwritten_by(node) for owner in self.aliases.owners(value)):
+                self._last_write[owner] = max(until, self._positions[node])
+            for inner in node.blocks:
+                end = max(map(self._positions.__getitem__, walk(inner)), default=0) if isinstance(node, Loop) else 0
+                self._note_writes(inner, max(until, end))
+
+    @property
+    def written_inputs(self) -> list[Value]:
+        return [owner for owner in self._last_write if owner in self._given]
+
+    def is_written(self, value: Value) -> bool:
+        return any(owner in self._last_write for owner in self.aliases.owners(value))
+
+    def is_volatile(self, value: Value, node: Node) -> bool:
+        """Whether the trace may overwrite `value` at `node` or after it, if only in its next call."""
+        owners = [owner for owner in self.aliases.owners(value) if owner in self._last_write]
+        return any(owner in self._given or self._last_write[owner] >= self._positions[node] for owner in owners)
+
+    def is_exposed(self, value: Value) -> bool:
+        return not self._exposed.isdisjoint(self.aliases.owners(value))
+
+    def is_given(self, value: Value) -> bool:
+        return not self._given.isdisjoint(self.aliases.owners(value))
+
+    def is_private(self, value: Value) -> bool:
+        return not (self.is_given(value) or self.is_exposed(value))
