@@ -139,7 +139,7 @@ class _Writer:
 
 
 def libraries_of(block: Block) -> dict[Node, Library]:
-    return {node: generate_unit(node.unit) for node in walk(block) if isinstance(node, Fused)}
+    return {node: generate_unit(node.unit, for_this_cpu=True) for node in walk(block) if isinstance(node, Fused)}
 
 
 def code_for(block: Block, libraries: dict[Node, Library], grad_enabled: bool) -> Code:

@@ -23,6 +23,8 @@ from .trial import try_out
 
 MAX_PLANS = 8
 MAX_RECORDINGS = 16
+# A region gives up when this many of its plans have served only the call that they were recorded on.
+MAX_UNREPAID = 4
 # A plan is dropped once it has been left half-way this much more often than it has served.
 MAX_FAILURES = 8
 # Every so many calls, a plan is asked whether its backward has mostly had to run the original operators again.
@@ -71,6 +73,9 @@ class Region:
                 self._note_failure(plan, error)
                 continue
             return self._served(plan, results, values)
+        if sum(plan.served < 2 for plan in self.plans) >= MAX_UNREPAID:
+            self.close("each call needs a recording of its own")
+            return MISSING
         if not (may_record and self.budget.has_room() and self._lock.acquire(blocking=False)):
             return MISSING
         start = time.monotonic()

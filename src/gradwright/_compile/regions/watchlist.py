@@ -3,11 +3,12 @@
 A model has thousands of such reads. Most come down to an entry of a dict, and those are compared in one pass of C code.
 """
 
+import inspect
 import collections
 import itertools
 import operator
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from ..._torch_private.apply import function_of
 from ..._torch_private.modules import TABLES
 from ..matcher import Tests, is_compared_by_identity
 
+_CONTAINERS = (dict, collections.OrderedDict, list, set, tuple)
 _PLAIN_LOOKUPS = (object.__getattribute__, types.SimpleNamespace.__getattribute__, types.ModuleType.__getattribute__)
 
 
@@ -88,6 +90,9 @@ class Watchlist:
         return any(a is not b and not (is_plain(a) and template_key(a) == template_key(b)) for a, b in zip(container, items, strict=True))
 
     def _read(self, read: Read) -> None:
+        if not read.is_global and type(read.owner) in _CONTAINERS and read.name and callable(read.value):
+            # One of its methods, which may read any item.
+            return self._value(read.owner)
         if read.is_global:
             if self._is_state(read.owner, read.name):
                 return
@@ -147,5 +152,10 @@ class Watchlist:
             for part in () if is_library(value.__globals__.get("__name__", "")) else ("__code__", "__defaults__", "__kwdefaults__"):
                 self._attributes.add(value, part)
                 self._value(getattr(value, part))
+        elif inspect.ismethoddescriptor(value) or kind is types.BuiltinMethodType:
+            self._value(owner if type(owner := getattr(value, "__self__", None)) in _CONTAINERS else None)
+        elif isinstance(value, Mapping) and not isinstance(value, dict) and hasattr(value, "__dict__"):
+            # It keeps its items in its attributes.
+            self._value(vars(value))
         elif not is_compared_by_identity(value):
             self._tests.fits(self._tests.constant(value), value)

@@ -12,6 +12,7 @@ from ..typed.operators import is_view
 
 # These elementwise operators may return their argument.
 _PASSING = ("to", "type_as", "contiguous", "positive", "conj", "conj_physical", "real", "imag")
+_ALWAYS_NEW = ("view", "view_as", "reshape", "reshape_as", "alias", "detach", "expand", "unsqueeze")
 
 
 @functools.lru_cache(maxsize=256)
@@ -31,12 +32,19 @@ def shared(node: Node) -> list[Value]:
     return [] if is_elementwise(node) and name_of(node) not in _PASSING else sources(node)
 
 
+def _passed(node: Node) -> list[Value]:
+    """The arguments that the result of `node` may be, as the very same tensor."""
+    return [] if name_of(node) in _ALWAYS_NEW else shared(node)
+
+
 class Memory:
     def __init__(self, root: Block) -> None:
         self.aliases = Aliases(root, shared=shared)
         self._given = set(root.params)
         compared = [node.args for node in walk(root) if isinstance(node, Prim) and node.name == "is_same"]
         self._exposed = {owner for value in values_in([root.results, compared]) for owner in self.aliases.owners(value)}
+        self._tensors = Aliases(root, shared=_passed)
+        self._returned = list(values_in([root.results, compared]))
         self._positions = dict(zip(walk(root), itertools.count()))
         # For each owner of memory, the position of its last write. One in a loop lasts until the loop's end.
         self._last_write: dict[Value, int] = {}
@@ -64,6 +72,10 @@ class Memory:
 
     def is_exposed(self, value: Value) -> bool:
         return not self._exposed.isdisjoint(self.aliases.owners(value))
+
+    def is_returned(self, value: Value) -> bool:
+        """As `is_exposed`, for the tensor itself and not its memory."""
+        return self._tensors.overlap(value, self._returned)
 
     def is_given(self, value: Value) -> bool:
         return not self._given.isdisjoint(self.aliases.owners(value))

@@ -34,7 +34,7 @@ _FEW_ELEMENTS = 4096
 
 @dataclass(eq=False)
 class _Cluster:
-    position: int
+    position: tuple[int, int]
     # Last to first.
     nodes: list[Node]
     is_open: bool = False
@@ -72,7 +72,7 @@ class Partition:
         self.s, self.memory = s, Memory(root)
 
     def _clusters(self, block: Block) -> list[_Cluster]:
-        active, end = self.s.active, _Cluster(len(block.nodes), [])
+        active, end = self.s.active, _Cluster((len(block.nodes), 0), [])
         readers: dict[Value, set[_Cluster]] = defaultdict(set, {value: {end} for value in values_in(block.results)})
         # Those of its readers that give a value a gradient.
         givers = defaultdict(set, {value: {end} for value in readers})
@@ -83,7 +83,7 @@ class Partition:
             if not (read or has_effect(node) or any(v.kind not in (Kind.TENSOR, Kind.TENSORS) for v in node.results)):
                 continue
             roots = [value for value in read if value in active and givers[value]]
-            cluster = _Cluster(position, [], isinstance(node, Known | Inlined) and not is_view(node), read, roots)
+            cluster = _Cluster((position, 0), [], isinstance(node, Known | Inlined) and not is_view(node), read, roots)
             if isinstance(node, Known | Inlined):
                 value, first = read[0], min(readers[read[0]], key=lambda reader: reader.position)
                 is_shared = len(readers[value]) > 1
@@ -91,6 +91,9 @@ class Partition:
                 if has_room and (not roots or givers[value] == {first}) and not (is_shared and is_view(node)):
                     cluster = first
                     cluster.outputs += [value] if is_shared else []
+                elif is_view(node):
+                    # It waits for its first reader, so that what it views can join a unit that comes before that.
+                    cluster.position = first.position[0], first.position[1] - 1
                 given = flows(node, active) if roots else []
             else:
                 given = [] if asks_shape_or_type(node) or stops_gradient(node) else list(uses(node))
@@ -100,7 +103,7 @@ class Partition:
                 readers[value].add(cluster)
             for value in given:
                 givers[value].add(cluster)
-        return clusters[::-1]
+        return sorted(reversed(clusters), key=lambda cluster: cluster.position)
 
     def block(self, block: Block) -> Block:
         s, nodes = self.s, []

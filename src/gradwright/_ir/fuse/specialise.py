@@ -178,7 +178,8 @@ class Specialiser:
             try:
                 with self.typed.attempt():
                     is_exposed = not self.in_function and self.memory.is_exposed(node.results[0])
-                    self.renamed[node.results[0]] = self.simplified(replace(node, args=args), is_exposed)
+                    is_returned = is_exposed and self.memory.is_returned(node.results[0])
+                    self.renamed[node.results[0]] = self.simplified(replace(node, args=args), is_exposed, is_returned)
                 return
             except Untyped:
                 if self.is_strict:
@@ -197,7 +198,7 @@ class Specialiser:
         order.insert(target % len(order), order.pop(source))
         return self.op(aten.permute.default, tensor, tuple(order))
 
-    def simplified(self, node: Aten, is_exposed: bool) -> Value:
+    def simplified(self, node: Aten, is_exposed: bool, is_returned: bool = True) -> Value:
         """Adds `node`, which is over new values. An exposed result stays a tensor of its own, with eager's history."""
         if node.name == "stack" and node.args[0] in self.rows and isinstance(node.args[1], int) and self.is_enabled(node):
             return self.op(aten.clone.default, self.moved(self.rows[node.args[0]], 0, node.args[1]), torch.contiguous_format)
@@ -209,7 +210,7 @@ class Specialiser:
             if is_inert or (is_enabled and not is_exposed):
                 known = typed_node(typed, replace(known, args=(inner.args[0], known.args[1])))
         is_same = changes_nothing(typed, known) or (known.name == "detach" and is_inert)
-        if is_same and (known.name == "to" or (not is_exposed and (is_enabled or is_inert))):
+        if is_same and (known.name == "to" or (not (is_exposed and is_returned) if is_inert else is_enabled and not is_exposed)):
             source: Value = known.args[0]
             return source
         if (is_inert or not is_enabled) and (found := self._with_rows(known)) is not None:

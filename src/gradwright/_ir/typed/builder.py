@@ -135,6 +135,8 @@ class Typed:
             return name == "eq"
         if name == "mul" and key_of(1) in map(key_of, args):
             return args[key_of(args[0]) == key_of(1)]
+        if name == "floordiv" and key_of(args[1]) == key_of(1):
+            return args[0]
         key = name, key_of(args)
         if key not in self.known:
             first = operands[0].kind if operands else NUMBERS.get(type(args[0]), Kind.INT)

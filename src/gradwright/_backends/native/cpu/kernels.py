@@ -215,14 +215,14 @@ class _Writer:
             f"{ELEMENT_TYPES[target.dtype]} {self.name(target)} = {_converted(text, compute.dtype, target.dtype)};"
         )
 
-    def description(self) -> None:
+    def description(self, launcher: str) -> None:
         plan, out = self.plan, self.out
 
         def level(cell: Cell) -> str | None:
             return None if cell.level is Level.element else f"gw::Level::{cell.level.name}"
 
         with out.nested(f"const gw::Kernel {NAME} = {{", "};"):
-            out.add(f".run = gw::vectorised<{NAME}_tile>,")
+            out.add(f".run = gw::{launcher}<{NAME}_tile>,")
             with out.nested(".inputs = {", "},"):
                 for given in plan.inputs:
                     out.add(
@@ -265,8 +265,8 @@ class _Writer:
         return min((torch.finfo(dtype).max for dtype in dtypes), default=None)
 
 
-def kernel_source(plan: Plan) -> str:
+def kernel_source(plan: Plan, launcher: str) -> str:
     writer = _Writer(plan)
     writer.function()
-    writer.description()
+    writer.description(launcher)
     return str(writer.out)

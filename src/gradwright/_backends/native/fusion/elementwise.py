@@ -112,6 +112,8 @@ _SELECTIONS = _table(
         "scalar_tensor": "{s}",
     }
 )
+# From a float to an integer, by way of the same type as in ATen. That decides what a number out of range becomes.
+_WHOLE = {torch.int8: "int8_t(int32_t({self}))", torch.int32: "int32_t({self})", torch.int64: "int64_t({self})"}
 # Arguments that the expressions ignore, with the values for which that is right.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "alpha": (1,),
@@ -191,6 +193,8 @@ def _promoted(args: list[Any]) -> torch.dtype:
 def _expression(name: str, args: dict[str, Any], target: Value) -> tuple[str, torch.dtype] | None:
     """The expression, and the type that it computes in. Takes what it has dealt with out of `args`."""
     assert target.dtype is not None
+    if name == "to" and target.dtype in _WHOLE and args["self"].dtype in (torch.float32, torch.float64):
+        return _WHOLE[target.dtype], args["self"].dtype
     if name in _SELECTIONS:
         return (_SELECTIONS[name], target.dtype) if target.dtype in (*FLOATS, torch.bool) else None
     if name in ("clamp", "clip") and None in (args["min"], args["max"]):
@@ -203,6 +207,9 @@ def _expression(name: str, args: dict[str, Any], target: Value) -> tuple[str, to
         return _LOGIC[name], torch.bool
     if name == "pow" and common in FLOATS and args["exponent"] in (_POWERS_OF_HALVES if common in HALVES else _POWERS):
         return _POWERS[args.pop("exponent")], common
+    if name == "pow" and common in (torch.float32, torch.float64) and not target.shape and isinstance(args["exponent"], Value):
+        # For a single number, ATen calls the C library too.
+        return ("gw::pow({self}, {exponent})", common) if args["exponent"].kind is Kind.TENSOR else None
     if name in _TRANSCENDENTAL:
         # On halves, ATen's erf is an approximation of its own.
         is_known = common in FLOATS and not (name == "erf" and common in HALVES)
@@ -254,7 +261,7 @@ def as_step(node: Node) -> Step | None:
         node,
         target,
         expression.replace("{T}", ELEMENT_TYPES[dtype]),
-        torch.bool if name in _COMPARISONS else dtype,
+        torch.bool if name in _COMPARISONS else target.dtype if name == "to" and target.dtype else dtype,
         name in _EXACT or name in _SELECTIONS,
         operands,
         conditions,

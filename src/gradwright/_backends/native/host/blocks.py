@@ -56,6 +56,10 @@ class Declarations:
     operators: dict[Overload, str] = field(default_factory=dict)
     kernels: dict[str, str] = field(default_factory=dict)
     callees: dict[Program, str] = field(default_factory=dict)
+    # The template that builds each kernel for its instruction sets.
+    launcher: str = "vectorised"
+    # Whether the code around the kernels is optimised. For a unit, that would take most of the time of the build.
+    is_optimised: bool = True
 
     def operator(self, op: Overload) -> str:
         name = "_".join(filter(None, [*operator_name(op).split("::"), schema(op).overload]))
@@ -64,7 +68,7 @@ class Declarations:
         )
 
     def kernel(self, plan: Plan) -> str | None:
-        text = kernel_source(plan)
+        text = kernel_source(plan, self.launcher)
         if text not in self.kernels and len(self.kernels) < MAX_KERNELS:
             self.kernels[text] = f"kernel{len(self.kernels)}"
         return self.kernels.get(text)
@@ -134,7 +138,8 @@ class FunctionWriter:
 
     def write(self, name: str, *, is_backward: bool) -> str:
         needed = ", const bool* needed" if is_backward else ""
-        with self.out.nested(f"{'GW_RARE ' * self.is_rare}void {name}(const gw::Value* in, gw::Value* out{needed}) {{", "}"):
+        start = "" if self.declarations.is_optimised else "GW_RARE "
+        with self.out.nested(f"{start}void {name}(const gw::Value* in, gw::Value* out{needed}) {{", "}"):
             for index, value in enumerate(self.root.params):
                 kind = f"const {SCALAR_TYPES.get(value.kind, 'gw::Value&')}"
                 self.out.add(f"{kind} {self.names[value]} = {self.unboxed(value, f'in[{index}]')};")

@@ -1,5 +1,9 @@
 """Writes a unit as one C++ file."""
 
+from collections.abc import Collection
+
+import torch
+
 from ...._findings.text import Lines, printable
 from ...._ir.graph import Call, walk
 from ...._ir.text import identifier
@@ -10,8 +14,10 @@ from .blocks import Declarations, FunctionWriter
 from .generate import as_library, callee_definitions
 
 
-def _bits(indices: object) -> str | None:
-    assert isinstance(indices, frozenset | list)
+_LAUNCHERS = {"AVX2": "with_avx2", "AVX512": "with_avx512"}
+
+
+def _bits(indices: Collection[int]) -> str | None:
     return hex(sum(1 << index for index in indices)) if indices else None
 
 
@@ -39,8 +45,10 @@ def _description(unit: Unit) -> str:
     return str(out)
 
 
-def generate_unit(unit: Unit) -> Library:
-    declarations = Declarations()
+def generate_unit(unit: Unit, *, for_this_cpu: bool = False) -> Library:
+    """One that is `for_this_cpu` builds sooner, and must not be shipped."""
+    launcher = _LAUNCHERS.get(torch.backends.cpu.get_cpu_capability()) if for_this_cpu else None
+    declarations = Declarations(launcher=launcher or "vectorised", is_optimised=False)
     definitions = [FunctionWriter(unit.forward, declarations).write("forward", is_backward=False)]
     for index, derivative in enumerate(unit.derivatives):
         if derivative is not None:

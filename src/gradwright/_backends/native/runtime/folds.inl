@@ -40,27 +40,38 @@ GW_INLINE T sum_of(const T* in, int64_t count) {
   return static_cast<T>(total);
 }
 
-// NaN wins. This compares integers that sort as the floats do, since a compiler may not reorder a maximum of floats.
-template <class T>
-GW_INLINE T extreme_of(const T* in, int64_t count, bool largest) {
-  using Key = std::conditional_t<std::is_same_v<T, float>, int32_t, int64_t>;
-  constexpr Key kMagnitude = std::numeric_limits<Key>::max();
-  auto flipped = [](Key bits) { return bits ^ (bits >> (8 * sizeof(Key) - 1) & kMagnitude); };
-  Key high = std::numeric_limits<Key>::min(), low = kMagnitude;
-  for (int64_t i = 0; i < count; ++i) {
-    Key key = flipped(__builtin_bit_cast(Key, in[i]));
-    high = key > high ? key : high;
-    low = key < low ? key : low;
+// NaN wins.
+template <class T, bool largest>
+GW_INLINE T extreme_of(const T* in, int64_t count) {
+  typedef T Vector __attribute__((vector_size(16)));
+  typedef T Unaligned __attribute__((vector_size(16), aligned(sizeof(T)), may_alias));
+  constexpr int64_t kLanes = sizeof(Vector) / sizeof(T);
+  auto better = [](auto a, auto b) { return largest ? (a > b ? a : b) : (a < b ? a : b); };
+  T best = in[0];
+  bool has_nan = false;
+  if (count >= 2 * kLanes) {
+    Vector first = *reinterpret_cast<const Unaligned*>(in), second = first;
+    auto unordered = first != first;
+    for (; count >= 2 * kLanes; in += 2 * kLanes, count -= 2 * kLanes) {
+      Vector a = reinterpret_cast<const Unaligned*>(in)[0], b = reinterpret_cast<const Unaligned*>(in)[1];
+      first = better(a, first), second = better(b, second);
+      unordered |= (a != a) | (b != b);
+    }
+    first = better(first, second);
+    best = better(first[0], first[1]);
+    if constexpr (kLanes == 4) best = better(best, better(first[2], first[3]));
+    has_nan = __builtin_bit_cast(__int128, unordered) != 0;
   }
-  // A NaN sorts beyond the infinity of its sign.
-  T top = __builtin_bit_cast(T, flipped(high)), bottom = __builtin_bit_cast(T, flipped(low));
-  return top != top ? top : bottom != bottom ? bottom : largest ? top : bottom;
+  for (int64_t i = 0; i < count; ++i) best = better(in[i], best), has_nan |= in[i] != in[i];
+  return has_nan ? std::numeric_limits<T>::quiet_NaN() : best;
 }
 
 template <class T>
 GW_INLINE void fold_each_row(Fold fold, const T* in, T* out, int64_t rows, int64_t columns) {
   for (int64_t row = 0; row < rows; ++row, in += columns) {
-    out[row] = fold == Fold::sum ? sum_of(in, columns) : extreme_of(in, columns, fold == Fold::max);
+    out[row] = fold == Fold::sum   ? sum_of(in, columns)
+               : fold == Fold::max ? extreme_of<T, true>(in, columns)
+                                   : extreme_of<T, false>(in, columns);
   }
 }
 

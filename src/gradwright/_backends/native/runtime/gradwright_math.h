@@ -90,6 +90,8 @@ GW_UNARY(round, rint)
 GW_UNARY(sqrt, sqrt)
 GW_UNARY(trunc, trunc)
 #undef GW_UNARY
+GW_INLINE float pow(float a, float b) { return __builtin_powf(a, b); }
+GW_INLINE double pow(double a, double b) { return __builtin_pow(a, b); }
 
 // Both sides are computed before the choice, which lets the compiler make it a blend and not a branch.
 template <class T>

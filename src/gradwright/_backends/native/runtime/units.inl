@@ -47,7 +47,9 @@ bool is_observed(autograd::Node& node) {
 
 // The values of `data` with the history `edge`, behind a node of its own at which a gradient can be taken.
 Tensor grafted(const Tensor& data, const autograd::Edge& edge) {
-  return autograd::make_variable(data.tensor_data(), edge).alias();
+  Tensor made = autograd::make_variable(data.tensor_data(), edge);
+  autograd::impl::set_version_counter(made, data.unsafeGetTensorImpl()->version_counter());
+  return made.alias();
 }
 
 class UnitNode : public versions::BaseNode {
