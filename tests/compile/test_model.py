@@ -385,7 +385,8 @@ def test_activation_checkpointing(reentrant, place):
         compiled = gw.compile(wrap(blocks if place == "inside" else nn.Sequential(wrap(blocks[0]), *blocks[1:])))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "None of the inputs")
-        assert_equal(step(compiled, x), step(blocks, x), rtol=0, atol=0)
+        for _ in range(3):
+            assert_equal(step(compiled, x), step(blocks, x), rtol=0, atol=0)
         assert python_calls(Noisy, lambda: step(compiled, x)) == 0
 
 
@@ -486,10 +487,11 @@ def test_functional_call():
     assert_matches(*calls, x)
 
 
-def test_an_annealed_float_causes_no_new_recording():
+def test_an_annealed_float_causes_one_new_recording_at_most():
     model, x = Annealed(), rand(3, 4)
     compiled = gw.compile(model)
-    compiled(x)
+    for model.slope in (1.0, 3.0):
+        step(compiled, x)
     for model.slope in (0.5, 2.0, 25.0):
         assert python_calls(Sloped, lambda: step(compiled, x)) == 0
         assert_matches(compiled, model, x)

@@ -58,7 +58,7 @@ def note_call(world: World, function: Any, args: Sequence[Any]) -> None:
         _through_methods(world, args[:1], (f"__{name}__", "__missing__"))
         world.pinned.update({id(item): item for item in leaves(args[1:2])})
         _through_methods(world, leaves(args[1:2]), _AS_KEY)
-    elif function in _ONLY_COMPARING or (is_container_method and type(owner) in (dict, set) and name in _BY_KEY):
+    elif _uses_as_keys(function, args):
         items = leaves([list(arg) if type(arg) in (set, frozenset) else arg for arg in args])
         world.pinned.update({id(item): item for item in items})
         _through_methods(world, items, _AS_KEY)
@@ -67,6 +67,12 @@ def note_call(world: World, function: Any, args: Sequence[Any]) -> None:
         _Search(world).run([*args, function], whole=False)
     else:
         _Search(world).run([*args, *([] if is_container_method and name not in _COMPARING else [function])])
+
+
+def _uses_as_keys(function: Any, args: Sequence[Any]) -> bool:
+    if type(function) is types.BuiltinMethodType and type(function.__self__) in (dict, set):
+        return function.__name__ in _BY_KEY
+    return function in _ONLY_COMPARING and not any(hasattr(type(arg), "__next__") for arg in args)
 
 
 def _through_methods(world: World, values: Sequence[Any], names: Sequence[str]) -> None:

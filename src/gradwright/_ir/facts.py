@@ -8,8 +8,9 @@ from .primitives import PRIMITIVES
 
 # These are elementwise, though PyTorch doesn't tag them so.
 _UNTAGGED_ELEMENTWISE = frozenset(
-    """clone contiguous divide elu full_like gelu hardtanh leaky_relu mask_fill masked_fill multiply ones_like silu
-    softplus special_expit to type_as where zeros_like""".split()  # noqa: SIM905
+    """absolute arccos arcsin arctan clone contiguous divide elu full_like gelu greater greater_equal hardtanh heaviside
+    leaky_relu less less_equal mask_fill masked_fill multiply negative not_equal ones_like rsub silu softplus
+    special_expit subtract to type_as where zeros_like""".split()  # noqa: SIM905
 )
 _ZEROS = frozenset(("zeros", "zeros_like", "new_zeros", "zero"))
 _UNINITIALISED = frozenset(("empty", "empty_like", "new_empty"))

@@ -135,6 +135,12 @@ def without_dynamo(function: Any) -> Any:
     return own["__wrapped__"] if is_lazy and function.__code__.co_name == "inner" else function
 
 
+def is_compiled_by_dynamo(function: Any) -> bool:
+    """Whether `torch.compile` has made `function`, which `torch.compiler.disable` would wrap alike."""
+    own = vars(function) if type(function) is types.FunctionType else {}
+    return "_torchdynamo_orig_callable" in own and not own.get("_torchdynamo_disable")
+
+
 def never_compiling() -> contextlib.AbstractContextManager[Any]:
     """Whatever `torch.compile` has wrapped runs as it is. Nothing has been, if its machinery isn't imported."""
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()

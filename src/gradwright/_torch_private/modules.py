@@ -164,3 +164,8 @@ def set_call_route(module: torch.nn.Module, route: Any) -> None:
 def call_plainly(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """Runs the module's hooks and `forward`, past its route."""
     return module._call_impl(*args, **kwargs)
+
+
+def is_torch_compiled(module: torch.nn.Module) -> bool:
+    """Whether it is what `torch.compile` returns for a module. Asking its class would import the compiler."""
+    return "_orig_mod" in vars(module).get("_modules", ())

@@ -38,8 +38,9 @@ from ..._objects.members import Path, attribute_of, identity, modules_of
 from ..._objects.state import MISSING, Slot, random_state_preserved
 from ..._objects.state.slots import attributes_of, content
 from ..._objects.trees import is_sequence, is_table, leaves, rebuild
+from ..._torch_private.library import is_compiled_by_dynamo
 from ..._torch_private.modes import tracing_state
-from ..._torch_private.modules import global_hooks
+from ..._torch_private.modules import call_route, global_hooks, is_torch_compiled
 from ..op import check_general
 from .results import Rebuilt
 
@@ -106,6 +107,9 @@ class RegionRecording(ModelRecording):
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if time.thread_time() > self.deadline:
             raise self.recorder.stop(codes.TOO_LARGE, f"recording it takes more than {MAX_SECONDS:.0f} seconds")
+        is_module = isinstance(function, torch.nn.Module)
+        if is_compiled_by_dynamo(call_route(function) if is_module else function) or (is_module and is_torch_compiled(function)):
+            raise self.recorder.stop(codes.CONSTRUCT, "this is left to torch.compile")
         return super().call(function, args, kwargs)
 
     def before_unknown_call(self, function: Any) -> None:
@@ -163,12 +167,14 @@ class RegionRecording(ModelRecording):
     def _output(self, value: Any, results: list[Any]) -> Any:
         """Unlike a file, a region returns the very classes that eager does."""
         value = spelled(usable(value))
+        if is_plain(value):
+            return value
         is_shape = type(value) is SymSeq or (type(value) is Sym and value.value in self.recorder.int_or_float)
         if is_shape or id(value) in self._returned or id(value) in self.fixed:
             raise self.recorder.stop(codes.SIGNATURE, "this result can't be made again as eager makes it")
         if type(value) is Maybe or issubclass(type(value), torch.Tensor | Symbolic):
             return super()._output(value, results)
-        if is_plain(value) or type(value) is torch.Size or (value in self.world and not isinstance(value, tuple)):
+        if type(value) is torch.Size or (value in self.world and not isinstance(value, tuple)):
             return value
         kind = type(value)
         self._returned.update([] if isinstance(value, tuple) else [id(value)])

@@ -15,6 +15,7 @@ from ..._ir.graph import Kind
 from ..._ir.interpret import GuardFailed
 from ..._objects.members import modules_of
 from ..._objects.state import MISSING
+from ..._torch_private.apply import intercept_apply
 from ..._torch_private.modules import TABLES
 from .code import EagerRaises
 from .plan import NothingToFuse, Plan
@@ -82,7 +83,8 @@ class Region:
         try:
             for plan in stale:
                 self._follow_changes(plan)
-            new = self._record(args, kwargs)
+            with intercept_apply(None):
+                new = self._record(args, kwargs)
         finally:
             self.budget.spent += time.monotonic() - start
             self._lock.release()

@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from ..._objects.functions import is_library, named_by
 from ..._objects.members import modules_of
 from ..._objects.state import MISSING
 from ..._torch_private.modes import autocast_active, forward_mode_active, is_observed, pack_hook
-from ..._torch_private.modules import call_plainly, call_route, module_parts, set_call_route
+from ..._torch_private.modules import call_plainly, call_route, is_torch_compiled, module_parts, set_call_route
 from .region import Budget, Region
 
 
@@ -40,7 +41,22 @@ def _modules_behind(function: Any) -> torch.nn.Module:
 
 def _may_be_a_region(module: torch.nn.Module) -> bool:
     is_stock_layer = is_library(type(module).__module__) and not module_parts(module).children
-    return not (is_stock_layer or isinstance(module, torch.jit.ScriptModule) or call_route(module))
+    return not (is_stock_layer or isinstance(module, torch.jit.ScriptModule))
+
+
+class _Route:
+    """Takes the calls of one submodule. With slots, it isn't taken for a part of the model's state."""
+
+    __slots__ = ("region", "tree")
+
+    def __init__(self, tree: "Tree", region: Region) -> None:
+        self.tree, self.region = tree, region
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        module = self.region.model
+        if is_dynamo_compiling() or _running.tree is not self.tree:
+            return call_plainly(module, *args, **kwargs)
+        return self.tree.serve(self.region, functools.partial(call_plainly, module), args, kwargs)
 
 
 class Tree:
@@ -56,9 +72,9 @@ class Tree:
         # A plan would keep a module among the arguments alive.
         if any(isinstance(arg, torch.nn.Module) for arg in (*args, *kwargs.values())):
             return otherwise(*args, **kwargs)
-        return self._serve(self.root, otherwise, args, kwargs)
+        return self.serve(self.root, otherwise, args, kwargs)
 
-    def _serve(self, region: Region, otherwise: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def serve(self, region: Region, otherwise: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         before, _running.tree = _running.tree, None
         try:
             if (region.plans or not region.is_closed) and _is_plain_call():
@@ -73,20 +89,16 @@ class Tree:
         finally:
             _running.tree = before
 
-    def _call_part(self, region: Region, /, *args: Any, **kwargs: Any) -> Any:
-        if _running.tree is not self:
-            return call_plainly(region.model, *args, **kwargs)
-        return self._serve(region, functools.partial(call_plainly, region.model), args, kwargs)
-
     def _find_parts(self) -> dict[str, Region]:
         modules = list(modules_of(self.model))
         # Its replicas would copy our route to the original.
         if any(isinstance(module, torch.nn.DataParallel) for _, module in modules):
             return {}
+        taken = [path for path, module in modules if call_route(module) or is_torch_compiled(module)]
         return {
             ".".join(path): Region(types.MethodType(torch.nn.Module.__call__, module), module, self.budget)
             for path, module in modules
-            if path and _may_be_a_region(module)
+            if path and _may_be_a_region(module) and not any(path[: len(start)] == start for start in taken)
         }
 
     @contextlib.contextmanager
@@ -95,7 +107,7 @@ class Tree:
         with self._lock:
             if self._parts is None:
                 self._parts = self._find_parts()
-                self._routes = [(r.model, functools.partial(self._call_part, r)) for r in self._parts.values()]
+                self._routes = [(r.model, _Route(self, r)) for r in self._parts.values()]
             self._users += 1
             for module, route in self._routes if self._users == 1 else ():
                 if call_route(module) is None:

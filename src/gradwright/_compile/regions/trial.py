@@ -14,7 +14,6 @@ from ..._objects.members import attribute_of
 from ..._objects.state import MISSING, Snapshot, TensorBackup, random_state_preserved
 from ..._objects.state.slots import attributes_of
 from ..._objects.trees import leaves
-from ..._torch_private.apply import intercept_apply
 from .plan import Plan
 
 # By norm, and loose: a last bit can flip a spike.
@@ -67,7 +66,7 @@ def _outcome(plan: Plan, trace: Trace, model: Any, call: Callable[[], Any]) -> l
     snapshot = Snapshot().add(model, trace.example.function)
     backups = [TensorBackup(plan.examples[index]) for index in plan.written]
     try:
-        with random_state_preserved(), intercept_apply(None):
+        with random_state_preserved():
             output = call()
             states = [attribute_of(module, name, MISSING) for module, name in plan.places.values()]
             return _flat([output, states, [backup.tensor for backup in backups], torch.rand(())])

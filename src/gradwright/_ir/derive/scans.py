@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ..builder import Builder
-from ..graph import Block, Node, Value
+from ..graph import Block, Node, Prim, Value
 from ..passes.dead_code import prune
 from ..typed.builder import Dims, Typed, Untyped, is_tensor, substituted
 from ..typed.nodes import Known, Scan
@@ -90,7 +90,8 @@ class _Backward:
     def derive(self, result: Value, twins: dict[Value, Value]) -> None:
         """Fills in `own`, but for the slices that it takes from residuals."""
         typed, own, trips = self.typed, self.own, self.trips
-        typed.nodes, self.grad, self.twins = self.outside, typed.like(result), twins
+        typed.restart(self.outside)
+        self.grad, self.twins = typed.like(result), twins
         self.carried = [state for state in trips.states if state is self.last or any(self._when(state.param))]
         grads: dict[Value, Value] = {}
         with typed.diverted(own.nodes):
@@ -121,7 +122,8 @@ class _Backward:
     def finish(self, again: list[Node], slices: dict[Value, Value]) -> tuple[list[Node], dict[Value, Value]]:
         """`again` recomputes what is wanted from `slices` of the residuals. Returns the nodes and the gradients."""
         typed, own, trips = self.typed, self.own, self.trips
-        typed.nodes, own.nodes = self.outside, again + own.nodes
+        typed.restart(self.outside)
+        own.nodes = again + own.nodes
         read = free_in(own.nodes, [*(state.next for state in own.states), *own.items])
         own.slices = {view: tensor for view, tensor in (slices | own.slices).items() if view in read}
         lasts, stacks = add_loop(typed, own, {}, backwards=True)
@@ -136,6 +138,8 @@ class _Backward:
         for value, term in terms:
             if value in self.active:
                 grads[value] = added(typed, grads.get(value), summed_to(typed, term, value))
+        if not grads:
+            raise Untyped("its gradient dies out")
         return prune(Block([], typed.nodes, list(grads.values()))).nodes, grads
 
 
@@ -176,9 +180,8 @@ def scan_unit(setting: Setting, scan: Scan, outputs: list[Value], roots: Collect
     kept = cheapest(pool, wanted, cost, twins.values())
     extra = [value for value in kept if value not in outer and not (value in stacks and is_private(stacks[value]))]
 
-    # Forward takes the numbers that the backward passes have made from the first of them that has each.
-    typed.nodes = [node for each in passes.values() for node in each.outside if not is_tensor((node.results or [None])[0]) and node.results]
-    numbers = list(typed.nodes)
+    # What forward takes over from a backward may need that one's numbers.
+    typed.restart([node for each in passes.values() for node in each.outside if isinstance(node, Prim)])
     items = [*stacks, *extra]
     own = replace(trips, nodes=needed_for(pool, [*(state.next for state in trips.states), *items]), items=items)
     finals, made = add_loop(typed, own, {twin: value for value, twin in twins.items()})
@@ -198,7 +201,6 @@ def scan_unit(setting: Setting, scan: Scan, outputs: list[Value], roots: Collect
         if (each := passes.get(output)) is None:
             drafts.append(None)
             continue
-        each.outside[:] = dict.fromkeys([*numbers, *each.outside])
         nodes, grads = each.finish(needed_for(pool, each.wanted, kept), slices)
         follows = {index for value, index in exposed.items() if value in each.sets[0] and outputs[index] is not output}
         spent = {node for node in each.flowing if is_spent(node)}

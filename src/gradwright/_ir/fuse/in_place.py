@@ -9,7 +9,7 @@ import torch
 from ..._torch_private.operators import Overload, overloads, schema
 from ..builder import Builder, with_blocks
 from ..effects import is_random
-from ..facts import asks_metadata, is_elementwise, name_of
+from ..facts import asks_metadata, data_read_by, is_elementwise, name_of
 from ..graph import Aten, Block, Call, Guard, Loop, Node, Prim, Value, values_in
 from ..passes.aliases import overwritten_by
 from ..typed.builder import substituted
@@ -75,7 +75,7 @@ class _Survey:
             return False
         if not self.under_autograd:
             return True
-        return name_of(maker) in _SAVE_NO_RESULT and all(name_of(n) in _SAVE_NO_ARGUMENT or asks_metadata(n) for n in before)
+        return name_of(maker) in _SAVE_NO_RESULT and all(name_of(n) in _SAVE_NO_ARGUMENT or value not in data_read_by(n) for n in before)
 
 
 def _rewritten(block: Block, eligible: set[Value], current: dict[Value, Any]) -> Block:

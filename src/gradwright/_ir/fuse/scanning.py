@@ -88,6 +88,7 @@ class Scanning:
                 break
             active.update(grown)
         typed.where = self.loop.location
+        _require(active.issubset(grown), "a state needs a gradient at first only")
         for param in states:
             new, following = s.arg(param), self._made(s.arg(self.nexts[param]))
             _require(new.dtype is following.dtype, "a state changes its dtype")

@@ -70,6 +70,10 @@ class Typed:
         other.dims, other.where, other.checks = dims.new_child(), where, False
         return other
 
+    def restart(self, nodes: list[Node]) -> None:
+        """Goes on with `nodes`, which belong to another function, where no earlier number can be read."""
+        self.nodes, self.known = nodes, ChainMap()
+
     @contextlib.contextmanager
     def _scoped(self) -> Iterator[None]:
         before = self.nodes, self.known, self.equal, self.dims

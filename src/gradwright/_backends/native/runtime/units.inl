@@ -64,8 +64,12 @@ class UnitNode : public versions::BaseNode {
 
   std::string name() const override { return std::string(unit().name) + "Backward"; }
 
+  void will_release_variables() override { is_last_run_ = true; }
+
   // Eager would have freed what this output shares with the others. Those that are part of this pass come on their own.
   void release_variables() override {
+    // It is also called when the node goes, which is nothing to the others.
+    if (!is_last_run_.exchange(false)) return;
     const auto* pass = autograd::get_current_graph_task_nodes_in_graph();
     Memory freed;
     std::lock_guard<std::mutex> lock(memory_->mutex);
@@ -186,6 +190,7 @@ class UnitNode : public versions::BaseNode {
 
   Registered& registered_;
   size_t index_;
+  std::atomic<bool> is_last_run_ = false;
   std::shared_ptr<Memory> memory_;
 };
 
