@@ -52,7 +52,9 @@ def is_whole(compiled):
 
 
 def recordings(compiled):
-    (router,) = (cell.cell_contents for cell in type(compiled).__call__.__closure__ if hasattr(cell.cell_contents, "ops"))
+    (router,) = (
+        cell.cell_contents for cell in type(compiled).__call__.__closure__ if hasattr(cell.cell_contents, "ops")
+    )
     return sum(region._recordings for tree in router._trees.values() for region in tree.regions.values())
 
 

@@ -82,7 +82,11 @@ def source(seed):
             statements(rng.randint(1, 3), "    ")
             lines.append(f"    {state} = {rng.choice([f'{state} * 0.5 + {names[-1]}', names[-1], expression()])}")
         way = rng.choice(["items", "items", "total", "filled"])
-        lines.append({"items": "    items.append({})", "total": "    total += {}", "filled": "    filled[t] = {}"}[way].format(names[-1]))
+        lines.append(
+            {"items": "    items.append({})", "total": "    total += {}", "filled": "    filled[t] = {}"}[way].format(
+                names[-1]
+            )
+        )
         outputs.append(f"torch.stack(items, {rng.randrange(3)})" if way == "items" else way)
         names[:] = outer
     statements(rng.randint(1, 6))

@@ -51,7 +51,7 @@ def grid(dtype=torch.float32):
 def check(function, *args):
     def padded(*given):
         # Enough around it to be worth a unit.
-        return -(-(function(*given) * 1.0))
+        return (function(*given) * 1.0).neg().neg()
 
     derived = Derived(padded, *args)
     assert_like_eager(derived, padded, *args, rtol=1e-4, atol=1e-6)

@@ -70,3 +70,8 @@ def runs_autograd(node: Node) -> bool:
 def stops_gradient(node: Node) -> bool:
     """Whether `node` gives the same tensor without its history."""
     return name_of(node) in ("detach", "data")
+
+
+def changes_view(node: Node) -> bool:
+    """Whether `node` gives a tensor another shape, memory or history in place."""
+    return isinstance(node, Aten) and (node.name == "set_data" or torch.Tag.inplace_view in node.op.tags)

@@ -1,8 +1,6 @@
 """Writes what is left of a region around its units as a Python function, and builds the units."""
 
-import concurrent.futures
 import functools
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +9,7 @@ import torch
 
 from ..._backends.native.host.generate import generate
 from ..._backends.native.host.units import generate_unit
-from ..._backends.native.libraries import build, loading
+from ..._backends.native.libraries import loading
 from ..._backends.native.libraries.library import Library
 from ..._findings.text import Lines
 from ..._ir.fuse.memory import Memory
@@ -126,7 +124,11 @@ class _Writer:
             return f"{self.constant(functools.partial(call_aten, node.op))}({self.arg(node.args)})"
         if isinstance(node, Aten):
             pairs = list(zip(schema(node.op).formals, node.args, strict=True))
-            named = [f"{f.name}={self.arg(arg)}" for f, arg in pairs if f.keyword_only and (arg is not None or not f.has_default)]
+            named = [
+                f"{f.name}={self.arg(arg)}"
+                for f, arg in pairs
+                if f.keyword_only and (arg is not None or not f.has_default)
+            ]
             given = [self.arg(arg) for formal, arg in pairs if not formal.keyword_only]
             return f"{self.constant(direct_call(node.op))}({', '.join(given + named)})"
         if isinstance(node, Prim):
@@ -143,11 +145,7 @@ def libraries_of(block: Block) -> dict[Node, Library]:
 
 
 def code_for(block: Block, libraries: dict[Node, Library], grad_enabled: bool) -> Code:
-    missing = [library for library in set(libraries.values()) if loading.loaded(library.operator) is None]
-    for library in missing[:1]:
-        build.runtime_binary(library.runtime)
-    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(build.function_binary, sorted(missing, key=lambda library: -len(library.source))))
+    loading.load_all(libraries.values())
     writer = _Writer(block, libraries, grad_enabled)
     with writer.out.nested(f"def region(backups, {writer.listed(block.params)}):"):
         writer.block(block)

@@ -1,34 +1,31 @@
 """A plan: one recording of a region, ready to serve the calls that are like its example."""
 
 import functools
-import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from ..._backends.native.libraries import loading
-from ..._capture.context import Context
 from ..._capture.signature import Hole
 from ..._capture.traces import Trace
-from ..._capture.world import Read
 from ..._findings import codes
 from ..._findings.errors import Unsupported
 from ..._ir.effects import draws
+from ..._ir.facts import changes_view
 from ..._ir.fuse.fuse import fuse
 from ..._ir.fuse.memory import Memory
-from ..._ir.graph import NUMBERS, Aten, Block, Kind, Prim, used_in, values_in, walk
+from ..._ir.graph import NUMBERS, Aten, Block, Kind, Prim, walk
 from ..._ir.interpret import GuardFailed
 from ..._ir.units import Fused
-from ..._objects.members import Path, attribute_of, item_name, whole_name
+from ..._objects.members import attribute_of, item_name
 from ..._objects.state import MISSING, TensorBackup
 from ..._objects.trees import leaves
 from ..._torch_private.operators import direct_call
-from ..matcher import Tests, is_backward
 from .code import code_for, libraries_of
+from .matching import call_matcher, late_watchlist_of, watchlist_of
 from .recording import Recorded
 from .results import maker
-from .watchlist import Watchlist
 
 # A region with more kinds of unit would take too long to build.
 MAX_LIBRARIES = 48
@@ -50,7 +47,7 @@ def _check_nodes(block: Block, grad_enabled: bool) -> None:
         name = node.name if isinstance(node, Aten | Prim) else ""
         if name in _USING_AUTOGRAD or (node.grad_mode and not grad_enabled):
             raise _refusal("this uses autograd itself", node.location)
-        if name == "set_data" or (isinstance(node, Aten) and torch.Tag.inplace_view in node.op.tags):
+        if changes_view(node):
             raise _refusal(f"{name} changes a tensor's shape or history in place", node.location)
         constants = [arg for arg in leaves(list(node.args)) if isinstance(arg, torch.Generator | torch.device)]
         if name != "eq" and name != "ne" and any(arg != torch.device("cpu") for arg in constants):
@@ -66,11 +63,12 @@ class Plan:
         modules, states = recording.modules, recorded.knowledge.states
         self.places = {path: (modules[path[:-1]], path[-1]) for path in states}
         members = [m if type(m) is not tuple else attribute_of(modules[m[:-1]], m[-1], MISSING) for m in trace.members]
-        self.examples = [*trace.input_examples, *members]
+        self.examples: list[Any] = [*trace.input_examples, *members]
         _check_nodes(trace.block, self.grad_enabled)
         self._check_examples(trace)
-        self.match = self._matcher(recorded)
-        self.watchlist = _watchlist(recorded)
+        self.match, taken = call_matcher(recorded, self.examples, self.written)
+        self._tensors = [index for index in taken if isinstance(self.examples[index], torch.Tensor)]
+        self.watchlist = watchlist_of(recorded)
         if not self.watchlist.holds():
             raise _refusal("something that it reads is new each time")
         fusion = fuse(trace.block, self.examples, grad_enabled=self.grad_enabled)
@@ -86,7 +84,7 @@ class Plan:
         self._counters = [direct_call(getattr(torch.ops.gradwright, f"{name}_replays").default) for name in names]
         self._draws = draws(trace.block)
         self.functions = list(dict.fromkeys(use.captured.function for use in trace.uses.values()))
-        self._late = _late_watchlist(trace) if self.functions and self.grad_enabled else None
+        self._late = late_watchlist_of(trace) if self.functions and self.grad_enabled else None
         world = recording.world
         self.result = maker(trace.outputs, lambda value: not isinstance(value, tuple) and value in world)
         self.writes = _writes(recorded)
@@ -94,49 +92,12 @@ class Plan:
     def _check_examples(self, trace: Trace) -> None:
         memory, pairs = Memory(trace.block), list(zip(trace.block.params, self.examples, strict=True))
         self.written = [index for index, (param, _) in enumerate(pairs) if param in memory.written_inputs]
-        self._tensors = [index for index, (param, _) in enumerate(pairs) if param.kind is Kind.TENSOR]
         for param, example in pairs:
             kind = Kind.TENSOR if isinstance(example, torch.Tensor) else NUMBERS.get(type(example))
             if kind is not param.kind or (kind is Kind.TENSOR and not example.is_cpu):
                 raise _refusal(f"`{param.name}` changes its type, or isn't on the CPU")
             if param in memory.written_inputs and (not example.is_leaf or example.numel() > MAX_BACKUP):
                 raise _refusal(f"it overwrites `{param.name}`, which is large or has a history")
-
-    def _matcher(self, recorded: Recorded) -> Callable[[tuple[Any, ...]], tuple[Any, ...] | None]:
-        """From the arguments and keywords of a call to the values of the trace's parameters."""
-        trace, recording, tests = recorded.trace, recorded.recording, Tests(self.examples, (), ())
-        count, used = len(trace.input_examples), set(used_in(trace.block))
-
-        def state(path: Path) -> str:
-            owner, name = map(tests.constant, self.places[path])
-            getter = "getattr" if whole_name(path[-1]) == path[-1] else tests.constant(attribute_of)
-            return f"{getter}({owner}, {name}, MISSING)"
-
-        tests.tests.append(f"{tests.constant(torch.get_default_dtype)}() is {tests.constant(torch.get_default_dtype())}")
-        tests.tests.append(f"{tests.constant(torch.is_grad_enabled)}() is {self.grad_enabled}")
-        tests.arguments(trace.inputs)
-        for path, is_filled in trace.filled.items():
-            if is_filled:
-                tests.tests.append(f"isinstance({state(path)}, {tests.constant(torch.Tensor)})")
-            else:
-                tests.fits(state(path), recorded.knowledge.states[path].empty)
-        for index, (member, param) in enumerate(zip(trace.members, trace.block.params[count:], strict=True), count):
-            is_state = type(member) is tuple and member in self.places
-            source = state(member) if type(member) is tuple and is_state else tests.constant(self.examples[index])
-            if param in used:
-                tests.fits(source, Hole(index, param.kind))
-            elif is_state and member in recording.looked_up:
-                tests.tests.append(f"type({source}) is {tests.constant(type(self.examples[index]))}")
-        asked = {*recording.tensor_attributes, *(name for use in trace.uses.values() for name in use.captured.absent)}
-        for index, name in tests.holes.items():
-            if isinstance(example := self.examples[index], torch.Tensor):
-                tests.tests.append(f"{name}.requires_grad is {example.requires_grad}")
-                tests.tests += [f"{name}.is_leaf"] if index in self.written else []
-                if index < count or type(trace.members[index - count]) is not tuple or trace.members[index - count] in self.places:
-                    tests.tests += [f"not hasattr({name}, {tests.constant(each)})" if each != "__dict__" else f"not vars({name})" for each in asked]
-                    tests.tests += [f"type({name}) is {tests.constant(torch.Tensor)}"] if recording.recorder.has_read_identity and index < count else []
-        self._tensors = [index for index in self._tensors if index in tests.holes]
-        return tests.build(tests.holes.get(index, "None") for index in range(len(self.examples)))
 
     def replays(self) -> int:
         """How many backward passes of its units have had to run the original operators again, in this process."""
@@ -166,7 +127,7 @@ class Plan:
         for write in self.writes:
             write(results)
         if self._late is not None:
-            nodes = {result.grad_fn for result in results if type(result) is torch.Tensor}
+            nodes: set[Any] = {result.grad_fn for result in results if type(result) is torch.Tensor}
             for node in nodes.difference([None], (values[index].grad_fn for index in self._tensors)):
                 node.register_hook(self._check_late)
         return self.result(results)
@@ -178,41 +139,6 @@ class Plan:
             message = f"{names}, or a value that it reads, was changed after the compiled forward ran"
             advice = "Keep what changes in a tensor and update that in place, or don't compile this model."
             raise Unsupported(codes.SIDE_EFFECT(message, help=advice))
-
-
-def _of_users(reads: Sequence[Read]) -> list[Read]:
-    return [read for read in reads if read.owner is not Context]
-
-
-def _watchlist(recorded: Recorded) -> Watchlist:
-    recording, trace = recorded.recording, recorded.trace
-    captures = list(dict.fromkeys(use.captured for use in trace.uses.values()))
-    written = {(id(read.owner), read.name) for read in recording.overwritten}
-
-    def is_state(table: Any, key: Any) -> bool:
-        module = recording.module_behind(table, key)
-        return module is not None and recording.is_followed(module, key)
-
-    def is_watched(read: Read) -> bool:
-        """Not so what the call had assigned itself. How that was before the call is among `overwritten`."""
-        owner = read.owner
-        if isinstance(owner, torch.nn.Module) and id(vars(owner)) in recording.paths and recording.is_followed(owner, read.name):
-            return False
-        homes = [owner, getattr(owner, "__dict__", None)] if type(owner) is not types.CellType else [owner]
-        return not any((id(home), read.name) in written for home in homes)
-
-    reads = [*filter(is_watched, recording.world.reads.values()), *recording.overwritten]
-    return Watchlist([*reads, *(read for captured in captures for read in _of_users(captured.reads))], is_state)
-
-
-def _late_watchlist(trace: Trace) -> Watchlist:
-    """Generated code has each backward, and the values that it reads, as they were at forward."""
-    reads = []
-    for captured in dict.fromkeys(use.captured for use in trace.uses.values()):
-        reads += [*_of_users(captured.late_reads), *filter(is_backward, captured.reads)]
-        kept = {position: captured.template[position] for position in captured.kept_arguments if position < len(captured.template)}
-        reads += [Read(kept, position, value, is_global=True) for position, value in kept.items()]  # type: ignore[arg-type]
-    return Watchlist(reads)
 
 
 def _assign(module: torch.nn.Module, name: str, make: Callable[[Sequence[Any]], Any], results: Sequence[Any]) -> None:

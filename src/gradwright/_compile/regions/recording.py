@@ -108,7 +108,9 @@ class RegionRecording(ModelRecording):
         if time.thread_time() > self.deadline:
             raise self.recorder.stop(codes.TOO_LARGE, f"recording it takes more than {MAX_SECONDS:.0f} seconds")
         is_module = isinstance(function, torch.nn.Module)
-        if is_compiled_by_dynamo(call_route(function) if is_module else function) or (is_module and is_torch_compiled(function)):
+        if is_compiled_by_dynamo(call_route(function) if is_module else function) or (
+            is_module and is_torch_compiled(function)
+        ):
             raise self.recorder.stop(codes.CONSTRUCT, "this is left to torch.compile")
         return super().call(function, args, kwargs)
 
@@ -176,15 +178,21 @@ class RegionRecording(ModelRecording):
             return super()._output(value, results)
         if type(value) is torch.Size or (value in self.world and not isinstance(value, tuple)):
             return value
-        kind = type(value)
+        kind: Any = type(value)
         self._returned.update([] if isinstance(value, tuple) else [id(value)])
         attributes = {name: self._output(item, results) for name, item in attributes_of(value).items()}
         if is_sequence(value):
-            items: Any = [self._output(item, results) for item in tuple.__iter__(tuple(value[:] if kind is list else value))]
+            items: Any = [self._output(item, results) for item in (value if kind is list else tuple.__iter__(value))]
             return Rebuilt(kind, items, attributes) if attributes else rebuild(value, items)
-        items = {key: self._output(item, results) for key, item in content(value).items()} if isinstance(value, dict) else None
+        items = (
+            {key: self._output(item, results) for key, item in content(value).items()}
+            if isinstance(value, dict)
+            else None
+        )
         is_python = not any("__new__" in vars(cls) for cls in kind.__mro__ if not is_library(cls.__module__))
-        if not (is_python and (isinstance(value, dict) or kind.__new__ is object.__new__ or kind is types.SimpleNamespace)):
+        if not (
+            is_python and (isinstance(value, dict) or kind.__new__ is object.__new__ or kind is types.SimpleNamespace)
+        ):
             raise self.recorder.stop(codes.SIGNATURE, f"the result has a {kind.__name__}")
         return kind(items) if is_table(value) else Rebuilt(kind, items, attributes)
 
@@ -210,9 +218,9 @@ def record(model: torch.nn.Module, example: Example, knowledge: Knowledge) -> Re
         recorded = _attempt(model, example, knowledge, policy, deadline)
         new = {path for path, state in knowledge.states.items() if states.get(path) != state}
         # State that is assigned before anything looks at it needn't be an input.
-        if not (new & (states.keys() | recorded.recording.looked_up) or new - recorded.recording.assigned):
-            if not (new and recorded.trace.ran_unseen):
-                break
+        seen = {*states, *recorded.recording.looked_up}
+        if not new or (new.isdisjoint(seen) and new <= recorded.recording.assigned and not recorded.trace.ran_unseen):
+            break
         policy = Policy()
     for leftover in recorded.trace.left.by_slot.values():
         raise Unsupported(leftover.write.refusal())
@@ -226,7 +234,9 @@ def _attempt(model: Any, example: Example, knowledge: Knowledge, policy: Policy,
 
     def run() -> None:
         trace = Trace(example)
-        made.append(Recorded(trace, RegionRecording(model, trace, knowledge, policy, seeds, deadline=deadline), knowledge))
+        made.append(
+            Recorded(trace, RegionRecording(model, trace, knowledge, policy, seeds, deadline=deadline), knowledge)
+        )
         made[-1].recording.record()
 
     try:

@@ -134,7 +134,9 @@ class Region:
         self.is_closed = self._recordings >= MAX_RECORDINGS
         try:
             recorded = record(self.model, Example(args, kwargs, function=self.function), self._knowledge)
-            plan = Plan(recorded, lambda: self.close("a value that a backward reads is set after forward", has_nothing=True))
+            plan = Plan(
+                recorded, lambda: self.close("a value that a backward reads is set after forward", has_nothing=True)
+            )
             try_out(plan, recorded.trace, self.model)
             plan.examples = []
             return plan

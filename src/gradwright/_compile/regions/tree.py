@@ -28,7 +28,9 @@ _running = _Running()
 
 def _is_plain_call() -> bool:
     """Whether nothing is watching the operators, the saved tensors or the graph."""
-    return not (is_observed() or autocast_active() or forward_mode_active() or pack_hook() or torch.is_anomaly_enabled())
+    return not (
+        is_observed() or autocast_active() or forward_mode_active() or pack_hook() or torch.is_anomaly_enabled()
+    )
 
 
 def _modules_behind(function: Any) -> torch.nn.Module:
@@ -74,13 +76,15 @@ class Tree:
             return otherwise(*args, **kwargs)
         return self.serve(self.root, otherwise, args, kwargs)
 
-    def serve(self, region: Region, otherwise: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def serve(
+        self, region: Region, otherwise: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         before, _running.tree = _running.tree, None
         try:
-            if (region.plans or not region.is_closed) and _is_plain_call():
-                if (output := region.serve(args, kwargs)) is not MISSING:
-                    self.on_plan(region.plans[0] if region.plans else None)
-                    return output
+            may_serve = (region.plans or not region.is_closed) and _is_plain_call()
+            if may_serve and (output := region.serve(args, kwargs)) is not MISSING:
+                self.on_plan(region.plans[0] if region.plans else None)
+                return output
             if region.is_closed and not region.has_nothing:
                 _running.tree = self
                 with self._routed() if region is self.root else contextlib.nullcontext():

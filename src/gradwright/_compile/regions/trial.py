@@ -43,7 +43,9 @@ def _agree(got: Sequence[Any], expected: Sequence[Any]) -> bool:
     def agrees(a: Any, b: Any) -> bool:
         if not (torch.is_tensor(a) and torch.is_tensor(b)):
             return type(a) is type(b) and (abs(a - b) <= _TOLERANCE * abs(b) if type(a) is float and a != b else a == b)
-        if (a.shape, a.dtype) != (b.shape, b.dtype) or not torch.equal(a.to_dense().isfinite(), b.to_dense().isfinite()):
+        if (a.shape, a.dtype) != (b.shape, b.dtype) or not torch.equal(
+            a.to_dense().isfinite(), b.to_dense().isfinite()
+        ):
             return False
         return _norm(a != b if a.dtype is torch.bool else a - b) <= _TOLERANCE * _norm(b) + 1e-5 * largest
 

@@ -3,8 +3,8 @@
 A model has thousands of such reads. Most come down to an entry of a dict, and those are compared in one pass of C code.
 """
 
-import inspect
 import collections
+import inspect
 import itertools
 import operator
 import types
@@ -78,7 +78,9 @@ class Watchlist:
         if any(self._entries.changes()) or any(self._attributes.changes()) or any(self._empty):
             return False
         for container, items in zip(self._containers, self._contents, strict=True):
-            if len(container) != len(items) or (any(map(operator.is_not, container, items)) and self._differ(container, items)):
+            if len(container) != len(items) or (
+                any(map(operator.is_not, container, items)) and self._differ(container, items)
+            ):
                 return False
         try:
             return self._rest(()) is not None
@@ -87,7 +89,10 @@ class Watchlist:
 
     @staticmethod
     def _differ(container: Any, items: list[Any]) -> bool:
-        return any(a is not b and not (is_plain(a) and template_key(a) == template_key(b)) for a, b in zip(container, items, strict=True))
+        return any(
+            a is not b and not (is_plain(a) and template_key(a) == template_key(b))
+            for a, b in zip(container, items, strict=True)
+        )
 
     def _read(self, read: Read) -> None:
         if not read.is_global and type(read.owner) in _CONTAINERS and read.name and callable(read.value):
@@ -105,8 +110,10 @@ class Watchlist:
         """Watches the places that decide an attribute. False if code has a say in it."""
         owner, name, value = read.owner, read.name, read.value
         if isinstance(owner, type):
-            is_stable = getattr(owner, name, MISSING) is value and getattr(owner, name, MISSING) is value
-            return is_stable and not self._attributes.add(owner, name)
+            # A class method is a new object each time.
+            if is_stable := getattr(owner, name, MISSING) is value:
+                self._attributes.add(owner, name)
+            return is_stable
         kind: Any = type(owner)
         if kind.__getattribute__ not in _PLAIN_LOOKUPS or type(getattr(owner, "__dict__", None)) is not dict:
             return False
@@ -115,7 +122,9 @@ class Watchlist:
             return False
         tables = [own]
         if name not in own and member is MISSING and hasattr(kind, "__getattr__"):
-            if kind.__getattr__ is not torch.nn.Module.__getattr__ or not all(type(own.get(t)) in (dict, collections.OrderedDict) for t in TABLES):
+            if kind.__getattr__ is not torch.nn.Module.__getattr__ or not all(
+                type(own.get(t)) in (dict, collections.OrderedDict) for t in TABLES
+            ):
                 return False
             tables += [own[table] for table in TABLES]
         home = next((table for table in tables if name in table), None)
@@ -149,7 +158,11 @@ class Watchlist:
             for item in value:
                 self._value(item)
         elif kind is types.FunctionType:
-            for part in () if is_library(value.__globals__.get("__name__", "")) else ("__code__", "__defaults__", "__kwdefaults__"):
+            for part in (
+                ()
+                if is_library(value.__globals__.get("__name__", ""))
+                else ("__code__", "__defaults__", "__kwdefaults__")
+            ):
                 self._attributes.add(value, part)
                 self._value(getattr(value, part))
         elif inspect.ismethoddescriptor(value) or kind is types.BuiltinMethodType:

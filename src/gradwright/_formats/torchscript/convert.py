@@ -110,20 +110,27 @@ def scripted(model: Any, captured: CapturedModel, lowered: Mapping[Captured, Low
     return Converted(_finished(module, from_users_source=True), "scripted", notes, assumptions)
 
 
-def traced(model: Any, captured: CapturedModel, lowered: Mapping[Captured, Lowered]) -> Converted:
+def traced(
+    model: Any, captured: CapturedModel, lowered: Mapping[Captured, Lowered], *, fuses: bool = False
+) -> Converted:
     if captured.unreached:
         raise Inexpressible(f"no example fits the exported method {captured.unreached[0]}")
     space = Namespace()
     callees = _callees(lowered, space)
     with quietly():
         reset = define_reset(model, captured, space)
-        module, assumptions = trace_model(model, captured, callees, reset, space)
+        module, assumptions = trace_model(model, captured, callees, reset, space, fuses=fuses)
     assumptions += [guard.message for trace in captured.traces for guard in guards(trace.block)]
     assumptions += [note for trace in captured.traces for note in trace.notes]
     if isinstance(model, torch.nn.Module):
         assumptions.append("attributes that aren't tensors, and that the model doesn't assign, keep their values")
     assumptions += reset.notes + _own_state_dicts(model)
     return Converted(_finished(module), "traced", list(dict.fromkeys(assumptions)))
+
+
+def fused(model: Any, captured: CapturedModel, lowered: Mapping[Captured, Lowered]) -> Converted:
+    """As `traced`, with the code around the Functions in native kernels too."""
+    return traced(model, captured, lowered, fuses=True)
 
 
 def function(lowered: Lowered) -> tuple[Any, str]:

@@ -12,15 +12,16 @@ from ..._capture.model import CapturedModel
 from ..._capture.signature import is_plain
 from ..._capture.traces import Trace
 from ..._findings.text import Lines
-from ..._ir.graph import Kind
+from ..._ir.graph import Kind, Value
 from ..._ir.text import Names, block_text, identifier
 from ..._objects.members import Path, attribute_of, has_mode, identity, modules_of, places_of, tensors_of
 from ..._torch_private.modules import fill_module, module_parts
 from ..loaded.layout import LAYOUT
 from .blocks import BlockWriter
+from .fused import define_fused
 from .loaded import MOVES_BUFFERS
 from .reset import Reset, access
-from .source import MODULE, Inexpressible, Namespace, assuming, literal, union
+from .source import MODULE, Inexpressible, Namespace, assuming, literal, tuple_of, union
 from .variants import Variant, expression, parameter_type, type_of, write_variants
 
 _Parameter = inspect.Parameter
@@ -49,8 +50,10 @@ def _arguments(signature: inspect.Signature, trace: Trace) -> dict[str, Any]:
 
 
 class _Builder:
-    def __init__(self, model: Any, captured: CapturedModel, callees: Mapping[Captured, str], space: Namespace) -> None:
-        self.model, self.captured, self.callees, self.space = model, captured, callees, space
+    def __init__(
+        self, model: Any, captured: CapturedModel, callees: Mapping[Captured, str], space: Namespace, fuses: bool
+    ) -> None:
+        self.model, self.captured, self.callees, self.space, self.fuses = model, captured, callees, space, fuses
         self.modules, self.places = dict(modules_of(model)), places_of(model)
         self.assumptions: list[str] = []
         # Tensors that the model reads from elsewhere, and packed weights, as attributes of the root.
@@ -107,16 +110,37 @@ class _Builder:
         elif self._is_non_persistent(source):
             self._follow(out, names, name, source, trace)
 
+    def _examples(self, trace: Trace) -> list[Any]:
+        """For the parameters of the trace's block. Of a tensor, only `requires_grad` counts."""
+        held = [m if type(m) is not tuple else attribute_of(self.modules[m[:-1]], m[-1]) for m in trace.members]
+        pairs = zip(trace.block.params, [*trace.input_examples, *held], strict=True)
+        return [
+            torch.empty(0) if param.kind is Kind.TENSOR and not torch.is_tensor(each) else each for param, each in pairs
+        ]
+
     def _body(self, out: Lines, names: Names, trace: Trace, returns: str, values: dict[int, str]) -> None:
         params = trace.block.params
         out.add(*(f"{names[params[index]]} = {text}" for index, text in values.items()))
         for param, source in zip(params[len(values) :], trace.members, strict=True):
             self._read_member(out, names, names[param], source, trace)
-        writer = BlockWriter(out, names, lambda call: self.callees[trace.uses[call].captured])
+        callees = {use.captured.programs: self.callees[use.captured] for use in trace.uses.values()}
+        writer = BlockWriter(out, names, lambda call: callees[call.programs])
         writer.literal = self._literal
         writer.refuse_autocast(params)
-        writer.nodes(trace.block)
         results = [writer.arg(result) for result in trace.block.results]
+        if fused := self.fuses and define_fused(
+            trace.block, self._examples(trace), lambda call: callees[call.programs], self.space
+        ):
+            quick, own = names.fresh("quick"), [Value(result.kind) for result in trace.block.results]
+            results = [names[value] for value in own]
+            out.add(f"{quick} = {fused}({', '.join(names[param] for param in params)})")
+            with out.nested(f"if {quick} is not None:"):
+                out.add(f"{tuple_of(results)} = {quick}")
+            with out.nested("else:"):
+                writer.nodes(trace.block)
+                writer.assign(own, trace.block.results)
+        else:
+            writer.nodes(trace.block)
         for path, template in trace.writes.items():
             self._store(out, names, path, expression(template, results, self.space))
         out.add(f"result = annotate({returns}, {expression(trace.outputs, results, self.space)})")
@@ -227,10 +251,10 @@ class _Builder:
 
 
 def trace_model(
-    model: Any, captured: CapturedModel, callees: Mapping[Captured, str], reset: Reset, space: Namespace
+    model: Any, captured: CapturedModel, callees: Mapping[Captured, str], reset: Reset, space: Namespace, *, fuses: bool
 ) -> tuple[torch.jit.ScriptModule, list[str]]:
     """The module, and what its methods assume about their arguments and its modes."""
-    builder = _Builder(model, captured, callees, space)
+    builder = _Builder(model, captured, callees, space, fuses)
     names = dict.fromkeys(trace.example.method for trace in captured.traces)
     methods = {name: builder.method(name) for name in names}
     methods = {name: method if name == "forward" else torch.jit.export(method) for name, method in methods.items()}

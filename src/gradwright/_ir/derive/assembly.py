@@ -95,7 +95,7 @@ def assembled(
         source[-1].location,
         Block([*inputs, *plain.params], plain.nodes, plain.results),
         Block(inputs, forward.nodes, [*forward.results, *passed]),
-        tuple(draft and derivative(draft) for draft in drafts),
+        tuple(derivative(draft) if draft else None for draft in drafts),
         frozenset(index for index, value in enumerate(inputs) if value in setting.active),
         frozenset(index for index, value in enumerate(inputs) if value in held or not is_tensor(value)),
     )

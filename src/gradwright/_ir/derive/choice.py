@@ -35,14 +35,16 @@ def _tried(op: Overload, outline: tuple[tuple[Any, Any], ...]) -> Rule | None:
     names = [formal.name for formal in schema(op).formals]
     numbers = [value for kind, value in outline if kind in (int, float)]
     dtypes = {name: kind for name, (kind, _) in zip(names, outline, strict=True) if isinstance(kind, torch.dtype)}
-    axes = [[*_FLOATS, *numbers] if dtype.is_floating_point else [0, 1, 2] for dtype in dtypes.values()]
+    axes: list[list[float]] = [
+        [*_FLOATS, *numbers] if dtype.is_floating_point else [0, 1, 2] for dtype in dtypes.values()
+    ]
     seed, *columns = _grid([list(_GRADIENTS), *axes])
     named = dict(zip(names, (value for _, value in outline), strict=True))
     for (name, dtype), column in zip(dtypes.items(), columns, strict=True):
         named[name] = column.to(dtype).requires_grad_(named[name])
     wanted = {name: named[name] for name in dtypes if named[name].requires_grad}
-    kept: list[int] = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.data_ptr()) or t.detach(), lambda t: t):
+    kept: dict[int, torch.Tensor] = {}
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.setdefault(t.data_ptr(), t.detach()), lambda t: t):
         result = call_aten(op, list(named.values()))
     seed, named["result"] = seed.to(result.dtype), result
     expected = torch.autograd.grad(result, list(wanted.values()), seed)

@@ -1,4 +1,4 @@
-"""Takes gradients backwards through typed nodes: by its rule for an operator, and by its own backward for a Function."""
+"""Takes gradients backwards through typed nodes: by an operator's rule, and by a Function's own backward."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
@@ -38,7 +38,11 @@ def saved_by(node: Node) -> list[Value]:
 
 def is_spent(node: Node) -> bool:
     """Whether eager refuses to go backwards through `node` twice."""
-    return bool(node.saved) if isinstance(node, Inlined) else isinstance(node, Known) and bool(node.rule and node.rule.is_spent)
+    return (
+        bool(node.saved)
+        if isinstance(node, Inlined)
+        else isinstance(node, Known) and bool(node.rule and node.rule.is_spent)
+    )
 
 
 def opened(nodes: Iterable[Node]) -> list[Node]:
@@ -50,7 +54,9 @@ def summed_to(typed: Typed, grad: Value, value: Value) -> Value:
     """`grad` in the shape and dtype of `value`, as autograd makes it."""
     dims, own = typed.shape(value), typed.shape(grad)
     padded = (1,) * (len(own) - len(dims)) + dims
-    if len(own) < len(dims) or any(dim != 1 and typed.hint(dim) != typed.hint(size) for dim, size in zip(padded, own, strict=True)):
+    if len(own) < len(dims) or any(
+        dim != 1 and typed.hint(dim) != typed.hint(size) for dim, size in zip(padded, own, strict=True)
+    ):
         raise Untyped("a gradient has the wrong shape")
     if own and not dims:
         grad = apply(typed, aten.sum.default, grad)

@@ -1,212 +1,122 @@
-"""The unit for a scan. The backward of each output is a scan too, which runs from the last trip to the first.
+"""The unit for a scan."""
 
-In the last trips some operators get no gradient, such as a neuron's final reset. Eager doesn't run their backward, and
-a gradient of zero would turn their infinities into NaN. So what they give is masked in those trips.
-"""
-
-import functools
 from collections.abc import Collection
 from dataclasses import replace
-from typing import Any
 
-import torch
-
-from ..builder import Builder
-from ..graph import Block, Node, Prim, Value
+from ..graph import Block, Prim, Value
 from ..passes.dead_code import prune
-from ..typed.builder import Dims, Typed, Untyped, is_tensor, substituted
-from ..typed.nodes import Known, Scan
+from ..typed.builder import is_tensor, substituted
+from ..typed.nodes import Scan
 from ..typed.operators import apply, aten, base_of
 from ..units import Unit
 from .assembly import Draft, Setting, assembled, tokens
-from .residuals import bytes_of, cheapest, free_in, needed_for, split
-from .reverse import added, flows, is_spent, opened, pulled_back, reached, reverse, saved_by, summed_to
-from .trips import State, Trips, add_loop, add_plain_loop
-
-# Within this many trips from the end, the set of values that have a gradient must have settled.
-MAX_UNSETTLED = 8
+from .residuals import bytes_of, cheapest, free_in, needed_for
+from .reverse import is_spent, opened, saved_by
+from .reverse_scan import ReverseScan
+from .trips import Trips, add_loop, add_plain_loop
 
 
-def _filled(typed: Typed, dims: Dims, dtype: torch.dtype | None, value: Any = 0) -> Value:
-    with typed.diverted(None):
-        return apply(typed, aten.full.default, dims, value, dtype=dtype, device=torch.device("cpu"))
+class _Builder:
+    def __init__(self, setting: Setting, scan: Scan, outputs: list[Value], roots: Collection[Value]) -> None:
+        self.setting, self.scan, self.outputs, self.is_private = setting, scan, outputs, setting.is_private
+        self.typed, self.trips = typed, trips = setting.builder(scan.location), Trips.of(scan)
+        # By a value of a trip: the output that is its last, and the one that is its stack.
+        pairs = list(zip(scan.body.results, scan.results, strict=True))
+        self.lasts = {value: output for value, output in pairs[: scan.states] if output in outputs}
+        self.stacks = {value: output for value, output in pairs[scan.states :] if output in outputs}
+        self.exposed = {
+            v: outputs.index(out) for v, out in self.lasts.items() if out in roots and setting.is_exposed(out)
+        }
+        self.passes = {
+            out: ReverseScan(typed, trips, setting.active, scan.results.index(out)) for out in outputs if out in roots
+        }
+        # The tensor from outside that a value of a trip is, or is a slice of.
+        params = [state.param for state in trips.states]
+        self.outer = {v: v for v in free_in(trips.nodes) if is_tensor(v) and v not in params} | trips.slices
+        self.saved = dict.fromkeys(v for each in self.passes.values() for node in each.flowing for v in saved_by(node))
+        # As in `straight.py`.
+        self.twins = {v: typed.like(v) for v in self.saved if v in self.outer and not self.is_private(self.outer[v])}
+        self.pool = opened(trips.nodes)
 
+    def plain(self) -> Block:
+        marks = tokens(len(self.outputs))
+        self.typed.restart([])
+        add_plain_loop(self.typed, self.trips, self.scan.results, {v: marks[i] for v, i in self.exposed.items()})
+        return Block(marks, self.typed.nodes, list(self.outputs))
 
-class _Backward:
-    """That of one output, which is the last value of a state or the stack of an item."""
+    def checked(self) -> list[Value]:
+        """The other tensors that eager saves a part of, and that someone could overwrite."""
+        makers = {node.results[0]: node for node in self.pool}
+        whole = self.outer | {state.param: state.first for state in self.trips.states}
+        whole |= {base_of(value, makers): last for value, last in self.lasts.items()}
+        bases = [base_of(value, makers) for value in self.saved if value not in self.twins]
+        return [whole[base] for base in bases if base in whole and not self.is_private(whole[base])]
 
-    def __init__(self, typed: Typed, trips: Trips, active: Collection[Value], position: int) -> None:
-        self.typed, self.trips, self.active = typed, trips, active
-        self.last = trips.states[position] if position < len(trips.states) else None
-        self.item = None if self.last else trips.items[position - len(trips.states)]
-        self.params = {*(state.param for state in trips.states), *trips.slices}
-        self.made = {node.results[0] for node in trips.nodes}
-        # The values that have a gradient in the last trip, in the one before, and so on. The last set holds from there.
-        self.sets = [reached(trips.nodes, [self.last.next if self.last else trips.items[position - len(trips.states)]], active)]
-        while (earlier := self._before(self.sets[-1])) != self.sets[-1]:
-            self.sets.append(earlier)
-            if len(self.sets) > MAX_UNSETTLED:
-                raise Untyped("its gradients don't settle")
-        self.flowing = [node for node in trips.nodes if any(self._when(node.results[0])) and flows(node, active)]
-        self.own = Trips(trips.count)
-        self.outside: list[Node] = []
-        self.flags: dict[tuple[bool, ...], Value] = {}
-        # The sum so far in this trip, for each tensor from outside and each shape of its terms.
-        self.sums: dict[tuple[Value, Any], Value] = {}
-        # Each linear layer, and its gradient. Its weight's is one product, after the loop.
-        self.layers: dict[Known, Value] = {}
+    def _is_stacked_anyway(self, value: Value) -> bool:
+        return value in self.stacks and self.is_private(self.stacks[value])
 
-    def _before(self, later: set[Value]) -> set[Value]:
-        seeds = [state.next for state in self.trips.states if state.param in later and state.next in self.active]
-        return reached(self.trips.nodes, [*seeds, *filter(None, [self.item])], self.active)
+    def kept(self) -> list[Value]:
+        largest = max((node.results[0] for node in self.pool), key=bytes_of)
 
-    def _when(self, value: Value) -> tuple[bool, ...]:
-        return tuple(value in each for each in self.sets)
+        def cost(value: Value) -> int:
+            if value in self.outer:
+                # One that someone could overwrite is copied, but only once if it is the same in every trip.
+                copied = 2 * bytes_of(value) if value in self.trips.slices else bytes_of(value) // 4
+                return 0 if self.is_private(self.outer[value]) else copied
+            if self._is_stacked_anyway(value):
+                return 1
+            # One kernel stores tensors of one shape.
+            return bytes_of(value) if value.shape == largest.shape else 4 * bytes_of(largest)
 
-    def _masked(self, term: Value, when: tuple[bool, ...]) -> Value:
-        typed = self.typed
-        if when not in self.flags:
-            self.flags[when], flags = typed.tensor(torch.bool, (), "reached"), Builder(typed.where)
-            every = self.own.slices[self.flags[when]] = _filled(typed, (self.trips.count,), torch.bool, when[-1])
-            for back in (back for back, flag in enumerate(when) if flag != when[-1]):
-                flags.aten(aten.fill_.Scalar, flags.aten(aten.select.int, every, 0, -1 - back), when[back])
-            typed.nodes += flags.nodes
-        return apply(typed, aten.where.ScalarOther, self.flags[when], term, 0.0)
+        wanted = list(dict.fromkeys(value for each in self.passes.values() for value in each.wanted))
+        return cheapest(self.pool, wanted, cost, self.twins.values())
 
-    def _filter(self, grads: dict[Value, Value], node: Node, value: Value, term: Value) -> Value | None:
-        when = self._when(node.results[0])
-        is_outside = value not in self.made and value not in self.params
-        is_layer = is_outside and isinstance(node, Known) and node.name == "linear"
-        term = grads[node.results[0]] if is_layer else term
-        if not all(when) and not (value in self.made and when == self._when(value)):
-            term = self._masked(term, when)
-        if is_layer and isinstance(node, Known):
-            self.layers[node] = term
-        elif is_outside:
-            key = value, (term.dtype, term.shape)
-            self.sums[key] = added(self.typed, self.sums.get(key), term)
-        return None if is_outside else term
+    def forward(self, kept: list[Value], checked: list[Value]) -> Block:
+        """Its residuals are for the twins, for `kept` and for `checked`."""
+        typed, trips, outer = self.typed, self.trips, self.outer
+        # What it takes over from a backward may need that one's numbers.
+        typed.restart([node for each in self.passes.values() for node in each.outside if isinstance(node, Prim)])
+        items = [*self.stacks, *(value for value in kept if value not in outer and not self._is_stacked_anyway(value))]
+        own = replace(
+            trips, nodes=needed_for(self.pool, [*(state.next for state in trips.states), *items]), items=items
+        )
+        lasts, stacks = add_loop(typed, own, {twin: value for value, twin in self.twins.items()})
+        renamed = dict(zip([*self.scan.results[: len(lasts)], *self.stacks.values()], [*lasts, *stacks], strict=False))
+        whole = dict(zip(items, stacks, strict=True))
+        for value in (value for value in kept if value in outer):
+            whole[value] = (
+                outer[value] if self.is_private(outer[value]) else apply(typed, aten.clone.default, outer[value])
+            )
+        results = [*self.outputs, *(outer[value] for value in self.twins), *(whole[value] for value in kept), *checked]
+        return prune(Block([], typed.nodes, substituted(results, renamed)))
 
-    def derive(self, result: Value, twins: dict[Value, Value]) -> None:
-        """Fills in `own`, but for the slices that it takes from residuals."""
-        typed, own, trips = self.typed, self.own, self.trips
-        typed.restart(self.outside)
-        self.grad, self.twins = typed.like(result), twins
-        self.carried = [state for state in trips.states if state is self.last or any(self._when(state.param))]
-        grads: dict[Value, Value] = {}
-        with typed.diverted(own.nodes):
-            params = [typed.like(state.param) for state in self.carried]
-            for state, param in zip(self.carried, params, strict=True):
-                if any(self._when(state.next)):
-                    grads[state.next] = added(typed, grads.get(state.next), param)
-            if self.item is not None:
-                own.slices[view := typed.like(self.item)] = self.grad
-                grads[self.item] = added(typed, grads.get(self.item), view)
-            reverse(typed, trips.nodes, grads, self.active, twins, functools.partial(self._filter, grads))
-            for state, param in zip(self.carried, params, strict=True):
-                first = self.grad if state is self.last else _filled(typed, typed.shape(param), param.dtype)
-                own.states.append(State(param, first, grads.get(state.param) or apply(typed, aten.zeros_like.default, param)))
-            for term in self.sums.values():
-                first, total = _filled(typed, typed.shape(term), term.dtype), typed.like(term)
-                own.states.append(State(total, first, added(typed, total, term)))
-        self.sliced = [view for view in trips.slices if view in grads]
-        own.items = [grads[view] for view in self.sliced]
-        for node, term in self.layers.items():
-            own.items += [term, twins.get(node.args[0], node.args[0])]
-        given = [*(state.param for state in own.states), *own.slices]
-        self.early, late = split(own.nodes, given)
-        results = [*(state.next for state in own.states), *own.items]
-        own.nodes = needed_for(late, results)
-        self.wanted = [value for value in free_in(own.nodes, results) if value not in given]
+    def draft(self, output: Value, kept: list[Value], slices: dict[Value, Value]) -> Draft:
+        own, position = self.passes[output], self.outputs.index
+        nodes, grads = own.finish(needed_for(self.pool, own.wanted, kept), slices)
+        follows = {index for value, index in self.exposed.items() if value in own.sets[0]} - {position(output)}
+        spent = set(filter(is_spent, own.flowing))
+        spends = {position(other) for other, each in self.passes.items() if spent.intersection(each.flowing)}
+        return Draft(nodes, own.grad, grads, frozenset(follows), frozenset(spends))
 
-    def finish(self, again: list[Node], slices: dict[Value, Value]) -> tuple[list[Node], dict[Value, Value]]:
-        """`again` recomputes what is wanted from `slices` of the residuals. Returns the nodes and the gradients."""
-        typed, own, trips = self.typed, self.own, self.trips
-        typed.restart(self.outside)
-        own.nodes = again + own.nodes
-        read = free_in(own.nodes, [*(state.next for state in own.states), *own.items])
-        own.slices = {view: tensor for view, tensor in (slices | own.slices).items() if view in read}
-        lasts, stacks = add_loop(typed, own, {}, backwards=True)
-        pairs = zip(self.carried, lasts, strict=False)
-        terms = [(state.first, last) for state, last in pairs if state.param in self.sets[-1]]
-        terms += [(value, last) for (value, _), last in zip(self.sums, lasts[len(self.carried) :], strict=True)]
-        terms += [(trips.slices[view], stack) for view, stack in zip(self.sliced, stacks, strict=False)]
-        for index, node in enumerate(self.layers):
-            grad, given = stacks[len(self.sliced) + 2 * index :][:2]
-            terms += pulled_back(typed, replace(node, args=(given, *node.args[1:])), grad, self.active, self.twins)
-        grads: dict[Value, Value] = {}
-        for value, term in terms:
-            if value in self.active:
-                grads[value] = added(typed, grads.get(value), summed_to(typed, term, value))
-        if not grads:
-            raise Untyped("its gradient dies out")
-        return prune(Block([], typed.nodes, list(grads.values()))).nodes, grads
+    def unit(self) -> Unit:
+        plain, checked = self.plain(), self.checked()
+        for output, each in self.passes.items():
+            each.derive(output, self.twins)
+            self.pool += each.early
+        kept = self.kept()
+        forward = self.forward(kept, checked)
+        # Backward takes slices of a residual, unless that is the same in every trip.
+        names, slices = [*self.twins.items(), *((value, value) for value in kept)], {}
+        for (value, name), whole in zip(names, forward.results[len(self.outputs) :], strict=False):
+            if self.outer.get(value) is not value:
+                slices[name] = self.typed.like(whole)
+        residuals = [*(slices.get(name, name) for _, name in names), *(replace(value) for value in checked)]
+        drafts = [self.draft(output, kept, slices) if output in self.passes else None for output in self.outputs]
+        held = free_in([self.scan]) if names else ()
+        return assembled(self.setting, self.trips.nodes, plain, forward, residuals, drafts, held)
 
 
 def scan_unit(setting: Setting, scan: Scan, outputs: list[Value], roots: Collection[Value]) -> tuple[Unit, int]:
-    """`roots` are the outputs that have a gradient. Also returns the least number of trips that the unit is right for."""
-    typed, trips, is_private = setting.builder(scan.location), Trips.of(scan), setting.is_private
-    pool, count = opened(trips.nodes), len(trips.states)
-    makers, marks = {node.results[0]: node for node in pool}, tokens(len(outputs))
-    lasts = {state.next: last for state, last in zip(trips.states, scan.results, strict=False) if last in outputs}
-    exposed = {value: outputs.index(last) for value, last in lasts.items() if last in roots and setting.is_exposed(last)}
-    add_plain_loop(typed, trips, scan.results, {value: marks[index] for value, index in exposed.items()})
-    plain = Block(marks, typed.nodes, list(outputs))
-
-    passes = {out: _Backward(typed, trips, setting.active, scan.results.index(out)) for out in outputs if out in roots}
-    # The tensor from outside that each value of a trip is, or is a part of.
-    params = [state.param for state in trips.states]
-    outer = {value: value for value in free_in(trips.nodes) if is_tensor(value) and value not in params} | trips.slices
-    saved = dict.fromkeys(value for each in passes.values() for node in each.flowing for value in saved_by(node))
-    twins = {value: typed.like(value) for value in saved if value in outer and not is_private(outer[value])}
-    ends = {state.param: state.first for state in trips.states} | {base_of(v, makers): last for v, last in lasts.items()}
-    bases = [base_of(value, makers) for value in saved if value not in twins]
-    checked = [whole for base in bases if (whole := (outer | ends).get(base)) is not None and not is_private(whole)]
-    for output, each in passes.items():
-        each.derive(output, twins)
-    pool += [node for each in passes.values() for node in each.early]
-    stacks = {item: stack for item, stack in zip(trips.items, scan.results[count:], strict=True) if stack in outputs}
-    largest = max((node.results[0] for node in pool), key=bytes_of)
-
-    def cost(value: Value) -> int:
-        if value in outer:
-            return 0 if is_private(outer[value]) else bytes_of(value) * 2 // (1 if value in trips.slices else 8)
-        if value in stacks and is_private(stacks[value]):
-            return 1
-        # One kernel stores tensors of one shape.
-        return bytes_of(value) if value.shape == largest.shape else 4 * bytes_of(largest)
-
-    wanted = list(dict.fromkeys(value for each in passes.values() for value in each.wanted))
-    kept = cheapest(pool, wanted, cost, twins.values())
-    extra = [value for value in kept if value not in outer and not (value in stacks and is_private(stacks[value]))]
-
-    # What forward takes over from a backward may need that one's numbers.
-    typed.restart([node for each in passes.values() for node in each.outside if isinstance(node, Prim)])
-    items = [*stacks, *extra]
-    own = replace(trips, nodes=needed_for(pool, [*(state.next for state in trips.states), *items]), items=items)
-    finals, made = add_loop(typed, own, {twin: value for value, twin in twins.items()})
-    renamed = dict(zip([*scan.results[:count], *stacks.values()], [*finals, *made], strict=False))
-    whole = dict(zip(items, made, strict=True)) | {twin: outer[value] for value, twin in twins.items()}
-    for value in (value for value in kept if value in outer):
-        whole[value] = outer[value] if is_private(outer[value]) else apply(typed, aten.clone.default, outer[value])
-    names = [*twins.values(), *kept]
-    results = [*substituted(outputs, renamed), *(whole[value] for value in names), *substituted(checked, renamed)]
-    forward = prune(Block([], typed.nodes, results))
-
-    is_whole = {twins.get(value, value) for value in outer if value not in trips.slices} | (outer.keys() - trips.slices.keys())
-    residuals = [value if value in is_whole else typed.like(whole[value]) for value in names]
-    slices = {value: residual for value, residual in zip(names, residuals, strict=True) if value not in is_whole}
-    drafts: list[Draft | None] = []
-    for output in outputs:
-        if (each := passes.get(output)) is None:
-            drafts.append(None)
-            continue
-        nodes, grads = each.finish(needed_for(pool, each.wanted, kept), slices)
-        follows = {index for value, index in exposed.items() if value in each.sets[0] and outputs[index] is not output}
-        spent = {node for node in each.flowing if is_spent(node)}
-        spends = {outputs.index(other) for other, theirs in passes.items() if spent.intersection(theirs.flowing)}
-        drafts.append(Draft(nodes, each.grad, grads, frozenset(follows), frozenset(spends)))
-    held = free_in([scan]) if names else ()
-    residuals += [replace(value) for value in checked]
-    unit = assembled(setting, trips.nodes, plain, forward, residuals, drafts, held)
-    return unit, max((len(each.sets) for each in passes.values()), default=1)
+    """`roots` are the outputs that have a gradient. Also returns the least number of trips that it is right for."""
+    builder = _Builder(setting, scan, outputs, roots)
+    return builder.unit(), max((len(each.sets) for each in builder.passes.values()), default=1)

@@ -50,19 +50,28 @@ class Calls(Specialiser):
     def _opened(self, node: Call) -> Value:
         args, typed = self.arg(node.args), self.typed
         fitting = [p for p in node.programs if all((args[index] in self.active) == flag for index, flag in p.needs)]
-        if not (fitting and _can_open(node.programs)) or self.is_volatile(node) or any(isinstance(a, tuple) for a in args):
+        if (
+            not (fitting and _can_open(node.programs))
+            or self.is_volatile(node)
+            or any(isinstance(a, tuple) for a in args)
+        ):
             raise Untyped(f"{node.programs[0].name} is called as a whole")
         program, (forward, backward) = fitting[0], _pure_blocks(fitting[0])
         steps: list[Any] = []
         output, *residuals = self._inside(forward, args, steps)
         tracked = [args[index] for index in sorted(program.tracked)]
-        has_flow = self.is_enabled(node) and program.differentiable[0] and is_float(output) and not self.inert.issuperset(tracked)
+        has_flow = (
+            self.is_enabled(node)
+            and program.differentiable[0]
+            and is_float(output)
+            and not self.inert.issuperset(tracked)
+        )
         if not has_flow:
             return self._spliced(node, needed_for(steps, [output]), output)
         # Its result is a value of its own, and not one of those that it saves.
         steps.append(Known((output,), [typed.like(output)], node.location, aten.alias.default))
-        output = steps[-1].results[0]
-        grads, later, grad = [None] * len(args), list[Node](), typed.like(output)
+        result: Value = steps[-1].results[0]
+        grads, later, grad = [None] * len(args), list[Node](), typed.like(result)
         if wanted := [index for index in program.tracked if args[index] in self.active]:
             found = self._inside(backward, [*residuals, grad], later)
             if any(found[index] is None for index in wanted):
@@ -71,18 +80,26 @@ class Calls(Specialiser):
             grads = [found[index] if index in wanted else None for index in range(len(args))]
         later = needed_for(later, filter(None, grads))
         numbers = [value for value in free_in([*steps, *later]) if not is_tensor(value) and value not in args]
-        saved = [value for value, is_saved in zip(residuals, program.saved, strict=True) if is_saved and is_tensor(value)]
-        self.inert.discard(output)
-        self.note_flags([output], wanted, False)
+        saved = [
+            value for value, is_saved in zip(residuals, program.saved, strict=True) if is_saved and is_tensor(value)
+        ]
+        self.inert.discard(result)
+        self.note_flags([result], wanted, False)
         typed.where = node.location
-        typed.add(Inlined((*args, *numbers), [output], node.location, node.programs, steps, Block([grad], later, grads), saved))
-        return output
+        typed.add(
+            Inlined(
+                (*args, *numbers), [result], node.location, node.programs, steps, Block([grad], later, grads), saved
+            )
+        )
+        return result
 
     def _spliced(self, call: Call, steps: list[Any], output: Value) -> Value:
         """A Function that no gradient flows through is just its forward."""
         renamed: dict[Value, Any] = {}
         given = [arg for arg in self.arg(call.args) if is_tensor(arg)]
-        if base_of(output, {step.results[0]: step for step in steps}) in given and self.memory.is_exposed(call.results[0]):
+        if base_of(output, {step.results[0]: step for step in steps}) in given and self.memory.is_exposed(
+            call.results[0]
+        ):
             raise Untyped("a Function returns its argument")
         for arg in given:
             renamed[arg] = arg if arg in self.inert else self.op(aten.detach.default, arg)

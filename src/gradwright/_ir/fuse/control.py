@@ -7,7 +7,7 @@ from typing import Any
 
 from ..._findings.finding import Location
 from ..facts import name_of
-from ..graph import Block, If, Kind, Loop, Node, Prim, Value, uses, values_in
+from ..graph import Block, If, Loop, Node, Prim, Value, values_in
 from ..typed.builder import Dims, Untyped, is_tensor, key_of
 from .calls import Calls
 from .scanning import Scanning, side_taken
@@ -73,12 +73,14 @@ class Control(Calls):
             likely = given if taken is None else [given[not taken]]
             self.note_flags([new], self.active.intersection(likely), self.inert.issuperset(given))
             if is_tensor(new):
-                shapes = [typed.canonical(self.dims_in[side].get(value)) for side, value in zip(sides, given, strict=True)]
+                shapes = [
+                    typed.canonical(self.dims_in[side].get(value)) for side, value in zip(sides, given, strict=True)
+                ]
                 if shapes[0] is not None and shapes[0] == shapes[1] and given[0].dtype is given[1].dtype:
                     typed.dims[new], new.dtype, new.shape = shapes[0], given[0].dtype, typed.example(shapes[0])
             elif taken is not None and typed.hint(likely[0]) is not None:
                 typed.hints[new] = typed.hint(likely[0])
-        typed.add(If((condition,), results, node.location, *sides, node.text))
+        typed.add(If((condition,), results, node.location, sides[0], sides[1], node.text))
 
     def _loop(self, node: Loop) -> None:
         typed = self.typed
@@ -99,7 +101,10 @@ class Control(Calls):
             for param, flag in zip(params, active, strict=True):
                 self.note_flags([param], flag, False)
             body = self._block(node.body, params)
-            before, active = active, [flag or value in self.active for flag, value in zip(active, body.results, strict=True)]
+            before, active = (
+                active,
+                [flag or value in self.active for flag, value in zip(active, body.results, strict=True)],
+            )
             if before == active:
                 break
         results = [replace(value) for value in node.results]

@@ -25,7 +25,9 @@ def fuse(block: Block, examples: Sequence[Any], *, grad_enabled: bool = True, is
     With `is_certain`, it also takes for granted that they have the examples' dtypes, ranks and `requires_grad` flags.
     Whatever else it assumes has a guard. No input that the block overwrites may share its memory with another.
     """
-    s = Control(out_of_place(block, under_autograd=grad_enabled), examples, grad_enabled=grad_enabled, is_certain=is_certain)
+    s = Control(
+        out_of_place(block, under_autograd=grad_enabled), examples, grad_enabled=grad_enabled, is_certain=is_certain
+    )
     typed = s.specialised()
     without_spare_copies(typed)
     return Fusion(prune(Partition(s, typed).block(typed)), s.reasons)

@@ -16,7 +16,7 @@ from ..typed.builder import substituted
 from .memory import shared
 
 aten = torch.ops.aten
-# Overwriting what autograd has saved must still raise. These don't save their arguments, and the second lot their result.
+# Overwriting what autograd has saved must still raise.
 _SAVE_NO_ARGUMENT = frozenset("add sub rsub neg clone eq ne lt le gt ge masked_fill mask_fill stack cat".split())  # noqa: SIM905
 _SAVE_NO_RESULT = _SAVE_NO_ARGUMENT | frozenset(
     """mul abs clamp round floor where linear matmul mm conv1d conv2d conv3d batch_norm zeros ones full zeros_like
@@ -26,7 +26,9 @@ _SAVE_NO_RESULT = _SAVE_NO_ARGUMENT | frozenset(
 
 def _plain_form(node: Node) -> Overload | None:
     if isinstance(node, Prim):
-        fits = node.name == "mask_fill_" and node.args[1].dtype is torch.bool and node.args[1].shape == node.args[0].shape
+        fits = (
+            node.name == "mask_fill_" and node.args[1].dtype is torch.bool and node.args[1].shape == node.args[0].shape
+        )
         return aten.masked_fill.Scalar if fits else None
     if not isinstance(node, Aten) or not node.name.endswith("_") or node.results or is_random(node):
         return None
@@ -50,7 +52,13 @@ class _Survey:
             self.makers.update(dict.fromkeys(node.results, (node, block)))
             for value in dict.fromkeys(values_in(node.args)):
                 self.uses[value].append((node, block, around))
-            self.renamed_elsewhere.update(values_in(node.args) if node.blocks else shared(node) if node.results and not asks_metadata(node) else ())
+            self.renamed_elsewhere.update(
+                values_in(node.args)
+                if node.blocks
+                else shared(node)
+                if node.results and not asks_metadata(node)
+                else ()
+            )
             for inner in node.blocks:
                 self.renamed_elsewhere.update(values_in(inner.results))
                 self._visit(inner, block if isinstance(node, Loop) else None)
@@ -69,13 +77,19 @@ class _Survey:
         last_block = uses[writes[-1]][1]
         # Once the last write is over, the tensor may get other names.
         before = [node for index, (node, block, _) in enumerate(uses) if index < writes[-1] or block is not home]
-        if any(value in (values_in(node.args) if node.blocks else shared(node)) for node in before if node.results and not asks_metadata(node)):
+        if any(
+            value in (values_in(node.args) if node.blocks else shared(node))
+            for node in before
+            if node.results and not asks_metadata(node)
+        ):
             return False
         if value in self.renamed_elsewhere and (last_block is not home or any(node.blocks for node, _, _ in uses)):
             return False
         if not self.under_autograd:
             return True
-        return name_of(maker) in _SAVE_NO_RESULT and all(name_of(n) in _SAVE_NO_ARGUMENT or value not in data_read_by(n) for n in before)
+        return name_of(maker) in _SAVE_NO_RESULT and all(
+            name_of(n) in _SAVE_NO_ARGUMENT or value not in data_read_by(n) for n in before
+        )
 
 
 def _rewritten(block: Block, eligible: set[Value], current: dict[Value, Any]) -> Block:
@@ -92,7 +106,11 @@ def _rewritten(block: Block, eligible: set[Value], current: dict[Value, Any]) ->
             params, results = [replace(value) for value in carried], [replace(value) for value in carried]
             body = Block(node.body.params + params, node.body.nodes, node.body.results + carried)
             body = _rewritten(body, eligible, current | dict(zip(carried, params, strict=True)))
-            nodes.append(replace(node, args=(*node.args, *substituted(carried, current)), results=node.results + results, body=body))
+            nodes.append(
+                replace(
+                    node, args=(*node.args, *substituted(carried, current)), results=node.results + results, body=body
+                )
+            )
             current.update(zip(carried, results, strict=True))
         else:
             nodes.append(with_blocks(node, lambda inner: _rewritten(inner, eligible, dict(current))))

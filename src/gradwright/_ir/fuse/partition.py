@@ -59,7 +59,13 @@ def without_spare_copies(block: Block) -> None:
     for node in nodes:
         for inner in node.blocks:
             without_spare_copies(inner)
-        if isinstance(node, Known) and node.name == "clone" and node.args[0] in stacks and node.args[1] is torch.contiguous_format and reads[node.args[0]] == 1:
+        if (
+            isinstance(node, Known)
+            and node.name == "clone"
+            and node.args[0] in stacks
+            and node.args[1] is torch.contiguous_format
+            and reads[node.args[0]] == 1
+        ):
             renamed[node.args[0]] = node.results[0]
         else:
             block.nodes.append(node)
@@ -103,7 +109,7 @@ class Partition:
                 readers[value].add(cluster)
             for value in given:
                 givers[value].add(cluster)
-        return sorted(reversed(clusters), key=lambda cluster: cluster.position)
+        return sorted(clusters, key=lambda cluster: cluster.position)
 
     def block(self, block: Block) -> Block:
         s, nodes = self.s, []

@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from ..derive.trips import State, Trips
 from ..effects import has_effect, is_random
 from ..facts import asks_metadata
@@ -21,6 +19,8 @@ from .memory import shared
 from .specialise import Specialiser
 from .stages import Stages
 
+# A tensor, a dimension, and the index of the first trip.
+_Place = tuple[Value, int, Any]
 # These treat each item of a batch on its own, and take one whose rank is 2 more than the number in their name.
 _PER_ITEM = tuple(
     f"{name}{rank}d"
@@ -102,8 +102,8 @@ class Scanning:
         self.offsets: dict[Value, Any] = {self.counter: self.firsts[self.counter]}
         self.lists: dict[Value, tuple[Value, tuple[Value, ...]]] = {}
         # The slices of a tensor that the loop fills, and what goes there.
-        self.places: dict[Value, tuple[Value, Value]] = {}
-        self.stores: list[tuple[Value, Value, Value]] = []
+        self.places: dict[Value, tuple[Value, _Place]] = {}
+        self.stores: list[tuple[Value, _Place, Value]] = []
         self.varying: set[Value] = set()
         for param in self.loop.body.params[1:]:
             if param in states:
@@ -146,7 +146,9 @@ class Scanning:
         if isinstance(node, Call):
             _check_call(node)
         else:
-            _require(isinstance(node, Guard) or not has_effect(node), f"{getattr(node, 'name', 'a loop')} has an effect")
+            _require(
+                isinstance(node, Guard) or not has_effect(node), f"{getattr(node, 'name', 'a loop')} has an effect"
+            )
         if not self._varies(list(uses(node))):
             is_harmless = asks_metadata(node) or (isinstance(node, Aten) and shared(node))
             _require(not node.blocks and (is_harmless or not s.is_volatile(node)), "the loop overwrites what it reads")
@@ -174,7 +176,9 @@ class Scanning:
         batch, *dims = typed.shape(tensor)
         _require(len(dims) == int(node.name[-2]) + 1, f"{node.name} gets no batch")
         item = s.op(aten.zeros.default, (1, *dims), tensor.dtype)
-        trial = replace(node, args=(item, *rest), results=[replace(pattern, shape=(1, *pattern.shape[1:]))], grad_mode=False)
+        trial = replace(
+            node, args=(item, *rest), results=[replace(pattern, shape=(1, *pattern.shape[1:]))], grad_mode=False
+        )
         dims = list(typed.shape(*s.add_plain(trial))[1:])
         with typed.diverted(self.trips.nodes):
             (result,) = s.add_plain(replace(node, args=(tensor, *rest)))
@@ -193,7 +197,9 @@ class Scanning:
         elif name == "get" and args[0] in s.rows:
             s.renamed[node.results[0]] = self._slice(self._window(s.rows[args[0]], 0, offset))
         else:
-            is_slice = name == "select" and position == 2 and isinstance(args[1], int) and not self._varies(node.args[0])
+            is_slice = (
+                name == "select" and position == 2 and isinstance(args[1], int) and not self._varies(node.args[0])
+            )
             _require(is_slice and (s.is_enabled(node) or not s.grad_enabled), "the loop computes with its index")
             if s.is_volatile(node):
                 self.places[node.results[0]] = node.args[0], (args[0], args[1], offset)
@@ -209,7 +215,12 @@ class Scanning:
         else:
             typed.assume(typed.number("ge", offset, 0), "an index isn't negative")
             dims[dim] = self.count
-            narrow = Aten((tensor, dim, offset, self.count), [typed.tensor(tensor.dtype, tuple(dims))], typed.where, aten.narrow.default)
+            narrow = Aten(
+                (tensor, dim, offset, self.count),
+                [typed.tensor(tensor.dtype, tuple(dims))],
+                typed.where,
+                aten.narrow.default,
+            )
             (tensor,) = self.s.add_plain(narrow, is_written=True)
             typed.dims[tensor] = tuple(dims)
         return self.s.moved(tensor, dim, 0)
@@ -234,16 +245,24 @@ class Scanning:
         _require(is_store and not s.memory.is_volatile(node.args[1], node), "the loop reads what it has collected")
         _require(s.is_enabled(node) or not s.grad_enabled, "a slice is filled with gradients off")
         old, place = self.places[node.args[0]]
-        _require(not s.memory.is_given(old) and not s.memory.aliases.overlap(old, [each[0] for each in self.stores]), "a tensor is filled twice")
+        _require(
+            not s.memory.is_given(old) and not s.memory.aliases.overlap(old, [each[0] for each in self.stores]),
+            "a tensor is filled twice",
+        )
         self.stores.append((old, place, given[0]))
 
-    def _made(self, value: Any) -> Value:
+    def _made(self, value: Value) -> Value:
         """`value` as something that a trip computes."""
         _require(is_tensor(value) and value in self.varying, "a trip hands on what it hasn't computed")
         if any(value in node.results for node in self.trips.nodes):
             return value
         with self.s.strictly(self.trips.nodes):
-            copy = self.s.simplified(Aten(with_defaults(aten.clone.default, (value,)), [replace(value)], self.typed.where, aten.clone.default), True)
+            copy = self.s.simplified(
+                Aten(
+                    with_defaults(aten.clone.default, (value,)), [replace(value)], self.typed.where, aten.clone.default
+                ),
+                True,
+            )
         self.varying.add(copy)
         return copy
 
@@ -259,17 +278,29 @@ class Scanning:
                 s.renamed[result] = typed.number("add", self.offsets[following], typed.number("sub", self.count, 1))
             elif param.kind is Kind.TENSORS:
                 start, items = self.lists.get(following, (None, ()))
-                _require(start is param and len(items) == 1 and isinstance(self.firsts[param], tuple), "a list grows unevenly")
-                _require(items[0] in self.varying and self._is_only_read(result), "the items of a list are used one by one")
+                _require(
+                    start is param and len(items) == 1 and isinstance(self.firsts[param], tuple),
+                    "a list grows unevenly",
+                )
+                _require(
+                    items[0] in self.varying and self._is_only_read(result), "the items of a list are used one by one"
+                )
                 lists[result] = self.firsts[param], items[0]
             elif self._varies(following):
                 _require(is_tensor(following) and not s.memory.is_volatile(result, loop), "a state is overwritten")
                 lasts[result] = s.arg(following)
-                _require(any(lasts[result] in node.results for node in self.trips.nodes) or s.memory.is_private(result), "a slice is kept")
+                _require(
+                    any(lasts[result] in node.results for node in self.trips.nodes) or s.memory.is_private(result),
+                    "a slice is kept",
+                )
                 lasts[result] = self._made(lasts[result])
             else:
-                _require(following is not self.test.results[0] and following not in self.places, "the loop's test is kept")
-                _require(not (s.arg(following) in s.active and s.memory.is_exposed(result)), "a constant of the loop is kept")
+                _require(
+                    following is not self.test.results[0] and following not in self.places, "the loop's test is kept"
+                )
+                _require(
+                    not (s.arg(following) in s.active and s.memory.is_exposed(result)), "a constant of the loop is kept"
+                )
                 s.renamed[result] = s.arg(following)
         _require(all(item in self.varying for _, _, item in self.stores), "a slice is filled with a constant")
         self.trips.items = [*(item for _, item in lists.values()), *(item for _, _, item in self.stores)]
@@ -284,7 +315,9 @@ class Scanning:
 
     def _is_only_read(self, items: Value) -> bool:
         users = [node for node in walk(self.s.root) if items in values_in(node.args)]
-        is_joined = items not in values_in([b.results for n in walk(self.s.root) for b in n.blocks] + self.s.root.results)
+        is_joined = items not in values_in(
+            [b.results for n in walk(self.s.root) for b in n.blocks] + self.s.root.results
+        )
         is_joined &= all(getattr(node, "name", "") in ("stack", "cat", "length") for node in users)
         return not self.s.memory.is_written(items) and (is_joined or not self.s.memory.is_exposed(items))
 

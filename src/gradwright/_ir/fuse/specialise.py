@@ -18,7 +18,17 @@ from ..graph import Aten, Block, Guard, Kind, Node, Prim, Value, values_in
 from ..primitives import PRIMITIVES
 from ..typed.builder import Typed, Untyped, is_float, is_tensor, key_of, substituted
 from ..typed.nodes import Known
-from ..typed.operators import REDUCTIONS, RESHAPES, aten, changes_nothing, is_thin, is_view, reduced_axes, typed_node, with_defaults
+from ..typed.operators import (
+    REDUCTIONS,
+    RESHAPES,
+    aten,
+    changes_nothing,
+    is_thin,
+    is_view,
+    reduced_axes,
+    typed_node,
+    with_defaults,
+)
 from .memory import Memory, shared
 
 _LISTS = (Kind.INTS, Kind.TENSORS)
@@ -200,17 +210,26 @@ class Specialiser:
 
     def simplified(self, node: Aten, is_exposed: bool, is_returned: bool = True) -> Value:
         """Adds `node`, which is over new values. An exposed result stays a tensor of its own, with eager's history."""
-        if node.name == "stack" and node.args[0] in self.rows and isinstance(node.args[1], int) and self.is_enabled(node):
-            return self.op(aten.clone.default, self.moved(self.rows[node.args[0]], 0, node.args[1]), torch.contiguous_format)
+        if (
+            node.name == "stack"
+            and node.args[0] in self.rows
+            and isinstance(node.args[1], int)
+            and self.is_enabled(node)
+        ):
+            return self.op(
+                aten.clone.default, self.moved(self.rows[node.args[0]], 0, node.args[1]), torch.contiguous_format
+            )
         typed, known = self.typed, typed_node(self.typed, node)
         read = [value for value in data_read_by(known) if is_tensor(value)]
         is_enabled, is_inert = self.is_enabled(node), self.in_function or self.inert.issuperset(read)
         known.grad_mode = None if is_enabled or is_inert or not self.grad_enabled else False
-        if known.name in RESHAPES and isinstance(inner := typed.makers.get(read[0]), Known) and inner.name == "view":
-            if is_inert or (is_enabled and not is_exposed):
-                known = typed_node(typed, replace(known, args=(inner.args[0], known.args[1])))
+        # Whether its history is nothing to the user.
+        is_unseen = is_inert or (is_enabled and not is_exposed)
+        inner = typed.makers.get(read[0]) if known.name in RESHAPES else None
+        if is_unseen and isinstance(inner, Known) and inner.name == "view":
+            known = typed_node(typed, replace(known, args=(inner.args[0], known.args[1])))
         is_same = changes_nothing(typed, known) or (known.name == "detach" and is_inert)
-        if is_same and (known.name == "to" or (not (is_exposed and is_returned) if is_inert else is_enabled and not is_exposed)):
+        if is_same and (known.name == "to" or (is_unseen and not (is_exposed and is_returned))):
             source: Value = known.args[0]
             return source
         if (is_inert or not is_enabled) and (found := self._with_rows(known)) is not None:
@@ -220,11 +239,15 @@ class Specialiser:
         if has_flow and is_enabled and not self.active.isdisjoint(read):
             known.rule = rule_for(typed, known, self.active)
         is_product = known.name in ("linear", "mm") and not self.is_strict
-        lacks_rule = has_flow and known.rule is None and (not self.active.isdisjoint(read) if is_enabled else is_view(known))
+        lacks_rule = (
+            has_flow and known.rule is None and (not self.active.isdisjoint(read) if is_enabled else is_view(known))
+        )
         if is_product or lacks_rule:
             if self.is_strict:
                 raise Untyped(f"{known.name} has no rule")
-            (plain,) = self.add_plain(Aten(known.args, known.results, known.location, known.op, grad_mode=known.grad_mode))
+            (plain,) = self.add_plain(
+                Aten(known.args, known.results, known.location, known.op, grad_mode=known.grad_mode)
+            )
             typed.dims[plain] = typed.shape(result)
             return plain
         self.note_flags([result], known.rule, not (has_flow and is_enabled))
@@ -245,7 +268,11 @@ class Specialiser:
             args = tuple({**node.named, "keepdim": True}.values())
         elif is_elementwise(node) and dims:
             views = {arg: typed.makers.get(arg) for arg in node.args if is_tensor(arg) and arg.shape}
-            bases = {view: maker.args[0] for view, maker in views.items() if isinstance(maker, Known) and maker.name == "view"}
+            bases = {
+                view: maker.args[0]
+                for view, maker in views.items()
+                if isinstance(maker, Known) and maker.name == "view"
+            }
             shapes = {typed.shape(base) for base in bases.values()}
             if len(bases) < len(views) or len(shapes) != 1 or any(typed.shape(view) != dims for view in views):
                 return None

@@ -25,7 +25,7 @@ def _can_batch(node: Node) -> bool:
 
 
 class Stages:
-    """Adds the stages of `trips`. Then `stacks` has the stack of each item, and `lasts` the last of each value asked for."""
+    """Adds the stages of `trips`. Then `stacks` has the stack of each item, and `lasts` the last of each of those."""
 
     def __init__(self, s: Specialiser, trips: Trips, lasts: Sequence[Value]) -> None:
         # Slow to import.
@@ -39,7 +39,9 @@ class Stages:
         graph = networkx.DiGraph()
         graph.add_nodes_from([*self.states, *self.makers])
         graph.add_edges_from((state.next, param) for param, state in self.states.items())
-        graph.add_edges_from((arg, v) for v, node in self.makers.items() for arg in values_in(node.args) if arg in graph)
+        graph.add_edges_from(
+            (arg, v) for v, node in self.makers.items() for arg in values_in(node.args) if arg in graph
+        )
         ends = [value for value in (*trips.items, *lasts) if value in graph]
         graph.remove_nodes_from(set(graph).difference(ends, *(networkx.ancestors(graph, end) for end in ends)))
         self.graph, cycles = graph, networkx.condensation(graph)
@@ -94,7 +96,9 @@ class Stages:
                 unread = apply(typed, aten.zeros.default, typed.shape(value), dtype=value.dtype)
                 s.inert.add(unread)
                 own.states.append(State(typed.like(value), unread, value))
-        own.slices = {value: self.stacks[value] for value in free_in(own.nodes) if value in self.stacks and value not in part}
+        own.slices = {
+            value: self.stacks[value] for value in free_in(own.nodes) if value in self.stacks and value not in part
+        }
         inside = [value for value in self.graph if value in part]
         own.items = [v for v in inside if v in self.trips.items or not part.issuperset(self.graph.successors(v))]
         own.nodes = needed_for(own.nodes, [*own.items, *(state.next for state in own.states)])

@@ -52,7 +52,9 @@ class Aliases:
     one of them in the other. A result of `.data` has a counter of its own.
     """
 
-    def __init__(self, block: Block, *, versions: bool = False, shared: Callable[[Node], list[Value]] = sources) -> None:
+    def __init__(
+        self, block: Block, *, versions: bool = False, shared: Callable[[Node], list[Value]] = sources
+    ) -> None:
         self._owners: dict[Value, frozenset[Value]] = {}
         nodes = [node for node in walk(block) if not (versions and getattr(node, "name", "") in ("data", "set_data"))]
         links = [link for node in nodes for link in _links(node, shared) if link[1]]

@@ -183,7 +183,7 @@ class Typed:
         size: Dim = self.as_in_example(number, "a size") if self.hint(number) == 1 else number
         return size
 
-    def same(self, first: Dim, second: Dim) -> Dim:
+    def same(self, first: Any, second: Any) -> Any:
         first, second = self.canonical(first), self.canonical(second)
         if not isinstance(second, Value):
             first, second = second, first

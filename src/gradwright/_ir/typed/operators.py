@@ -80,8 +80,10 @@ def _elementwise(typed: Typed, node: Aten) -> Form:
     if not tensors or any(isinstance(arg, tuple) for arg in node.args):
         raise Untyped(f"{node.name} takes a list")
     dims = broadcast(typed, [typed.shape(tensor) for tensor in tensors])
-    plain = [_EXAMPLES[arg.kind] if isinstance(arg, Value) and not is_tensor(arg) else arg for arg in node.args]
-    outline = tuple((arg.dtype, bool(typed.shape(arg))) if is_tensor(arg) else (type(arg), arg) for arg in plain)
+    plain: list[Any] = [
+        _EXAMPLES[arg.kind] if isinstance(arg, Value) and not is_tensor(arg) else arg for arg in node.args
+    ]
+    outline: Any = tuple((arg.dtype, bool(typed.shape(arg))) if is_tensor(arg) else (type(arg), arg) for arg in plain)
     try:
         return node.op, node.args, _dtype_of(node.op, outline), dims
     except (RuntimeError, TypeError) as error:

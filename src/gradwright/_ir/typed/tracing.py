@@ -60,7 +60,9 @@ class Traced:
         if not is_tensor(untraced(right)):
             numbers = untraced([left, right])
             if name == "div" or any(getattr(n, "kind", type(n)) not in (Kind.INT, int) for n in numbers):
-                numbers = [n if getattr(n, "kind", None) is Kind.FLOAT else self.typed.number("float", n) for n in numbers]
+                numbers = [
+                    n if getattr(n, "kind", None) is Kind.FLOAT else self.typed.number("float", n) for n in numbers
+                ]
             return traced(self.typed, self.typed.number("truediv" if name == "div" else name, *numbers))
         return right.reciprocal() * left if name == "div" else self.call({"sub": "rsub"}.get(name, name), right, left)
 

@@ -75,7 +75,8 @@ def to_script(
     def succeeds(lowered: dict[Captured, Lowered], is_retry: bool = False) -> bool:
         # A recording with findings has gaps, but TorchScript may still compile the source.
         routes: list[_Route] = [] if any(trace.departs for trace in captured.traces) else [convert.scripted]
-        routes += [] if captured.findings else [convert.traced]
+        fuses = backend == "native" and purpose.gradients and needed == 1
+        routes += [] if captured.findings else [convert.fused, convert.traced] if fuses else [convert.traced]
         for route in routes:
             way = f"{route.__name__}, native" if is_retry else route.__name__
             if attempts.succeeds(way, functools.partial(candidate, route, lowered), needs_compiler=is_retry):

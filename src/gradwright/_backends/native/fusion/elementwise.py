@@ -207,7 +207,12 @@ def _expression(name: str, args: dict[str, Any], target: Value) -> tuple[str, to
         return _LOGIC[name], torch.bool
     if name == "pow" and common in FLOATS and args["exponent"] in (_POWERS_OF_HALVES if common in HALVES else _POWERS):
         return _POWERS[args.pop("exponent")], common
-    if name == "pow" and common in (torch.float32, torch.float64) and not target.shape and isinstance(args["exponent"], Value):
+    if (
+        name == "pow"
+        and common in (torch.float32, torch.float64)
+        and not target.shape
+        and isinstance(args["exponent"], Value)
+    ):
         # For a single number, ATen calls the C library too.
         return ("gw::pow({self}, {exponent})", common) if args["exponent"].kind is Kind.TENSOR else None
     if name in _TRANSCENDENTAL:

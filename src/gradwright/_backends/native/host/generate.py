@@ -63,7 +63,9 @@ def _description(program: Program, variable: str, prefix: str, keep: Sequence[Ke
     return str(out)
 
 
-def _functions(forward: Block, backward: Block, prefix: str, declarations: Declarations, *, is_rare: bool = False) -> list[str]:
+def _functions(
+    forward: Block, backward: Block, prefix: str, declarations: Declarations, *, is_rare: bool = False
+) -> list[str]:
     return [
         FunctionWriter(forward, declarations, is_rare=is_rare).write(f"{prefix}forward", is_backward=False),
         FunctionWriter(backward, declarations, is_rare=is_rare).write(f"{prefix}backward", is_backward=True),

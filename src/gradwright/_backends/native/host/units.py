@@ -13,7 +13,6 @@ from ..syntax import KINDS, literal, record, string
 from .blocks import Declarations, FunctionWriter
 from .generate import as_library, callee_definitions
 
-
 _LAUNCHERS = {"AVX2": "with_avx2", "AVX512": "with_avx512"}
 
 

@@ -1,7 +1,9 @@
 """Loads libraries into this process, and remembers them, so that a model that uses them can be saved again."""
 
+import concurrent.futures
+import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -66,6 +68,17 @@ def load(library: Library, binaries: tuple[Path, Path] | None = None) -> Overloa
             _loaded[library.operator] = Loaded(library, own, _runtimes[runtime.name])
     operator: Overload = getattr(torch.ops.gradwright, library.operator).default
     return operator
+
+
+def load_all(libraries: Iterable[Library]) -> None:
+    """As `load` for each, with the builds side by side."""
+    missing = sorted({each for each in libraries if each.operator not in _loaded}, key=lambda each: -len(each.source))
+    for runtime in {library.runtime for library in missing}:
+        runtime_binary(runtime)
+    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(function_binary, missing))
+    for library in missing:
+        load(library)
 
 
 def load_shipped(library: Library) -> None:
