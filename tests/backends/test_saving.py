@@ -52,7 +52,8 @@ LEVELS = from_text(
 def bytes_held(apply, x, *rest, layer=lambda x: x * 1):
     """For a call that another follows."""
     with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
-        node = apply(layer(x), *rest).grad_fn
+        # In an older torch, the `grad_fn` of a Function does not keep its node alive.
+        node = apply(layer(x), *rest).sum().grad_fn
         apply(x, *rest)
     assert node is not None
     return sum(event.self_cpu_memory_usage for event in profile.events())

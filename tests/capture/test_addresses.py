@@ -13,7 +13,6 @@ import gradwright as gw
 LARGE = 10_000_000
 ADDRESS_OF = {
     "data_ptr": lambda t: t.data_ptr(),
-    "const_data_ptr": lambda t: t.const_data_ptr(),
     "unbound": lambda t: next(map(torch.Tensor.data_ptr, [t])),
     "untyped_storage": lambda t: t.untyped_storage().data_ptr(),
     "storage": lambda t: t.storage().data_ptr(),
@@ -25,6 +24,8 @@ ADDRESS_OF = {
     "without source": eval("lambda t: t.data_ptr()"),
     "numpy without source": eval("lambda t: t.detach().numpy().ctypes.data"),
 }
+if hasattr(torch.Tensor, "const_data_ptr"):
+    ADDRESS_OF["const_data_ptr"] = lambda t: t.const_data_ptr()
 pytestmark = pytest.mark.filterwarnings("ignore:TypedStorage is deprecated")
 
 

@@ -421,8 +421,17 @@ def dynamo():
     torch.compiler.reset()
 
 
+class WithoutAlias(Net):
+    def forward(self, x):
+        return self.second(Spike.apply(self.first(x)))
+
+
+# In an older torch, even stock torch.compile breaks the graph at an `apply` that is kept in an attribute.
+OneGraph = Net if torch.__version__ >= "2.13" else WithoutAlias
+
+
 def test_torch_compile_with_one_graph(dynamo):
-    model, x = Net(), rand(3, 4)
+    model, x = OneGraph(), rand(3, 4)
     compiled = gw.compile(model)
     compiled(x)
     for outer in (compiled, nn.Sequential(compiled)):
@@ -433,7 +442,7 @@ def test_torch_compile_with_one_graph(dynamo):
 
 
 def test_torch_compile_inside_a_compiled_model(dynamo):
-    plain, x = nn.Sequential(Net(), nn.Linear(3, 4), Annealed(WithTangent), Net(Clip)), rand(3, 4)
+    plain, x = nn.Sequential(OneGraph(), nn.Linear(3, 4), Annealed(WithTangent), Net(Clip)), rand(3, 4)
     # A Function with a `jvp` breaks the graph.
     compiled = gw.compile(nn.Sequential(dynamo(plain[0]), plain[1], dynamo(plain[2], fullgraph=False), plain[3]))
     with warnings.catch_warnings():

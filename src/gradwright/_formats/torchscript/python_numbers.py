@@ -57,10 +57,10 @@ def check_comparison(left: Scalar, right: Scalar) -> None:
 def check_defined(result: Scalar, first: Scalar, last: Scalar) -> None:
     """Python raises for a NaN made from numbers, and for an inf made from finite ones."""
     if not math.isfinite(float(result)):
-        operands = [float(first), float(last)]
-        from_nan = math.isnan(operands[0]) or math.isnan(operands[1])
-        from_inf = math.isinf(operands[0]) or math.isinf(operands[1])
-        if not (from_nan or (from_inf and math.isinf(float(result)))):
+        # In conda's builds of torch, TorchScript's `isnan` and `isinf` give an int, which no `if` takes.
+        sizes = abs(float(first)) + abs(float(last))
+        from_inf = not (math.isfinite(float(first)) and math.isfinite(float(last)))
+        if not (sizes != sizes or (from_inf and float(result) == float(result))):
             raise ValueError("a function of numbers is undefined or overflows")
 
 
