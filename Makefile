@@ -33,7 +33,7 @@ test-toolchains: .venv-test/installed
 ARM_TESTS ?= tests/backends/test_kernels.py
 test-arm: .venv-arm/installed
 	CXX=aarch64-linux-gnu-g++ PYTHONPATH=src:.venv-arm/packages OMP_NUM_THREADS=1 \
-	qemu-aarch64 -cpu cortex-a72 -L /usr/aarch64-linux-gnu .venv-arm/bin/python -m pytest $(ARM_TESTS)
+	qemu-aarch64 -cpu neoverse-n1 -L /usr/aarch64-linux-gnu .venv-arm/bin/python -m pytest $(ARM_TESTS)
 
 # The tests of the native back end, with the runtime and every kernel built for AddressSanitizer. Python itself leaks.
 test-sanitized: .venv-test/installed

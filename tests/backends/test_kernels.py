@@ -66,7 +66,10 @@ def compare_each(text, dtype, **tolerance):
     apply = recorded(fn, "native", x[:9], x[:9].clone(), *args[2:])
     assert left_to_aten(apply, *args) <= {"to", "view_as", *["erf"] * (dtype.itemsize == 2)}
     for part, actual, expected in zip(parts, apply(*args), fn.apply(*args), strict=True):
-        torch.testing.assert_close(actual, expected, equal_nan=True, msg=lambda m, p=part: f"{p}: {m}", **tolerance)
+        # On Arm, eager's own erf is a short polynomial, which has no correct digits near zero.
+        is_rough = part == "x.erf()" and dtype is torch.float32 and platform.machine() != "x86_64"
+        limits = tolerance | {"atol": 1e-6} if is_rough else tolerance
+        torch.testing.assert_close(actual, expected, equal_nan=True, msg=lambda m, p=part: f"{p}: {m}", **limits)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
