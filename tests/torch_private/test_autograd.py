@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
-from support import Spike, rand
+from support import Spike, function, rand
 from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -165,3 +165,10 @@ def test_the_doctors_mode_stays_off_the_stack_while_dynamo_compiles():
 
     assert torch.compile(lambda x: x + 1, backend=backend)(torch.ones(1)) == 2
     assert seen == [(True, [])] and not private.in_compiler()
+
+
+def test_a_ctx_can_be_read_after_its_output_is_gone():
+    ctx = function(lambda ctx, x: x * 2).apply(rand(2)).grad_fn
+    with private.dead_nodes_readable():
+        assert ctx.name() == "CustomBackward" and not private.stack_of(ctx)
+    assert "metadata" not in vars(torch.autograd.function.BackwardCFunction)

@@ -1,13 +1,15 @@
 """The private parts of autograd, torch function modes and dynamo that the doctor looks at."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
 import torch._guards
 import torch.fx.traceback
+from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
 from .changes import torch_release
@@ -41,6 +43,36 @@ def sequence_number(node: Node) -> int:
 
 def stack_of(node: Node) -> Any:
     return node.metadata.get("traceback_")
+
+
+@contextlib.contextmanager
+def dead_nodes_readable() -> Iterator[None]:
+    """Before torch 2.13 a ctx may outlive its node, and then raises when it is asked for its name or metadata.
+
+    Anomaly mode asks the node whose backward made a failing one, so that error would take the place of the real one.
+    """
+    base: Any = torch._C._FunctionBase
+
+    def metadata(ctx: Any) -> Any:
+        try:
+            return base.metadata.__get__(ctx)
+        except RuntimeError:
+            return {"traceback_": []}
+
+    def name(ctx: Any) -> Any:
+        try:
+            return base.name(ctx)
+        except RuntimeError:
+            return type(ctx).__name__
+
+    patches = {"metadata": property(metadata), "name": name} if torch_release() < (2, 13) else {}
+    for key, patch in patches.items():
+        setattr(BackwardCFunction, key, patch)
+    try:
+        yield
+    finally:
+        for key in patches:
+            delattr(BackwardCFunction, key)
 
 
 def function_class(node: Node) -> Any:

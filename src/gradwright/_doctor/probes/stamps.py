@@ -237,6 +237,7 @@ class Stamps:
 
         self.anomaly = (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled())
         with (
+            private.dead_nodes_readable(),
             patched(*private.STACK_FORMATTER, self._formatter()),
             patched(torch, "set_anomaly_enabled", set_anomaly_enabled),
             patched(torch, "is_anomaly_enabled", lambda: self.anomaly[0]),
