@@ -64,7 +64,7 @@ def test_the_cmake_file_has_the_flags_of_every_system(library):
 @pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("ziglang"), reason="zig has the headers of macOS")
 def test_the_sources_compile_and_link_for_macos(tmp_path):
-    """With clang, libc++ and Apple's C headers. Torch's symbols are left open, since its libraries are for this host."""
+    """With clang, libc++ and Apple's C headers. Torch's libraries are for this host, so those are left out."""
     library = generate(capture(Clip, rand(3)).programs[0])
     for name, text in (*library.runtime.files, ("function.cpp", library.source)):
         (tmp_path / name).write_text(text)
@@ -100,7 +100,14 @@ def test_the_cmake_file_links_for_macos(library, tmp_path):
         "SHARED_LINKER_FLAGS": "-fuse-ld=lld -nostdlib",
         "INSTALL_NAME_TOOL": "true",
     }
-    configure = ["-S", ".", "-B", "built", f"-DTorch_DIR={tmp_path}", *(f"-DCMAKE_{k}={v}" for k, v in settings.items())]
+    configure = [
+        "-S",
+        ".",
+        "-B",
+        "built",
+        f"-DTorch_DIR={tmp_path}",
+        *(f"-DCMAKE_{k}={v}" for k, v in settings.items()),
+    ]
     for arguments in (configure, ["--build", "built"]):
         done = subprocess.run([sys.executable, "-m", "cmake", *arguments], cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr

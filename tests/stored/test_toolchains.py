@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from stored_models import Bounded
-from support import Clip, Net, assert_equal, rand, run_python
+from support import Clip, Net, assert_equal, run_python
 
 from gradwright._backends.native.libraries.library import Library, Runtime
 from gradwright._backends.native.libraries.upgrade import on_current_runtime

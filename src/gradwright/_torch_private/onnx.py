@@ -11,6 +11,8 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from .changes import torch_release
+from .older import recurrent_layers_of_any_length
 from .operators import Overload, is_composite
 from .tracing import _shape_environment, any_size
 
@@ -58,6 +60,10 @@ def without_writes(program: torch.export.ExportedProgram) -> torch.export.Export
 @contextlib.contextmanager
 def any_length() -> Iterator[None]:
     """Export would unroll an LSTM or GRU to find its shapes, and so fix the length of the sequence."""
+    if torch_release() < (2, 11):
+        with recurrent_layers_of_any_length():
+            yield
+        return
     from torch.export import _patches
 
     with _patches.register_lstm_while_loop_decomposition(), _patches.register_gru_while_loop_decomposition():

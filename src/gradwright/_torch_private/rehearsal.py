@@ -21,12 +21,16 @@ class _Copy(torch.autograd.Function):
         return x.clone()
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+    def backward(ctx: Any, grad: torch.Tensor) -> torch.Tensor:
         return grad
 
 
 def _leaf() -> torch.Tensor:
     return torch.ones((), device="cpu", requires_grad=True)
+
+
+def _copy() -> Any:
+    return _Copy.apply(_leaf())  # type: ignore[no-untyped-call]
 
 
 @contextlib.contextmanager
@@ -58,7 +62,7 @@ def _questions_are_answered() -> bool:
 def _apply_is_intercepted() -> bool:
     seen: list[Any] = []
     with apply.intercept_apply(lambda real, function, args, kwargs: seen.append(function)):
-        _Copy.apply(_leaf())
+        _copy()
     return seen == [_Copy]
 
 
@@ -71,7 +75,7 @@ def _forward_is_hooked() -> bool:
 
     undo = functions.hook_calls(lambda ctx: functions.next_forward.arm(_Copy, note), lambda method, boxed: method)
     try:
-        _Copy.apply(_leaf())
+        _copy()
     finally:
         undo()
     return len(seen) == 1
@@ -81,7 +85,7 @@ def _nodes_can_be_read() -> bool:
     # Hooks of the user's would hide what is saved.
     if modes.pack_hook():
         return True
-    first = _Copy.apply(_leaf())
+    first = _copy()
     second = first * first
     ordered = autograd.sequence_number(first.grad_fn) < autograd.sequence_number(second.grad_fn)
     saved = [len(autograd.saved_by(tensor.grad_fn)) for tensor in (first, second)]

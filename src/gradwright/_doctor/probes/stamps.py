@@ -20,7 +20,7 @@ from ..._torch_private.functions import never_compile, next_node_number
 from ..evidence.sites import Site, Stack, UserCode
 from .patching import patched
 
-_QUIET = "Error detected in .*Traceback of forward call"
+_QUIET = r"(Error detected in|\s*Previous calculation was induced by) .*Traceback of forward call"
 
 
 class Generation:

@@ -32,7 +32,7 @@ _EXACT: dict[str, Any] = {"Neg": numpy.negative, "Abs": numpy.abs, "Max": numpy.
 _SCALING = {"Mul": numpy.multiply, "Div": numpy.divide, "Reciprocal": numpy.reciprocal, "Sqrt": numpy.sqrt}
 _SUMS = {"Add": numpy.add, "Sub": numpy.subtract}
 _CURVES = {"Pow": numpy.power, "Exp": numpy.exp, "Log": numpy.log, "Sin": numpy.sin, "Cos": numpy.cos}
-_ARITHMETIC = _ROUNDING | _EXACT | _SCALING | _SUMS | _CURVES | {"Tanh": numpy.tanh}
+_ARITHMETIC: dict[str, Any] = _ROUNDING | _EXACT | _SCALING | _SUMS | _CURVES | {"Tanh": numpy.tanh}
 _TESTS = {"Less": operator.lt, "LessOrEqual": operator.le, "Greater": operator.gt, "GreaterOrEqual": operator.ge}
 _TESTS |= {"Equal": operator.eq}
 _MIRRORED = {"Less": "Greater", "LessOrEqual": "GreaterOrEqual", "Greater": "Less", "GreaterOrEqual": "LessOrEqual"}
@@ -205,7 +205,7 @@ class Floats:
         is_computed = any(flag and each.value is None for flag, each in zip(is_inexact, operands, strict=True))
         is_small_power = name == "Pow" and last.constant is not None and abs(last.constant) <= 4
         if name in _SUMS:
-            is_harmless = not is_computed or _stays_positive(name, operands)
+            is_harmless = not (is_computed or (first.multiple and last.multiple)) or _stays_positive(name, operands)
         else:
             is_harmless = name in _EXACT or name in _SCALING or is_small_power or not any(is_inexact)
         if not is_harmless or (name in _ROUNDING and not first.is_data):

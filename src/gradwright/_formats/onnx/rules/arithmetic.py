@@ -29,18 +29,6 @@ def trunc(x: Tensor) -> Tensor:
     return x.graph.where(x > 0, x.op("Floor"), x.op("Ceil"))
 
 
-def exact_product(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """Of two floats: their product, and what its rounding has dropped. This is Dekker's method."""
-
-    def halves(x: Tensor) -> tuple[Tensor, Tensor]:
-        spread = x * (2**12 + 1 if x.dtype is torch.float32 else 2**27 + 1)
-        high = spread - (spread - x)
-        return high, x - high
-
-    (a_high, a_low), (b_high, b_low) = halves(a), halves(b)
-    return a * b, a_high * b_high - a * b + a_high * b_low + a_low * b_high + a_low * b_low
-
-
 def _quotient(a: Tensor, b: Tensor) -> Tensor:
     """Eager raises where it divides an integer by zero."""
     result = a / b

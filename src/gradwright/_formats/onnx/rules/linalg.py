@@ -1,11 +1,13 @@
 """Matrix products, and factorisations as loops over columns."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ..graph import Graph, Tensor, wide
+from .pairs import Pair
 from .reductions import position_of
 from .shapes import diagonal_of, swapped
 from .table import condition, decomposition, rule
@@ -66,11 +68,11 @@ def _swap_rows(x: Tensor, k: Tensor, other: Tensor) -> Tensor:
 
 
 def _is_zero(pivot: Tensor, x: Tensor, k: Tensor, dtype: torch.dtype) -> Tensor:
-    """Of a singular float32 matrix, eager's pivot is often exactly 0, and ours is what our own rounding left."""
+    """Of a singular float32 matrix, eager's pivot is often exactly 0, and ours is what a finer rounding left."""
     if dtype is torch.float64:
         return pivot.eq(0)
     subtracted = product(abs(_row(x, k).slice(-1, 0, k)), abs(_column(x, k).slice(-2, 0, k)))
-    return pivot.eq(0) | (abs(pivot) < subtracted * 1e-7)
+    return pivot.eq(0) | (abs(pivot) < subtracted * 1e-11)
 
 
 @rule("linalg_lu_factor_ex")
@@ -78,23 +80,29 @@ def _lu(g: Graph, out: Any, a: Tensor, pivot: bool, check: bool) -> list[Tensor]
     rows, columns, last = g.arange(a.size(-2)).unsqueeze(1), g.arange(a.size(-1)), a.rank - 1
     count = a.size(-2).minimum(a.size(-1))
 
-    def step(k: Tensor, x: Tensor, pivots: Tensor, info: Tensor) -> list[Tensor]:
-        sizes = abs(_column(x, k))
+    def step(k: Tensor, pivots: Tensor, info: Tensor, *parts: Tensor) -> list[Tensor]:
+        sizes = abs(_column(parts[0], k))
         best = position_of("Max", g.where(rows.eq(k) | ((rows > k) & ~sizes.isnan()), sizes, -1), last - 1)
-        x = _swap_rows(x, k, best)
-        corner = _column(_row(x, k), k)
-        factors = _column(x, k) / g.where(corner.eq(0), 1, corner)
-        below = g.where(columns > k, x - factors * _row(x, k), g.where(columns.eq(k), factors, x))
-        singular = info.eq(0) & _is_zero(corner, x, k, a.dtype).squeeze(-2, -1)
+        x = Pair(*(_swap_rows(part, k, best) for part in parts))
+        row, column = x.map(lambda y: _row(y, k)), x.map(lambda y: _column(y, k))
+        corner = row.map(lambda y: _column(y, k))
+        factors = column / replace(corner, high=g.where(corner.high.eq(0), 1, corner.high))
+
+        def updated(old: Tensor, factor: Tensor, rest: Tensor) -> Tensor:
+            return g.where(rows > k, g.where(columns > k, rest, g.where(columns.eq(k), factor, old)), old)
+
+        singular = info.eq(0) & _is_zero(corner.high, x.high, k, a.dtype).squeeze(-2, -1)
         pivots = g.where(g.arange(count).eq(k), best.squeeze(-1) + 1, pivots)
-        return [g.where(rows > k, below, x), pivots, g.where(singular, k + 1, info)]
+        return [pivots, g.where(singular, k + 1, info), *x.map(updated, factors, x - factors * row).parts]
 
     batch = a.sizes(0, -2)
-    start = [a.widened(), g.full([batch, count], 0, torch.int64), g.full([batch], 0, torch.int64)]
-    results = g.loop(count, start, step)
+    # Float32 alone couldn't tell a singular matrix from one that is only close to it.
+    parts = [a] if a.dtype is torch.float64 else [a.widened(), g.full([a.sizes()], 0, torch.float32)]
+    start = [g.full([batch, count], 0, torch.int64), g.full([batch], 0, torch.int64), *parts]
+    pivots, info, factored, *_ = g.loop(count, start, step)
     if check:
-        _check(g, None, results[2], "linalg.lu_factor")
-    return results
+        _check(g, None, info, "linalg.lu_factor")
+    return [factored, pivots, info]
 
 
 @rule("_linalg_check_errors")

@@ -13,9 +13,9 @@ import torch
 from ...._torch_private.tracing import is_certain
 from ..graph import Graph, Lacking, Tensor
 from ..interpolation import NAMES
-from .arithmetic import exact_product
 from .convolution import per_dimension
 from .indexing import places_in, put
+from .pairs import exact_product
 from .table import rule
 
 

@@ -7,7 +7,7 @@ import torch
 
 from ...._torch_private.tracing import is_certain
 from ..graph import END, Graph, Lacking, Tensor, wide
-from .arithmetic import exact_product
+from .pairs import Pair
 from .table import rule
 
 # A graph has no memory, no devices and no autograd, so a change of dtype is all that is left of these.
@@ -49,15 +49,9 @@ def _arange(g: Graph, out: Any, start: Any, end: Any, step: Any, *_: Any) -> Ten
         dtype = torch.int64
     if dtype is torch.int64 or out.dtype is torch.float64:
         return g.value(start, dtype) + steps.to(dtype) * g.value(step, dtype)
-    # Eager computes in float64. Here each number has a second float32, for the digits that the first drops.
-    (first, first_rest), (stride, stride_rest) = (
-        g.floats.in_two_parts(g.value(number, torch.float64)) for number in (start, step)
-    )
-    product, dropped = exact_product(steps.to(torch.float32), stride)
-    rough = first + product
-    added = rough - first
-    dropped += (first - (rough - added)) + (product - added)
-    return rough + (dropped + first_rest + stride_rest * steps)
+    # Eager computes in float64.
+    first, stride = (Pair(*g.floats.in_two_parts(g.value(number, torch.float64))) for number in (start, step))
+    return (first - stride * Pair((-steps).to(torch.float32), g.value(0, torch.float32))).high
 
 
 @rule("expand broadcast_to")

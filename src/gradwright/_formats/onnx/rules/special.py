@@ -173,6 +173,12 @@ def _reflected(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return x.graph.where(x < 0, 1 - x, x), (x - x.op("Round")) * math.pi, (x <= 0) & x.eq(x.op("Round"))
 
 
+def _lgamma_near_one(gap: Tensor) -> Tensor:
+    """Taylor's series, from Euler's constant and the zeta function. The general way cancels at the two zeros."""
+    zetas = {k: sum(n**-k for n in range(1, 1000)) + 999.5 ** (1 - k) / (k - 1) for k in range(2, 15)}
+    return gap * _polynomial(gap, [-0.5772156649015329, *((-1) ** k * zeta / k for k, zeta in zetas.items())])
+
+
 def _lgamma(x: Tensor) -> Tensor:
     (z, angle, pole), where = _reflected(x), x.graph.where
     shift = _SHIFTS[x.dtype]
@@ -181,6 +187,9 @@ def _lgamma(x: Tensor) -> Tensor:
     series = _polynomial((far * far).op("Reciprocal"), [b / (2 * n * (2 * n - 1)) for n, b in enumerate(_BERNOULLI, 1)])
     result = (far - 0.5) * (log(far) - 1) + (math.log(2 * math.pi) - 1) / 2 + series / far
     result = where(z.eq(1) | z.eq(2), 0, result - where(z < shift, log(product), 0))
+    if x.dtype is torch.float32:
+        result = where(abs(z - 1) < 0.3, _lgamma_near_one(z - 1), result)
+        result = where(abs(z - 2) < 0.3, _lgamma_near_one(z - 2) + log1p(z - 2), result)
     return where(
         pole | x.isinf(), math.inf, where(x < 0, math.log(math.pi) - log(abs(angle.op("Sin"))) - result, result)
     )
