@@ -53,7 +53,16 @@ class Annealed(nn.Module):
         return self.act.apply(self.linear(x), self.slope)
 
 
-class Decorated(Net):
+class WithoutAlias(Net):
+    def forward(self, x):
+        return self.second(Spike.apply(self.first(x)))
+
+
+# In an older torch, even stock torch.compile breaks the graph at an `apply` that is kept in an attribute.
+OneGraph = Net if torch.__version__ >= "2.13" else WithoutAlias
+
+
+class Decorated(OneGraph):
     @gw.compile(backend="native")
     def forward(self, x):
         return super().forward(x)
@@ -419,15 +428,6 @@ def dynamo():
         warnings.simplefilter("ignore", DeprecationWarning)
         yield functools.partial(torch.compile, backend="aot_eager", fullgraph=True)
     torch.compiler.reset()
-
-
-class WithoutAlias(Net):
-    def forward(self, x):
-        return self.second(Spike.apply(self.first(x)))
-
-
-# In an older torch, even stock torch.compile breaks the graph at an `apply` that is kept in an attribute.
-OneGraph = Net if torch.__version__ >= "2.13" else WithoutAlias
 
 
 def test_torch_compile_with_one_graph(dynamo):

@@ -15,6 +15,10 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from .changes import torch_release
 
 aten = torch.ops.aten
+# Whether `linalg.solve` factors the transpose of a contiguous matrix. Its backward counts on that choice.
+SOLVE_TRANSPOSES = torch_release() < (2, 11)
+# Whether the backward of `det` has a way of its own for a single element.
+DET_HAS_SHORTCUT = torch_release() >= (2, 12)
 
 
 @contextlib.contextmanager
@@ -58,6 +62,11 @@ def _slice(
     return x.as_strided(sizes, strides, x.storage_offset() + first * x.stride(dim))
 
 
+def _unique(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[torch.Tensor, ...]:
+    values, *others = stock(*args, **kwargs)
+    return values, *(other.new_empty(other.shape, dtype=torch.int64) for other in others)
+
+
 def _diagonal(x: torch.Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> torch.Tensor:
     dims = [dim % x.dim() for dim in (dim1, dim2)]
     rows, columns = x.size(dim1) - max(-offset, 0), x.size(dim2) - max(offset, 0)
@@ -68,14 +77,22 @@ def _diagonal(x: torch.Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) ->
 
 
 @contextlib.contextmanager
-def shapes_as_formulas() -> Iterator[None]:
-    """For the operators whose shapes an older torch works out by asking about sizes, which then can't be free."""
+def tracer_mended() -> Iterator[None]:
+    """For the operators that an older torch traces wrongly, or by asking about sizes which then can't be free."""
     release, table = torch_release(), fake_impls.op_implementations_dict
     with contextlib.ExitStack() as stack:
         if release < (2, 13):
             # Pooling would ask whether a size is even.
             stack.enter_context(_entered(vars(torch._meta_registrations), "div_rtn", operator.floordiv))
+            # The check that a matrix isn't singular would be dropped as dead code.
+            kept, check = torch.fx.node._side_effectful_functions, aten._linalg_check_errors.default
+            if check not in kept:
+                kept.add(check)
+                stack.callback(kept.discard, check)
         if release < (2, 12):
+            # Indices and counts would have the dtype of the values.
+            for op in (aten._unique2.default, aten.unique_dim.default, aten.unique_consecutive.default):
+                stack.enter_context(_entered(table, op, functools.partial(_unique, table[op])))
             # The length of `x[:3]` would count as depending on data.
             sliced = functools.partial(_slice, table[aten.slice.Tensor])
             stack.enter_context(_entered(table, aten.slice.Tensor, sliced))

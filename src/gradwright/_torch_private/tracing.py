@@ -47,7 +47,7 @@ def any_size() -> Iterator[None]:
     before, stock = dict(handlers), {"Max": torch.sym_max, "Min": torch.sym_min}
     handlers.update({kind: stock[kind.__name__] for kind in handlers if kind.__name__ in stock})
     try:
-        with _config.patch(backed_size_oblivious=True), older.shapes_as_formulas():  # type: ignore[attr-defined]
+        with _config.patch(backed_size_oblivious=True), older.tracer_mended():  # type: ignore[attr-defined]
             yield
     finally:
         handlers.update(before)

@@ -58,9 +58,9 @@ def check_defined(result: Scalar, first: Scalar, last: Scalar) -> None:
     """Python raises for a NaN made from numbers, and for an inf made from finite ones."""
     if not math.isfinite(float(result)):
         # In conda's builds of torch, TorchScript's `isnan` and `isinf` give an int, which no `if` takes.
-        sizes = abs(float(first)) + abs(float(last))
+        from_nan = not abs(float(first)) + abs(float(last)) >= 0.0
         from_inf = not (math.isfinite(float(first)) and math.isfinite(float(last)))
-        if not (sizes != sizes or (from_inf and float(result) == float(result))):
+        if not (from_nan or (from_inf and abs(float(result)) >= 0.0)):
             raise ValueError("a function of numbers is undefined or overflows")
 
 

@@ -13,6 +13,7 @@ import torch
 
 from ...._ir.graph import Aten
 from ...._objects.trees import leaves, tree_map
+from ...._torch_private.older import DET_HAS_SHORTCUT
 from ...._torch_private.operators import Overload
 from ...._torch_private.tracing import example_of, is_certain, require_size
 from .gradients import attach
@@ -81,7 +82,7 @@ def _product(x: torch.Tensor, dtype: Any) -> Any:
 
 def _determinant(x: torch.Tensor) -> Any:
     """That of a single element is the element, whose slope is 1 even if it isn't finite."""
-    if not has_gradient(x) or is_certain(x.size(-1) != 1):
+    if not (DET_HAS_SHORTCUT and has_gradient(x)) or is_certain(x.size(-1) != 1):
         return NotImplemented
     is_single = torch.full((), x.size(-1), device=x.device) == 1
     general = torch.linalg.det(torch.where(is_single, 1, x))

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ...._torch_private.older import SOLVE_TRANSPOSES
 from ..graph import Graph, Tensor, wide
 from .pairs import Pair
 from .reductions import position_of
@@ -177,8 +178,9 @@ def _identity(a: torch.Tensor) -> torch.Tensor:
 @decomposition("_linalg_solve_ex")
 def _solve(a: torch.Tensor, b: torch.Tensor, left: bool, check: bool) -> list[torch.Tensor]:
     vectors = b.dim() == 1 or (b.dim() == a.dim() - 1 and b.shape == a.shape[:-1])
-    lu, pivots, info = torch.linalg.lu_factor_ex(a, check_errors=check)
-    x = torch.linalg.lu_solve(lu, pivots, b.unsqueeze(-1) if vectors else b, left=left)
+    turned = SOLVE_TRANSPOSES and a.is_contiguous()
+    lu, pivots, info = torch.linalg.lu_factor_ex(a.mT if turned else a, check_errors=check)
+    x = torch.linalg.lu_solve(lu, pivots, b.unsqueeze(-1) if vectors else b, left=left, adjoint=turned)
     return [x.squeeze(-1) if vectors else x, lu, pivots, info]
 
 
