@@ -84,11 +84,6 @@ def tracer_mended() -> Iterator[None]:
         if release < (2, 13):
             # Pooling would ask whether a size is even.
             stack.enter_context(_entered(vars(torch._meta_registrations), "div_rtn", operator.floordiv))
-            # The check that a matrix isn't singular would be dropped as dead code.
-            kept, check = torch.fx.node._side_effectful_functions, aten._linalg_check_errors.default
-            if check not in kept:
-                kept.add(check)
-                stack.callback(kept.discard, check)
         if release < (2, 12):
             # Indices and counts would have the dtype of the values.
             for op in (aten._unique2.default, aten.unique_dim.default, aten.unique_consecutive.default):
@@ -100,6 +95,20 @@ def tracer_mended() -> Iterator[None]:
             # It would ask whether the diagonal is empty.
             stack.enter_context(_entered(torch._decomp.decomposition_table, aten.diagonal.default, _diagonal))
         yield
+
+
+@torch.fx.node.has_side_effect
+def _assert_factored(info: torch.Tensor, name: str, *, is_matrix: bool) -> None:
+    reason = "not positive-definite" if "cholesky" in name else "singular"
+    aten._assert_async.msg(~info.bool().any(), f"{name}: the matrix is {reason}")
+
+
+def keep_checks(graph: torch.fx.Graph) -> None:
+    """For a graph that will be traced again. An older torch drops the check of a factorisation as dead code."""
+    if torch_release() < (2, 13):
+        for node in list(graph.nodes):
+            if node.target is aten._linalg_check_errors.default:
+                node.target = _assert_factored
 
 
 def _recurrent(unrolled: Callable[..., Any], x: torch.Tensor, state: Any, *settings: Any) -> Any:

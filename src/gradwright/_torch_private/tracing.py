@@ -146,6 +146,7 @@ def subgraph(function: Callable[[], Any], inputs: Sequence[Any]) -> torch.fx.Gra
         # The strides may be others when the graph runs.
         elif node.target in _VIEWS and not any(user.target is assert_metadata for user in node.users):
             node.target = aten.reshape.default
+    older.keep_checks(module.graph)
     module.graph.eliminate_dead_code()
     module.recompile()
     return module

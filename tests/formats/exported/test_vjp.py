@@ -89,3 +89,11 @@ def test_forces_need_no_autograd_where_the_file_runs():
     with torch.inference_mode():
         results = exported(model, torch.randn(5, 3))(positions)
     assert_equal(results, model(positions))
+
+
+def test_a_singular_matrix_raises(tmp_path):
+    gw.ship(lambda x: torch.linalg.inv(x), torch.eye(3).requires_grad_(), tmp_path / "model.pt2", vjp=True)
+    run = torch.export.load(tmp_path / "model.pt2").module()
+    assert run(torch.eye(2) * 2, torch.eye(2))[1].tolist() == [[-0.25, 0], [0, -0.25]]
+    with pytest.raises(RuntimeError, match="singular"):
+        run(torch.ones(2, 2), torch.eye(2))
