@@ -20,7 +20,7 @@ from ..._torch_private.functions import never_compile, next_node_number
 from ..evidence.sites import Site, Stack, UserCode
 from .patching import patched
 
-_QUIET = "Error detected in .*Traceback of forward call"
+_QUIET = r"(Error detected in|\s*Previous calculation was induced by) .*Traceback of forward call"
 
 
 class Generation:
@@ -237,6 +237,7 @@ class Stamps:
 
         self.anomaly = (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled())
         with (
+            private.dead_nodes_readable(),
             patched(*private.STACK_FORMATTER, self._formatter()),
             patched(torch, "set_anomaly_enabled", set_anomaly_enabled),
             patched(torch, "is_anomaly_enabled", lambda: self.anomaly[0]),
