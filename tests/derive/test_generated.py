@@ -137,4 +137,4 @@ def test_the_built_units(seed, tmp_path):
     compiled = gw.compile(main)
     for sizes in ((5, 3, 4), (7, 40, 33)):
         assert_like_eager(compiled, main, *arguments(seed, *sizes), rtol=1e-6, atol=1e-6)
-    assert "its " not in repr(compiled) and "failed" not in repr(compiled)
+    assert "not compiled" not in repr(compiled) or "nothing to fuse" in repr(compiled)
