@@ -67,7 +67,8 @@ def gradients(call, args):
     """The outputs, whether each needs a gradient, and the gradients from each on its own. None stays None."""
     args = [a.detach().clone().requires_grad_(a.requires_grad) if torch.is_tensor(a) else a for a in args]
     sources = [arg for arg in args if torch.is_tensor(arg) and arg.requires_grad]
-    outputs, found = tree_leaves(call(*args)), []
+    with torch.random.fork_rng():
+        outputs, found = [*tree_leaves(call(*args)), torch.rand(())], []
     generator = torch.Generator().manual_seed(1)
     for output in (output for output in outputs if output.requires_grad):
         seed = torch.randn(output.shape, generator=generator, dtype=output.dtype)

@@ -12,7 +12,7 @@ from gradwright._ir.interpret import GuardFailed
 
 PRELUDE = """
 import torch
-from torch.nn.functional import linear
+from torch.nn.functional import dropout, linear
 from support import Clip, Spike
 
 
@@ -47,7 +47,8 @@ FORMS = """{a} + {c};{a} - {c};{a} * {c};{c} * {a} + {b};{a} / (1 + {c}.abs());{
 {a}.clamp(-1, 1);{a}.detach();{a}.clone();torch.maximum({a}, {c});torch.where({b} > 0, {a}, {c});Spike.apply({a} - {c})
 Spike.apply({a});Scaled.apply({a}, {c});Reverse.apply({a});{a} - {b}.mean(1, keepdim=True);{a} * {b}.amax(0)
 linear({a}, weight, row);{a} @ weight;{a}.reshape(-1).sigmoid().view_as({a});({a} > 0).double();{a} * {b}.sum()
-{a} * (1 - Spike.apply({b}));{a} + torch.zeros_like({b});{a} * scalar.sigmoid()"""
+{a} * (1 - Spike.apply({b}));{a} + torch.zeros_like({b});{a} * scalar.sigmoid()
+dropout({a}, 0.3);{a} + torch.rand_like({b})"""
 RARE = ("Clip.apply({a})", "{a}.cumsum(1)", "({a} + 1).mul_({c})", "({a} if {b}.sum() > 0 else {b} * 2)")
 
 

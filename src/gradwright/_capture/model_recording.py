@@ -10,7 +10,7 @@ import torch
 
 from .._findings import codes
 from .._findings.finding import NOWHERE, Finding, Location, defined_at, method_at
-from .._ir.graph import NUMBERS, Call, Depends, Kind, Value, used_in
+from .._ir.graph import NUMBERS, Call, Depends, Kind, Node, Value, used_in
 from .._ir.passes.dead_code import without_unread_writes
 from .._objects.members import Path, attribute_of, has_mode, identity, item_name, modules_of, tensors_of
 from .._objects.state import MISSING, Snapshot
@@ -81,6 +81,12 @@ class _ModelRecorder(Recorder):
         # Whether the first finding ends the recording. Otherwise it goes on, to find them all.
         self.stops_at_once = False
         self.has_read_identity = False
+        # Sees each operator before it runs.
+        self.before_run: Callable[[Node], None] = lambda node: None
+
+    def run(self, node: Node) -> list[Any]:
+        self.before_run(node)
+        return super().run(node)
 
     def report(self, finding: Finding) -> None:
         super().report(with_way_out(finding, self.stack()))
@@ -407,6 +413,10 @@ class ModelRecording(ModelWrites):
         self.fixed.update(map(id, self.world.add(lent.objects())))
         return args, kwargs
 
+    def _end(self, results: list[Any]) -> None:
+        """The last thing before the call's writes to the world are undone."""
+        self.recorder.findings += self.reorderings()
+
     def record(self) -> None:
         recorder, trace = self.recorder, self.trace
         block = recorder.scopes[0].block
@@ -424,7 +434,7 @@ class ModelRecording(ModelWrites):
                     trace.writes[path] = None if emptied else self._output(value, block.results)
                     if state.optional and path not in self.assigned:
                         trace.filled[path] = path in self.seeds
-            recorder.findings += self.reorderings()
+            self._end(block.results)
         for where in [where for snapshot, where in self._kept if snapshot.changes()]:
             message = "this Function's backward reads an object that the model changes after the call"
             finding = codes.SIDE_EFFECT(message, where, help="Keep the value in a tensor, and update that in place.")

@@ -42,6 +42,10 @@ _NEVER_IMPLICIT = ("__init__", "__new__", "__post_init__", "__init_subclass__", 
 _CONTAINER_HOMES = ("builtins", "itertools", "collections", "functools", "operator", "weakref")
 
 
+class TooMuchReached(Exception):
+    """More objects could be read than the world's `search_limit` allows."""
+
+
 def note_call(world: World, function: Any, args: Sequence[Any]) -> None:
     """`function` is about to run on `args`, unseen."""
     owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
@@ -116,6 +120,8 @@ class _Search:
                     self.seen.add((id(value), whole))
                     self.world.pinned[id(value)] = value
                     self._visit(value, whole)
+            if len(self.seen) > self.world.search_limit:
+                raise TooMuchReached
             for owner, unasked in self.owners:
                 found = unasked & self.names
                 self._follow([self._attribute(owner, name) for name in sorted(found)], whole=False)

@@ -4,6 +4,7 @@ Captured code may read it, and the reads are logged so that a compiled Function 
 not write to it, since the recording would not repeat the write. A model may, within the rule in `bookkeeping.py`.
 """
 
+import math
 import os
 import types
 from collections.abc import Callable, Iterator
@@ -75,6 +76,8 @@ class World:
         # By `id`: the containers that the recording has written to, and the new objects that it has put there.
         self.written: dict[int, Any] = {}
         self.stored: dict[int, Any] = {}
+        # How many objects one call that runs unseen may be able to read.
+        self.search_limit = math.inf
         self._scanned: dict[Any, None] = {}
 
     def __contains__(self, value: Any) -> bool:

@@ -154,6 +154,11 @@ def describe(node: Definition) -> Source | None:
 _known: dict[int, tuple[types.CodeType, Source | None]] = {}
 
 
+def _is_left_to_python(generator: types.CodeType) -> bool:
+    """PyTorch's own walk over whole models. Only those over buffers must see what the recording has assigned."""
+    return in_torch(generator) and generator.co_name not in ("buffers", "named_buffers", "_named_members")
+
+
 def source_of(function: types.FunctionType) -> Source | None:
     code = function.__code__
     if id(code) not in _known:
@@ -167,7 +172,7 @@ def source_of(function: types.FunctionType) -> Source | None:
         if text and not in_torch(code):
             set_doubt(code, None if compiles_to(text, code) else _DIFFERS)
         source = describe(node) if node else None
-        _known[id(code)] = code, None if source and source.is_generator and in_torch(code) else source
+        _known[id(code)] = code, None if source and source.is_generator and _is_left_to_python(code) else source
     return _known[id(code)][1]
 
 

@@ -51,8 +51,9 @@ def _function_call(programs: Sequence[Program]) -> Callable[..., Any]:
 class _Writer:
     """No text of the user's goes into the source: every constant is passed in by a name of ours."""
 
-    def __init__(self, root: Block, libraries: dict[Node, Library], grad_enabled: bool) -> None:
-        self.root, self.libraries, self.memory, self.out = root, libraries, Memory(root), Lines("    ")
+    def __init__(self, root: Block, libraries: dict[Node, Library], grad_enabled: bool, undone: Sequence[int]) -> None:
+        self.undone = {index: root.params[index] for index in undone}
+        self.libraries, self.memory, self.out = libraries, Memory(root), Lines("    ")
         self.names: dict[Value, str] = {}
         self.constants: dict[str, Any] = {"set_grad": torch.set_grad_enabled, "Backup": TensorBackup}
         self.callers_mode = self.mode = grad_enabled
@@ -112,7 +113,7 @@ class _Writer:
             out.add(f"del {self.listed(params)}")
         else:
             owners = {owner for value in overwritten_by(node) for owner in self.memory.aliases.owners(value)}
-            for index, param in enumerate(self.root.params):
+            for index, param in self.undone.items():
                 if param in owners:
                     out.add(f"if {index} not in backups: backups[{index}] = Backup({self.arg(param)})")
             out.add(f"{self.listed(node.results)} = {self.call(node)}" if node.results else self.call(node))
@@ -144,9 +145,10 @@ def libraries_of(block: Block) -> dict[Node, Library]:
     return {node: generate_unit(node.unit, for_this_cpu=True) for node in walk(block) if isinstance(node, Fused)}
 
 
-def code_for(block: Block, libraries: dict[Node, Library], grad_enabled: bool) -> Code:
+def code_for(block: Block, libraries: dict[Node, Library], grad_enabled: bool, undone: Sequence[int]) -> Code:
+    """`undone` are the parameters that get a backup."""
     loading.load_all(libraries.values())
-    writer = _Writer(block, libraries, grad_enabled)
+    writer = _Writer(block, libraries, grad_enabled, undone)
     with writer.out.nested(f"def region(backups, {writer.listed(block.params)}):"):
         writer.block(block)
         writer.out.add(f"return {writer.arg(block.results)}")

@@ -11,7 +11,7 @@ from ..._capture.signature import Hole
 from ..._capture.traces import Trace
 from ..._capture.world import Read
 from ..._ir.graph import used_in
-from ..._objects.members import Path, attribute_of, whole_name
+from ..._objects.members import Path, attribute_of, identity, whole_name
 from ..matcher import Matcher, Tests, is_backward
 from .recording import Recorded
 from .watchlist import Watchlist
@@ -71,7 +71,10 @@ def watchlist_of(recorded: Recorded) -> Watchlist:
 
     def is_state(table: Any, key: Any) -> bool:
         module = recording.module_behind(table, key)
-        return module is not None and recording.is_followed(module, key)
+        if module is None:
+            return False
+        path = (*recording.paths[identity(module)], key)
+        return recording.is_followed(module, key) or (path in recording.loose and path not in recording.looked_up)
 
     def is_watched(read: Read) -> bool:
         """Not so what the call had assigned itself. How that was before the call is among `overwritten`."""

@@ -12,11 +12,12 @@ from ..._capture.traces import Trace
 from ..._findings import codes
 from ..._findings.errors import Unsupported
 from ..._ir.effects import draws
-from ..._ir.facts import changes_view
+from ..._ir.facts import asks_shape_or_type, name_of
 from ..._ir.fuse.fuse import fuse
 from ..._ir.fuse.memory import Memory
-from ..._ir.graph import NUMBERS, Aten, Block, Kind, Prim, walk
+from ..._ir.graph import NUMBERS, Aten, Block, Kind, Value, values_in, walk
 from ..._ir.interpret import GuardFailed
+from ..._ir.passes.aliases import overwritten_by
 from ..._ir.units import Fused
 from ..._objects.members import attribute_of, item_name
 from ..._objects.state import MISSING, TensorBackup
@@ -31,7 +32,6 @@ from .results import maker
 MAX_LIBRARIES = 48
 # An input that the region overwrites is copied first, so that eager can take over from a call that fails half-way.
 MAX_BACKUP = 1 << 20
-_USING_AUTOGRAD = ("gradients", "pulled_back", "backward", "has_grad", "grad_of", "requires_grad_", "retain_grad")
 
 
 class NothingToFuse(Unsupported):
@@ -42,16 +42,20 @@ def _refusal(message: str, where: Any = None) -> Unsupported:
     return Unsupported(codes.CONSTRUCT(message, where))
 
 
-def _check_nodes(block: Block, grad_enabled: bool) -> None:
+def _check_constants(block: Block) -> None:
     for node in walk(block):
-        name = node.name if isinstance(node, Aten | Prim) else ""
-        if name in _USING_AUTOGRAD or (node.grad_mode and not grad_enabled):
-            raise _refusal("this uses autograd itself", node.location)
-        if changes_view(node):
-            raise _refusal(f"{name} changes a tensor's shape or history in place", node.location)
         constants = [arg for arg in leaves(list(node.args)) if isinstance(arg, torch.Generator | torch.device)]
-        if name != "eq" and name != "ne" and any(arg != torch.device("cpu") for arg in constants):
+        if isinstance(node, Aten) and any(arg != torch.device("cpu") for arg in constants):
             raise _refusal("this uses another device, or a generator of its own", node.location)
+
+
+def _is_only_reset(param: Value, block: Block, memory: Memory) -> bool:
+    """Whether the block just clears `param` before it reads it. Eager can do that again, so it needs no undoing."""
+    nodes = [node for node in walk(block) if memory.aliases.overlap(param, list(values_in(node.args)))]
+    writes = [node for node in nodes if memory.aliases.overlap(param, overwritten_by(node))]
+    before = nodes[: nodes.index(writes[-1])]
+    is_cleared = all(name_of(node) in ("zero", "detach") and node.args[0] is param for node in writes)
+    return is_cleared and all(node in writes or asks_shape_or_type(node) for node in before)
 
 
 class Plan:
@@ -61,12 +65,12 @@ class Plan:
         self.grad_enabled, self._on_late_change = torch.is_grad_enabled(), on_late_change
         self.served = self.failures = 0
         modules, states = recording.modules, recorded.knowledge.states
-        self.places = {path: (modules[path[:-1]], path[-1]) for path in states}
+        self.places = {path: (modules[path[:-1]], path[-1]) for path in (*states, *recording.loose)}
         members = [m if type(m) is not tuple else attribute_of(modules[m[:-1]], m[-1], MISSING) for m in trace.members]
         self.examples: list[Any] = [*trace.input_examples, *members]
-        _check_nodes(trace.block, self.grad_enabled)
+        _check_constants(trace.block)
         self._check_examples(trace)
-        self.match, taken = call_matcher(recorded, self.examples, self.written)
+        self.match, taken = call_matcher(recorded, self.examples, self.undone)
         self._tensors = [index for index in taken if isinstance(self.examples[index], torch.Tensor)]
         self.watchlist = watchlist_of(recorded)
         if not self.watchlist.holds():
@@ -77,7 +81,7 @@ class Plan:
             raise NothingToFuse(codes.CONSTRUCT("it has nothing to fuse"))
         if len(set(libraries.values())) > MAX_LIBRARIES:
             raise _refusal(f"it has more than {MAX_LIBRARIES} kinds of unit")
-        self.code, self.reasons = code_for(fusion.block, libraries, self.grad_enabled), fusion.reasons
+        self.code, self.reasons = code_for(fusion.block, libraries, self.grad_enabled, self.undone), fusion.reasons
         self.operators = len([node for node in walk(fusion.block) if isinstance(node, Aten)])
         self.units = [node.unit for node in walk(fusion.block) if isinstance(node, Fused)]
         names = {loading.load(library).name().rpartition("::")[2] for library in libraries.values()}
@@ -85,18 +89,17 @@ class Plan:
         self._draws = draws(trace.block)
         self.functions = list(dict.fromkeys(use.captured.function for use in trace.uses.values()))
         self._late = late_watchlist_of(trace) if self.functions and self.grad_enabled else None
-        world = recording.world
-        self.result = maker(trace.outputs, lambda value: not isinstance(value, tuple) and value in world)
-        self.writes = _writes(recorded)
+        self.result, self.writes = _maker(trace.outputs, recorded), _writes(recorded)
 
     def _check_examples(self, trace: Trace) -> None:
         memory, pairs = Memory(trace.block), list(zip(trace.block.params, self.examples, strict=True))
         self.written = [index for index, (param, _) in enumerate(pairs) if param in memory.written_inputs]
-        for param, example in pairs:
+        self.undone = [index for index in self.written if not _is_only_reset(pairs[index][0], trace.block, memory)]
+        for index, (param, example) in enumerate(pairs):
             kind = Kind.TENSOR if isinstance(example, torch.Tensor) else NUMBERS.get(type(example))
             if kind is not param.kind or (kind is Kind.TENSOR and not example.is_cpu):
                 raise _refusal(f"`{param.name}` changes its type, or isn't on the CPU")
-            if param in memory.written_inputs and (not example.is_leaf or example.numel() > MAX_BACKUP):
+            if index in self.undone and (not example.is_leaf or example.numel() > MAX_BACKUP):
                 raise _refusal(f"it overwrites `{param.name}`, which is large or has a history")
 
     def replays(self) -> int:
@@ -106,8 +109,9 @@ class Plan:
     def run(self, values: Sequence[Any]) -> Sequence[Any]:
         """The results of the trace. After an exception, all is as it was."""
         if self.written:
-            places = [values[index].untyped_storage().data_ptr() for index in self._tensors]
-            if any(places.count(values[index].untyped_storage().data_ptr()) > 1 for index in self.written):
+            places = {index: values[index].untyped_storage().data_ptr() for index in self._tensors}
+            written = {places.pop(index) for index in self.written}
+            if len(written) < len(self.written) or not written.isdisjoint(places.values()):
                 raise GuardFailed("a tensor that is overwritten has no other name")
         backups: dict[int, TensorBackup] = {}
         random_state = torch.default_generator.get_state() if self._draws else None
@@ -141,6 +145,10 @@ class Plan:
             raise Unsupported(codes.SIDE_EFFECT(message, help=advice))
 
 
+def _maker(template: Any, recorded: Recorded) -> Callable[[Sequence[Any]], Any]:
+    return maker(template, lambda value: not isinstance(value, tuple) and value in recorded.recording.world)
+
+
 def _assign(module: torch.nn.Module, name: str, make: Callable[[Sequence[Any]], Any], results: Sequence[Any]) -> None:
     if (value := make(results)) is not MISSING:
         setattr(module, name, value)
@@ -159,6 +167,6 @@ def _writes(recorded: Recorded) -> list[Callable[[Sequence[Any]], None]]:
             templates[path] = tuple(items) if type(items[0]) is Hole else items[0]
     modules = recorded.recording.modules
     return [
-        functools.partial(_assign, modules[path[:-1]], path[-1], maker(template, lambda value: False))
-        for path, template in templates.items()
+        functools.partial(_assign, modules[path[:-1]], path[-1], _maker(template, recorded))
+        for path, template in (templates | recorded.recording.templates).items()
     ]

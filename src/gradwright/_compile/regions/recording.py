@@ -28,11 +28,13 @@ from ..._capture.signature import is_ordinary, is_plain
 from ..._capture.symbols import Maybe, Sym, Symbolic, usable
 from ..._capture.text import spelled
 from ..._capture.traces import Example, Knowledge, Trace
-from ..._capture.unseen import note_call
+from ..._capture.unseen import TooMuchReached, note_call
 from ..._capture.world import Read, home_of
 from ..._findings import codes
 from ..._findings.errors import Unsupported, summary
 from ..._findings.finding import defined_at
+from ..._ir.facts import changes_view
+from ..._ir.graph import Node
 from ..._objects.functions import is_library
 from ..._objects.members import Path, attribute_of, identity, modules_of
 from ..._objects.state import MISSING, Slot, random_state_preserved
@@ -40,12 +42,17 @@ from ..._objects.state.slots import attributes_of, content
 from ..._objects.trees import is_sequence, is_table, leaves, rebuild
 from ..._torch_private.library import is_compiled_by_dynamo
 from ..._torch_private.modes import tracing_state
-from ..._torch_private.modules import call_route, global_hooks, is_torch_compiled
+from ..._torch_private.modules import BARE_ATTRIBUTES, call_route, global_hooks, is_torch_compiled, module_parts
 from ..op import check_general
 from .results import Rebuilt
 
 # A recording that takes longer is given up for those of the model's parts.
 MAX_SECONDS = 10.0
+# Or if one call of code that runs as it is could read more objects than this.
+MAX_REACHED = 3000
+# How many modules outside the model a call may assign to, as a library's reset of all its neurons does.
+MAX_MODULES = 32
+_USING_AUTOGRAD = ("gradients", "pulled_back", "backward", "has_grad", "grad_of", "retain_grad")
 # Besides Python's own containers: the C code that is known to have no effect.
 _PURE_HOMES = ("torch", "numpy", "re", "_sre", "_contextvars", "enum", "_struct", "_bisect")
 _LEVELS = {"warn": logging.WARNING, "exception": logging.ERROR}
@@ -71,13 +78,31 @@ class RegionRecording(ModelRecording):
 
     def __init__(self, *args: Any, deadline: float) -> None:
         super().__init__(*args)
-        self.deadline, self.recorder.stops_at_once = deadline, True
+        self.deadline, self.grad_enabled, self.recorder.stops_at_once = deadline, torch.is_grad_enabled(), True
         # The attributes of modules that were looked up before the call had assigned them.
         self.looked_up: set[Path] = set()
         # The attributes that were asked of tensors which only stand in for the caller's.
         self.tensor_attributes: set[str] = set()
         self.overwritten: list[Read] = []
         self._returned: set[int] = set()
+        # The attributes that are assigned something other than a tensor or a number, and in the end their templates.
+        self.loose: dict[Path, Any] = {}
+        self.templates: dict[Path, Any] = {}
+        self.roots.append(self.loose)
+        # A module outside the model that the call assigns to.
+        self.stranger: torch.nn.Module | None = None
+        self.world.search_limit, self.recorder.before_run = MAX_REACHED, self._check_node
+
+    def _check_node(self, node: Node) -> None:
+        name, stop = getattr(node, "name", ""), self.recorder.stop
+        if name in _USING_AUTOGRAD or (self.recorder.grad_mode and not self.grad_enabled):
+            raise stop(codes.CONSTRUCT, "this uses autograd itself")
+        if changes_view(node) and name != "detach_":
+            raise stop(codes.SIDE_EFFECT, f"{name} changes a tensor's shape or memory in place")
+
+    def _end(self, results: list[Any]) -> None:
+        super()._end(results)
+        self.templates = {path: self._output(present(usable(value)), results) for path, value in self.loose.items()}
 
     def _start(self) -> tuple[Any, Any]:
         example = self.trace.example
@@ -114,6 +139,13 @@ class RegionRecording(ModelRecording):
             raise self.recorder.stop(codes.CONSTRUCT, "this is left to torch.compile")
         return super().call(function, args, kwargs)
 
+    def _call_tensor(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], *, method: bool) -> Any:
+        """An observer resizes its buffers in every call, though that changes them in the first only."""
+        is_resize = name == "resize_" and len(args) == 2 and not kwargs and isinstance(args[1], tuple)
+        if is_resize and self.binary("eq", self.load_attribute(args[0], "shape"), args[1]):
+            return args[0]
+        return super()._call_tensor(name, args, kwargs, method=method)
+
     def before_unknown_call(self, function: Any) -> None:
         if function is tracing_state:
             return
@@ -122,7 +154,13 @@ class RegionRecording(ModelRecording):
 
     def natively(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         with self.recorder.watch(False):
-            note_call(self.world, function, [*args, *kwargs.values()])
+            try:
+                note_call(self.world, function, [*args, *kwargs.values()])
+            except TooMuchReached:
+                name = getattr(function, "__name__", "this")
+                raise self.recorder.stop(
+                    codes.TOO_LARGE, f"{name}() can't be followed, and may read anything"
+                ) from None
             if function is id and isinstance(args[0], torch.Tensor) and args[0] not in self.world:
                 raise self.recorder.stop(codes.CONSTRUCT, "this asks which tensor it has")
         return super().natively(function, *args, **kwargs)
@@ -143,17 +181,27 @@ class RegionRecording(ModelRecording):
         return super().load_attribute(owner, name)
 
     def read_state(self, module: torch.nn.Module, name: str) -> Any:
-        value = super().read_state(module, name)
-        if identity(module) in self.paths and (path := (*self.paths[identity(module)], name)) not in self.assigned:
-            self.looked_up.add(path)
-        return value
+        if identity(module) in self.paths:
+            if (path := (*self.paths[identity(module)], name)) in self.loose:
+                return self.loose[path]
+            self.looked_up.update([] if path in self.assigned else [path])
+        return super().read_state(module, name)
 
     def write_state(self, module: torch.nn.Module, name: str, value: Any) -> bool:
-        is_taken = super().write_state(module, name, value)
-        if is_taken and not self.is_followed(module, name):
-            # It was left out, since it changes nothing in this call.
-            self.world.read(module, name, getattr(module, name, MISSING))
-        return is_taken
+        if identity(module) not in self.paths:
+            self.stranger = module
+            raise self.recorder.stop(codes.SIDE_EFFECT, f"this assigns to a {type(module).__name__} outside the model")
+        path, parts = (*self.paths[identity(module)], name), module_parts(module)
+        if path not in self.loose and super().write_state(module, name, value):
+            if not self.is_followed(module, name):
+                # It was left out, since it changes nothing in this call.
+                self.world.read(module, name, getattr(module, name, MISSING))
+            return True
+        is_member = name in parts.parameters or name in parts.children or name in BARE_ATTRIBUTES
+        if is_member or value is MISSING or isinstance(value, torch.nn.Module) or self.is_followed(module, name):
+            return False
+        self.loose[path] = value
+        return True
 
     def may_change(self, container: Any, what: str, key: Any = MISSING) -> bool:
         """Such a write must leave things as they were, so it counts as a read of how they were."""
@@ -208,14 +256,19 @@ def new_knowledge() -> Knowledge:
     return Knowledge(_checked_capture)
 
 
-def record(model: torch.nn.Module, example: Example, knowledge: Knowledge) -> Recorded:
-    """`model` has the modules whose state is followed. Raises `Unsupported`."""
+def record(model: torch.nn.ModuleList, example: Example, knowledge: Knowledge) -> Recorded:
+    """`model` has the modules whose state is followed, and gains others that are assigned to. Raises `Unsupported`."""
     deadline, policy = time.thread_time() + MAX_SECONDS, Policy()
     # What a Function reads may have changed since the last recording.
     knowledge.functions.clear()
     while True:
         states = dict(knowledge.states)
         recorded = _attempt(model, example, knowledge, policy, deadline)
+        if (stranger := recorded.recording.stranger) is not None and len(model) < MAX_MODULES:
+            model.append(stranger)
+            continue
+        for finding in recorded.trace.findings:
+            raise Unsupported(finding)
         new = {path for path, state in knowledge.states.items() if states.get(path) != state}
         # State that is assigned before anything looks at it needn't be an input.
         seen = {*states, *recorded.recording.looked_up}
@@ -248,6 +301,4 @@ def _attempt(model: Any, example: Example, knowledge: Knowledge, policy: Policy,
         if not made or not made[-1].trace.findings:
             where = facts_of(error).raised_at
             raise Unsupported(codes.CONSTRUCT(f"this can't be recorded ({summary(error)})", where)) from error
-    if made[-1].trace.findings:
-        raise Unsupported(made[-1].trace.findings[0])
     return made[-1]

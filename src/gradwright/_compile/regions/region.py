@@ -49,6 +49,7 @@ class Region:
     def __init__(self, function: Callable[..., Any], model: torch.nn.Module, budget: Budget) -> None:
         """`model` has the modules whose attributes `function` may assign to."""
         self.function, self.model, self.budget = function, model, budget
+        self._followed = torch.nn.ModuleList([model])
         # The one that served last comes first.
         self.plans: list[Plan] = []
         # Why a call wasn't served, and whether the region has stopped recording.
@@ -88,7 +89,11 @@ class Region:
         finally:
             self.budget.spent += time.monotonic() - start
             self._lock.release()
-        if new is None or (values := new.match((args, kwargs))) is None:
+        if new is None:
+            return MISSING
+        if (values := new.match((args, kwargs))) is None:
+            # Trying it out has reset the state, as this call will.
+            self.plans = [new, *self.plans][:MAX_PLANS]
             return MISSING
         return self._served(new, new.run(values), values)
 
@@ -120,7 +125,7 @@ class Region:
         """A number or tensor that the user keeps replacing on a module becomes an input of the next recording."""
         tables = {
             id(table): path
-            for path, module in modules_of(self.model)
+            for path, module in modules_of(self._followed)
             for table in (vars(module), *(vars(module).get(name) for name in TABLES))
         }
         for table, name, old, new in plan.watchlist.changes():
@@ -133,11 +138,11 @@ class Region:
         self._recordings += 1
         self.is_closed = self._recordings >= MAX_RECORDINGS
         try:
-            recorded = record(self.model, Example(args, kwargs, function=self.function), self._knowledge)
+            recorded = record(self._followed, Example(args, kwargs, function=self.function), self._knowledge)
             plan = Plan(
                 recorded, lambda: self.close("a value that a backward reads is set after forward", has_nothing=True)
             )
-            try_out(plan, recorded.trace, self.model)
+            try_out(plan, recorded.trace, self._followed)
             plan.examples = []
             return plan
         except GradwrightError as error:

@@ -56,6 +56,10 @@ def _gradients(run: Callable[[list[Any]], Sequence[Any]], examples: Sequence[Any
     """On copies, so that no hook of the user's sees them."""
     values = [example_copy(each) if torch.is_tensor(each) else each for each in examples]
     sources = [value for value in values if torch.is_tensor(value) and value.requires_grad]
+    values = [
+        value.clone() if torch.is_tensor(each) and not each.is_leaf else value
+        for value, each in zip(values, examples, strict=True)
+    ]
     with random_state_preserved():
         ends = [end for end in leaves(list(run(values))) if torch.is_tensor(end) and end.requires_grad]
     generator = torch.Generator().manual_seed(0)
@@ -66,7 +70,7 @@ def _gradients(run: Callable[[list[Any]], Sequence[Any]], examples: Sequence[Any
 def _outcome(plan: Plan, trace: Trace, model: Any, call: Callable[[], Any]) -> list[Any]:
     """What a call returns, and the state that it leaves. All is then put back."""
     snapshot = Snapshot().add(model, trace.example.function)
-    backups = [TensorBackup(plan.examples[index]) for index in plan.written]
+    backups = [TensorBackup(plan.examples[index]) for index in plan.undone]
     try:
         with random_state_preserved():
             output = call()
@@ -81,10 +85,10 @@ def _outcome(plan: Plan, trace: Trace, model: Any, call: Callable[[], Any]) -> l
 def try_out(plan: Plan, trace: Trace, model: Any) -> None:
     """Raises `Unsupported` if its results aren't eager's, or its gradients not those of the trace under autograd."""
     example, values = trace.example, plan.examples
-    expected = _outcome(plan, trace, model, lambda: example.function(*example.args, **example.kwargs))
-    if not _agree(_outcome(plan, trace, model, lambda: plan.finish(plan.run(values), values)), expected):
-        raise Unsupported(codes.MISMATCH("its recording gives other results than eager"))
     if plan.grad_enabled:
         expected = _gradients(lambda copies: Evaluator().outermost(trace.block, copies), values)
         if not _agree(_gradients(plan.run, values), expected):
             raise Unsupported(codes.MISMATCH("its derived backward gives other gradients than autograd"))
+    expected = _outcome(plan, trace, model, lambda: example.function(*example.args, **example.kwargs))
+    if not _agree(_outcome(plan, trace, model, lambda: plan.finish(plan.run(values), values)), expected):
+        raise Unsupported(codes.MISMATCH("its recording gives other results than eager"))

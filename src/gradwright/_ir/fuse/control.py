@@ -10,7 +10,7 @@ from ..facts import name_of
 from ..graph import Block, If, Loop, Node, Prim, Value, values_in
 from ..typed.builder import Dims, Untyped, is_tensor, key_of
 from .calls import Calls
-from .scanning import Scanning, side_taken
+from .scanning import Scanning, side_taken, trip_count
 
 
 def _differs_at_first(loop: Loop) -> bool:
@@ -84,6 +84,10 @@ class Control(Calls):
 
     def _loop(self, node: Loop) -> None:
         typed = self.typed
+        if typed.hint(trip_count(self, node)) == 1:
+            following = self._after_first_trip(node)
+            typed.as_in_example(following[0], "whether a loop goes on")
+            return self.renamed.update(zip(node.results, typed.canonical(following), strict=True))
         try:
             with typed.attempt():
                 peels = _differs_at_first(node) or _branches_on_state(node)

@@ -4,7 +4,7 @@ import functools
 import itertools
 
 from ..facts import is_elementwise, name_of
-from ..graph import Block, Call, Loop, Node, Prim, Value, values_in, walk
+from ..graph import Aten, Block, Call, Kind, Loop, Node, Prim, Value, values_in, walk
 from ..passes.aliases import Aliases, overwritten_by, sources
 from ..program import Program
 from ..typed.nodes import Inlined, Known
@@ -32,6 +32,11 @@ def shared(node: Node) -> list[Value]:
     return [] if is_elementwise(node) and name_of(node) not in _PASSING else sources(node)
 
 
+def _keeps_tensors(program: Program) -> bool:
+    pairs = zip(program.residuals, program.saved, strict=True)
+    return any(value.kind in (Kind.TENSOR, Kind.TENSORS) and not is_saved for value, is_saved in pairs)
+
+
 def _passed(node: Node) -> list[Value]:
     """The arguments that the result of `node` may be, as the very same tensor."""
     return [] if name_of(node) in _ALWAYS_NEW else shared(node)
@@ -48,12 +53,18 @@ class Memory:
         self._positions = dict(zip(walk(root), itertools.count()))
         # For each owner of memory, the position of its last write. One in a loop lasts until the loop's end.
         self._last_write: dict[Value, int] = {}
+        # The inputs that are overwritten in a way that autograd can't see.
+        self._hidden: set[Value] = set()
+        self._versions = Aliases(root, versions=True, shared=shared)
         self._note_writes(root, 0)
 
     def _note_writes(self, block: Block, until: int) -> None:
         for node in block.nodes:
-            for owner in (owner for value in overwritten_by(node) for owner in self.aliases.owners(value)):
-                self._last_write[owner] = max(until, self._positions[node])
+            for value in overwritten_by(node):
+                owners = self.aliases.owners(value)
+                self._last_write.update(dict.fromkeys(owners, max(until, self._positions[node])))
+                is_declared = isinstance(node, Aten) and node.name.endswith("_") and value is node.args[0]
+                self._hidden |= self._given & (owners - self._versions.owners(value) if is_declared else owners)
             for inner in node.blocks:
                 end = max(map(self._positions.__getitem__, walk(inner)), default=0) if isinstance(node, Loop) else 0
                 self._note_writes(inner, max(until, end))
@@ -66,9 +77,12 @@ class Memory:
         return any(owner in self._last_write for owner in self.aliases.owners(value))
 
     def is_volatile(self, value: Value, node: Node) -> bool:
-        """Whether the trace may overwrite `value` at `node` or after it, if only in its next call."""
+        """Whether the trace may overwrite `value` at `node` or after it, or unseen by autograd in its next call."""
         owners = [owner for owner in self.aliases.owners(value) if owner in self._last_write]
-        return any(owner in self._given or self._last_write[owner] >= self._positions[node] for owner in owners)
+        # Autograd doesn't watch what a Function keeps on `ctx`.
+        is_kept = isinstance(node, Call) and any(_keeps_tensors(program) for program in node.programs)
+        unseen = self._given if is_kept else self._hidden
+        return any(owner in unseen or self._last_write[owner] >= self._positions[node] for owner in owners)
 
     def is_exposed(self, value: Value) -> bool:
         return not self._exposed.isdisjoint(self.aliases.owners(value))

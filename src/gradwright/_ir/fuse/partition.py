@@ -112,7 +112,9 @@ class Partition:
         return sorted(clusters, key=lambda cluster: cluster.position)
 
     def block(self, block: Block) -> Block:
-        s, nodes = self.s, []
+        s, nodes = self.s, list[Node]()
+        if block not in s.dims_in:
+            return block
         setting = Setting(s.typed, s.dims_in[block], s.active, self.memory.is_private, self.memory.is_exposed)
         for cluster in self._clusters(block):
             own = cluster.nodes[::-1]

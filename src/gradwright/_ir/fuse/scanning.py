@@ -7,20 +7,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..derive.trips import State, Trips
+from ..derive.trips import State, Trips, add_plain_loop
 from ..effects import has_effect, is_random
 from ..facts import asks_metadata
 from ..graph import Aten, Block, Call, Guard, If, Kind, Loop, Node, Prim, Value, used_in, uses, values_in, walk
 from ..passes.aliases import overwritten_by
 from ..passes.linearity import Nonlinear, gradient_degrees
 from ..typed.builder import Untyped, is_tensor, key_of
-from ..typed.operators import aten, with_defaults
+from ..typed.operators import DTYPES, aten, with_defaults
 from .memory import shared
 from .specialise import Specialiser
 from .stages import Stages
 
 # A tensor, a dimension, and the index of the first trip.
 _Place = tuple[Value, int, Any]
+_DRAWING = ("dropout", "rand", "randn", "rand_like", "randn_like")
 # These treat each item of a batch on its own, and take one whose rank is 2 more than the number in their name.
 _PER_ITEM = tuple(
     f"{name}{rank}d"
@@ -37,6 +38,31 @@ def side_taken(s: Specialiser, node: If) -> Block:
 def _require(condition: object, otherwise: str) -> None:
     if not condition:
         raise Untyped(otherwise)
+
+
+def _counting(loop: Loop) -> tuple[Prim, Value, Any] | None:
+    """For a loop that counts up to a fixed end: its test, its counter, and that end."""
+    body = loop.body
+    makers = {value: node for node in body.nodes for value in node.results if isinstance(node, Prim)}
+    if (test := makers.get(body.results[0])) is None or test.name not in ("gt", "lt"):
+        return None
+    end, following = test.args if test.name == "gt" else test.args[::-1]
+    if (step := makers.get(following)) is None or step.name != "add" or key_of(step.args[1]) != key_of(1):
+        return None
+    is_carried = (step.args[0], following) in zip(body.params, body.results, strict=True)
+    is_fixed = end not in {*body.params, *(value for node in walk(body) for value in node.results)}
+    return (test, step.args[0], end) if is_carried and is_fixed else None
+
+
+def _count(s: Specialiser, end: Any, start: Any) -> Any:
+    return s.arg(end) if start == 0 else s.typed.number("sub", s.arg(end), start, kind=Kind.INT)
+
+
+def trip_count(s: Specialiser, loop: Loop) -> Any:
+    """None if the loop doesn't count its trips."""
+    if (counting := _counting(loop)) is None:
+        return None
+    return _count(s, counting[2], s.arg(loop.args[loop.body.params.index(counting[1])]))
 
 
 def _check_call(node: Call) -> None:
@@ -58,25 +84,12 @@ class Scanning:
         self.nexts = dict(zip(loop.body.params, loop.body.results, strict=True))
         self.read = set(used_in(replace(loop.body, results=[]))) | set(values_in(loop.body.results))
         self.read_later = set(used_in(s.root))
-        self.counter, self.count = self._counting()
-
-    def _counting(self) -> tuple[Value, Any]:
-        makers = {value: node for node in self.loop.body.nodes for value in node.results if isinstance(node, Prim)}
-        inner = {*self.loop.body.params, *(value for node in walk(self.loop.body) for value in node.results)}
-        test = makers.get(self.loop.body.results[0])
-        _require(test is not None and test.name in ("gt", "lt"), "the loop doesn't count its trips")
-        assert test is not None
-        end, following = test.args if test.name == "gt" else test.args[::-1]
-        step = makers.get(following)
-        is_counted = step is not None and step.name == "add" and key_of(step.args[1]) == key_of(1)
-        _require(is_counted and step and self.nexts.get(step.args[0]) is following, "the loop doesn't count its trips")
-        _require(end not in inner and following.kind is Kind.INT, "the loop's end moves")
-        assert step is not None
-        self.test, start = test, self.firsts[step.args[0]]
-        count = self.s.arg(end) if start == 0 else self.typed.number("sub", self.s.arg(end), start)
-        self.typed.assume(self.args[0], "a loop runs")
-        self.typed.assume(self.typed.number("gt", count, 1), "a loop has several trips")
-        return step.args[0], count
+        if (counting := _counting(loop)) is None:
+            raise Untyped("the loop doesn't count its trips")
+        self.test, self.counter, end = counting
+        self.count = _count(s, end, self.firsts[self.counter])
+        self.typed.assume(args[0], "a loop runs")
+        self.typed.assume(self.typed.number("gt", self.count, 1), "a loop has several trips")
 
     def run(self) -> None:
         s, typed = self.s, self.typed
@@ -105,6 +118,8 @@ class Scanning:
         self.places: dict[Value, tuple[Value, _Place]] = {}
         self.stores: list[tuple[Value, _Place, Value]] = []
         self.varying: set[Value] = set()
+        # The loop that draws the random numbers, and its stacks.
+        self.draws, self.drawn = Trips(self.count), list[Value]()
         for param in self.loop.body.params[1:]:
             if param in states:
                 _require(not s.memory.is_volatile(param, self.loop), "a state is overwritten")
@@ -143,6 +158,8 @@ class Scanning:
 
     def _compute(self, node: Node) -> None:
         s, body = self.s, self.trips.nodes
+        if isinstance(node, Aten) and is_random(node):
+            return self._draw(node)
         if isinstance(node, Call):
             _check_call(node)
         else:
@@ -162,6 +179,25 @@ class Scanning:
             with s.strictly(body):
                 s.node(node)
         self.varying.update(value for each in body[count:] for value in each.results)
+
+    def _draw(self, node: Aten) -> None:
+        """Random numbers that depend on nothing but shapes are drawn before the loop, in the same order."""
+        s, typed, (tensor, *rest) = self.s, self.typed, self.s.arg(node.args)
+        _require(node.name in _DRAWING and not s.is_volatile(node), f"{node.name} draws in the loop")
+        dims, dtype = typed.shape(tensor) if is_tensor(tensor) else tensor, node.results[0].dtype
+        _require(isinstance(dims, tuple) and dtype in DTYPES, f"{node.name} draws in the loop")
+        given = s.op(aten.ones.default, dims, tensor.dtype) if is_tensor(tensor) else dims
+        item = typed.tensor(dtype, tuple(map(typed.size, dims)))
+        self.draws.nodes.append(replace(node, args=(given, *rest), results=[item], grad_mode=None, region=None))
+        self.draws.items.append(item)
+        self.drawn.append(self.draws.stack_like(typed, item))
+        s.inert.add(self.drawn[-1])
+        drawn = self._slice(self.drawn[-1])
+        if node.name == "dropout":
+            with s.strictly(self.trips.nodes):
+                drawn = s.op(aten.mul.Tensor, tensor, drawn, grad_mode=node.grad_mode)
+            self.varying.add(drawn)
+        s.renamed[node.results[0]] = drawn
 
     def _linear(self, node: Aten) -> Value:
         tensor, weight, *bias = self.s.arg(node.args)
@@ -304,6 +340,8 @@ class Scanning:
                 s.renamed[result] = s.arg(following)
         _require(all(item in self.varying for _, _, item in self.stores), "a slice is filled with a constant")
         self.trips.items = [*(item for _, item in lists.values()), *(item for _, _, item in self.stores)]
+        if self.drawn:
+            add_plain_loop(typed, self.draws, self.drawn, {})
         stages = Stages(s, self.trips, list(lasts.values()))
         s.renamed.update({result: stages.lasts[value] for result, value in lasts.items()})
         for result, (earlier, item) in lists.items():

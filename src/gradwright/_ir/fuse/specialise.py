@@ -13,7 +13,7 @@ import torch
 
 from ..derive.choice import rule_for
 from ..effects import written
-from ..facts import data_read_by, is_elementwise, stops_gradient
+from ..facts import data_read_by, is_elementwise, name_of, stops_gradient
 from ..graph import Aten, Block, Guard, Kind, Node, Prim, Value, values_in
 from ..primitives import PRIMITIVES
 from ..typed.builder import Typed, Untyped, is_float, is_tensor, key_of, substituted
@@ -130,6 +130,8 @@ class Specialiser:
                 self.active.add(value)
                 maker = self.typed.makers.get(value)
                 value = next(iter(shared(maker)), value) if maker else value
+        if name_of(node) in ("requires_grad", "detach") and isinstance(node, Aten) and not node.results:
+            (self.active.add if node.args[1:] == (True,) else self.active.discard)(node.args[0])
         self.typed.add(node)
         return node.results
 
