@@ -1,12 +1,14 @@
 """The parts of the benchmark. Each yields rows of measurements."""
 
 import functools
+import itertools
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from pathlib import Path
 
 import networks
@@ -73,30 +75,37 @@ def _training_step(model, batch):
     return step
 
 
+def _peak_bytes(step):
+    """The most that the tensors of one step take at a time, beyond those that were there before it."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        step()
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+
+
 def training(options):
+    """Both compilers start from an empty cache, but for gradwright's runtime."""
     # Only this part needs those packages.
     import packages
 
-    def three_ways(make):
-        ways = {"eager": lambda model: model, "`gw.compile`": gw.compile, "`torch.compile`": torch.compile}
-        return {name: wrap(networks.seeded(make)) for name, wrap in ways.items()}
-
-    stepwise, whole = networks.SpikingNetwork, networks.SpikingNetworkInOneFunction
-    spiking = three_ways(stepwise) | {
-        "only the spike compiled, as an `Op`": networks.seeded(lambda: stepwise(gw.compile(Triangle))),
-        "time loop rewritten as a Function, eager": networks.seeded(whole),
-        "time loop rewritten as a Function, `gw.compile`": gw.compile(networks.seeded(whole)),
-    }
-    # Its gradients under `torch.compile` aren't eager's, even roughly.
-    convnet = {name: model for name, model in three_ways(networks.convnet).items() if name != "`torch.compile`"}
-    for name, models, batch in [
-        ("snnTorch network", three_ways(packages.LeakyLayers), packages.frames_batch()),
-        ("Brevitas perceptron", three_ways(packages.four_bit_perceptron), packages.vector_batch()),
-        ("spiking network", spiking, networks.spiking_batch()),
-        ("quantised convnet", convnet, networks.image_batch()),
-    ]:
-        steps = {key: _training_step(model, batch) for key, model in models.items()}
-        yield {"model": name, "seconds": race(steps, roughly=["`torch.compile`"])}
+    ways = {"eager": lambda model: model, "`gw.compile`": gw.compile, "`torch.compile`": torch.compile}
+    subjects = [
+        ("snnTorch network", packages.LeakyLayers, packages.frames_batch()),
+        ("Brevitas perceptron", packages.four_bit_perceptron, packages.vector_batch()),
+        ("recurrent spiking network", networks.SpikingNetwork, networks.spiking_batch()),
+        ("quantised convnet", networks.convnet, networks.image_batch()),
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ |= {"GRADWRIGHT_CACHE_DIR": f"{folder}/ours", "TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor"}
+        gw.compile(Triangle)(torch.ones(1))
+        for name, make, batch in (subject for subject in subjects if options.k in subject[0]):
+            steps = {key: _training_step(wrap(networks.seeded(make)), batch) for key, wrap in ways.items()}
+            if make is networks.convnet:
+                # Its gradients under `torch.compile` aren't eager's, even roughly.
+                del steps["`torch.compile`"]
+            first = {key: timeit.timeit(step, number=4) for key, step in steps.items()}
+            seconds, peak = race(steps, roughly=["`torch.compile`"]), {key: _peak_bytes(steps[key]) for key in steps}
+            yield {"model": name, "seconds": seconds, "first": first, "peak": peak}
 
 
 def _bytes_held(apply, case):
@@ -140,7 +149,7 @@ def files(options):
         if CONTENDERS["portable"](case, (x, *rest)):
             subjects.append((case.name, _Applying(case.function, rest), x, None))
     for name, make, batch in [
-        ("spiking network", networks.SpikingNetwork, networks.spiking_batch()),
+        ("recurrent spiking network", networks.SpikingNetwork, networks.spiking_batch()),
         ("quantised convnet", networks.convnet, networks.image_batch()),
     ]:
         subjects += [(name, networks.seeded(make), batch[0], batch)] * (options.k in name)

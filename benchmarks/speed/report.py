@@ -90,12 +90,16 @@ def _training(rows):
     def cell(seconds, variant):
         return _time(seconds[variant]) + f" ({_times(seconds['eager'] / seconds[variant])})" * (variant != "eager")
 
+    def costs(model, variant):
+        row = next(row for row in rows if row["model"] == model)
+        return _time(row["first"][variant]), f"{row['peak'][variant] / 1e6:.3g} MB"
+
     lines = [
-        [model, variant, *(cell(cells[model, threads], variant) for threads in counts)]
+        [model, variant, *(cell(cells[model, threads], variant) for threads in counts), *costs(model, variant)]
         for model in _distinct(rows, "model")
         for variant in cells[model, counts[0]]
     ]
-    return {"training": _table(["Model", "Run as", *map(_threads, counts)], lines)}
+    return {"training": _table(["Model", "Run as", *map(_threads, counts), "First four steps", "Peak memory"], lines)}
 
 
 def _memory(rows):

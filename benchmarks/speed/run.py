@@ -1,6 +1,6 @@
 """Times gradwright against the other ways to run a custom gradient on a CPU.
 
-The first run takes some minutes longer, while torch.compile fills its cache.
+Much of its time goes into waiting for torch.compile.
 """
 
 import argparse
@@ -32,7 +32,7 @@ def measure(part, threads):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("-k", default="", help="only the Functions whose name contains this")
+    parser.add_argument("-k", default="", help="only the Functions or models whose name contains this")
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])

@@ -1,4 +1,4 @@
-"""Trains a spiking network, ships it, and goes on training the file where the model's code doesn't exist."""
+"""Trains a compiled spiking network, ships it, and goes on training the file where the model's code doesn't exist."""
 
 import io
 import os
@@ -44,25 +44,25 @@ def main():
     torch.set_num_threads(1)
     model = SpikingNet()
     pixels, labels = (part[: training.BATCH] for part in training.digits()[0])
-    print("1. Train a spiking network on handwritten digits, in eager PyTorch.")
-    print(f"   accuracy after 1 epoch: {training.train(model, 1):.1%}")
+    print("1. Train a spiking network on handwritten digits. The first time, this builds the runtime: half a minute.")
+    compiled = gw.compile(model)
+    print(f"   accuracy after 1 epoch: {training.train(compiled, 1):.1%}")
+    eager, fast = step_times([model, compiled], pixels, labels)
+    print("   forward + backward of the whole network, on one thread:")
+    print(f"   eager {eager * 1e3:.2f} ms, gw.compile {fast * 1e3:.2f} ms: {eager / fast:.1f}x as fast")
     print(f"\n2. Try stock torch.jit.save.\n   {stock_failure(model)}")
 
     with tempfile.TemporaryDirectory() as folder:
-        print("\n3. Ship it with native operators. The first time, this builds the runtime: about half a minute.")
+        print("\n3. Ship it with native operators.")
         path = os.path.join(folder, "digits.pt")
         shipment = gw.ship(model, pixels, path, backend="native")
         for function in shipment.functions:
             print(f"   {function.name}: {function.backend}")
         print(f"   equal to eager in {len(shipment.verified.matched)} trials, in a fresh process")
-        eager, shipped = step_times([model, gw.load(path)], pixels, labels)
 
         print("\n4. Go on training the file, in a process that has none of the model's code.")
         shutil.copy(training.__file__, folder)
         subprocess.run([sys.executable, "training.py", "digits.pt", "20"], cwd=folder, check=True)
-
-    print("\n5. Forward + backward of the whole network, on one thread.")
-    print(f"   eager {eager * 1e3:.2f} ms, shipped {shipped * 1e3:.2f} ms: {eager / shipped:.1f}x as fast")
 
 
 if __name__ == "__main__":

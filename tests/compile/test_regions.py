@@ -246,17 +246,25 @@ def test_an_absent_gradient_is_zeros_behind_a_function_only():
 
 
 def test_it_keeps_no_more_than_eager_and_frees_it_in_backward():
-    def memory(model):
-        with torch.profiler.profile(profile_memory=True) as profile:
-            loss = model(frames).sum()
-        kept = sum(event.self_cpu_memory_usage for event in profile.key_averages())
-        with torch.profiler.profile(profile_memory=True) as profile:
-            loss.backward()
-        return kept, kept + sum(event.self_cpu_memory_usage for event in profile.key_averages())
+    def held(model):
+        """The bytes that a call leaves allocated, before its backward and after."""
+        found = []
+        for goes_back in (False, True):
+            with torch.profiler.profile(profile_memory=True) as profile:
+                loss = model(frames).sum()
+                found.append(goes_back and loss.backward())
+            found[-1] = sum(event.self_cpu_memory_usage for event in profile.key_averages())
+            del loss
+            trained(model)
+        return found
 
     (compiled, model), frames = pair(), torch.randn(40, 500, 4)
+    for each in (compiled, model):
+        # Then eager keeps the least.
+        each.hidden.decay.requires_grad_(False), each.last.decay.requires_grad_(False)
     trained(compiled), trained(model)
-    assert memory(compiled)[0] <= memory(model)[0]
+    (before, after), (eagers, _) = held(compiled), held(model)
+    assert before <= eagers and after < before / 10
     first = weakref.ref(compiled)
     del compiled
     gc.collect()

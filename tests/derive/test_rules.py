@@ -16,6 +16,7 @@ log1p log2 neg negative reciprocal relu round rsqrt sgn sigmoid sign sin sqrt sq
 BINARY = "add div divide max maximum min minimum mul multiply pow rsub sub subtract true_divide".split()  # noqa: SIM905
 CASES = {
     "alpha": lambda x, y: torch.add(x, y, alpha=3) + torch.sub(x, y, alpha=0.5),
+    "addcmul": lambda x, y: torch.addcmul(x, x, y, value=2),
     "with numbers": lambda x, y: (2 - x) / 3 + 4 / y,
     "floor division": lambda x, y: torch.div(x, y, rounding_mode="floor"),
     "powers": lambda x, y: x**2 + y**3,

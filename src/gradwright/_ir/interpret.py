@@ -84,7 +84,7 @@ class Evaluator:
         if isinstance(node, Call):
             return apply(choose(node.programs, args), args, self)
         if isinstance(node, Fused):
-            return Evaluator().block(node.unit.plain, [*args, *[None] * len(node.results)])
+            return Evaluator().block(node.unit.plain, [*args, *[None] * (len(node.unit.plain.params) - len(args))])
         assert isinstance(node, Guard)
         if not args[0]:
             raise GuardFailed(node.failure)

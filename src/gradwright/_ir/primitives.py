@@ -128,6 +128,8 @@ PRIMITIVES: dict[str, Primitive] = {
     "mask_fill_": Primitive(_mask_fill, stable=False, writes=True),
     # In a unit's loop: the tensor, with the history of the token if there is one and the loop doesn't go on.
     "rejoined": Primitive(lambda tensor, token, goes_on: tensor, Kind.TENSOR, stable=False),
+    # There too: writes the tensor's values of this trip into it, if there is a stack of those.
+    "restore_": Primitive(lambda tensor, stack, trip: None, stable=False, writes=True),
     # The transposition of a backward.
     "transposed": Primitive(linear_terms.transposed, Kind.TENSORS, stable=False, writes=True),
     "dead_end": Primitive(linear_terms.dead_end, Kind.TENSOR),

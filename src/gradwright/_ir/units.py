@@ -27,7 +27,8 @@ class Unit:
 
     name: str
     location: Location
-    # The original operators, for autograd. After the inputs it takes a token for each output, as `rejoined` does.
+    # The original operators, for autograd. After the inputs it may take a token for each output, as `rejoined` does,
+    # and then the first of the residuals, as `restore_` does.
     plain: Block
     # From the inputs to the outputs, followed by the residuals.
     forward: Block

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from ..._backends.native.libraries import loading
+from ..._backends.native.libraries import build, loading
+from ..._backends.native.libraries.library import Runtime
 from ..._capture.signature import Hole
 from ..._capture.traces import Trace
 from ..._findings import codes
@@ -23,6 +24,7 @@ from ..._objects.members import attribute_of, item_name
 from ..._objects.state import MISSING, TensorBackup
 from ..._objects.trees import leaves
 from ..._torch_private.operators import direct_call
+from .budget import Budget
 from .code import code_for, libraries_of
 from .matching import call_matcher, late_watchlist_of, watchlist_of
 from .recording import Recorded
@@ -59,7 +61,7 @@ def _is_only_reset(param: Value, block: Block, memory: Memory) -> bool:
 
 
 class Plan:
-    def __init__(self, recorded: Recorded, on_late_change: Callable[[], None]) -> None:
+    def __init__(self, recorded: Recorded, budget: Budget, on_late_change: Callable[[], None]) -> None:
         """Raises `Unsupported`."""
         trace, recording = recorded.trace, recorded.recording
         self.grad_enabled, self._on_late_change = torch.is_grad_enabled(), on_late_change
@@ -81,6 +83,9 @@ class Plan:
             raise NothingToFuse(codes.CONSTRUCT("it has nothing to fuse"))
         if len(set(libraries.values())) > MAX_LIBRARIES:
             raise _refusal(f"it has more than {MAX_LIBRARIES} kinds of unit")
+        # The runtime is built once for all models.
+        with budget.charged(-1):
+            build.runtime_binary(Runtime.current())
         self.code, self.reasons = code_for(fusion.block, libraries, self.grad_enabled, self.undone), fusion.reasons
         self.operators = len([node for node in walk(fusion.block) if isinstance(node, Aten)])
         self.units = [node.unit for node in walk(fusion.block) if isinstance(node, Fused)]

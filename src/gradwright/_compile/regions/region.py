@@ -1,7 +1,6 @@
 """A region: a module or function whose calls are served by plans, and which records a new one when none fits."""
 
 import threading
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +16,7 @@ from ..._objects.members import modules_of
 from ..._objects.state import MISSING
 from ..._torch_private.apply import intercept_apply
 from ..._torch_private.modules import TABLES
+from .budget import Budget
 from .code import EagerRaises
 from .plan import NothingToFuse, Plan
 from .recording import new_knowledge, record
@@ -31,18 +31,6 @@ MAX_FAILURES = 8
 # Every so many calls, a plan is asked whether its backward has mostly had to run the original operators again.
 _REVIEW = 8
 _FOLLOWED = {int: Kind.INT, float: Kind.FLOAT, torch.Tensor: Kind.TENSOR, torch.nn.Parameter: Kind.TENSOR}
-
-
-class Budget:
-    """Keeps the recordings of one compiled model to a few seconds, plus a share of the time that it has run."""
-
-    FREE_SECONDS, SHARE = 15.0, 0.25
-
-    def __init__(self) -> None:
-        self.start, self.spent = time.monotonic(), 0.0
-
-    def has_room(self) -> bool:
-        return self.spent < self.FREE_SECONDS + self.SHARE * (time.monotonic() - self.start - self.spent)
 
 
 class Region:
@@ -80,14 +68,12 @@ class Region:
             return MISSING
         if not (may_record and self.budget.has_room() and self._lock.acquire(blocking=False)):
             return MISSING
-        start = time.monotonic()
         try:
             for plan in stale:
                 self._follow_changes(plan)
-            with intercept_apply(None):
+            with intercept_apply(None), self.budget.charged():
                 new = self._record(args, kwargs)
         finally:
-            self.budget.spent += time.monotonic() - start
             self._lock.release()
         if new is None:
             return MISSING
@@ -140,7 +126,9 @@ class Region:
         try:
             recorded = record(self._followed, Example(args, kwargs, function=self.function), self._knowledge)
             plan = Plan(
-                recorded, lambda: self.close("a value that a backward reads is set after forward", has_nothing=True)
+                recorded,
+                self.budget,
+                lambda: self.close("a value that a backward reads is set after forward", has_nothing=True),
             )
             try_out(plan, recorded.trace, self._followed)
             plan.examples = []

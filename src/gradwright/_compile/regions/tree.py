@@ -15,7 +15,8 @@ from ..._objects.members import modules_of
 from ..._objects.state import MISSING
 from ..._torch_private.modes import autocast_active, forward_mode_active, is_observed, pack_hook
 from ..._torch_private.modules import call_plainly, call_route, is_torch_compiled, module_parts, set_call_route
-from .region import Budget, Region
+from .budget import Budget
+from .region import Region
 
 
 class _Running(threading.local):

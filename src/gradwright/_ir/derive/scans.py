@@ -37,12 +37,34 @@ class _Builder:
         # As in `straight.py`.
         self.twins = {v: typed.like(v) for v in self.saved if v in self.outer and not self.is_private(self.outer[v])}
         self.pool = opened(trips.nodes)
+        # The values that the plain loop has too.
+        self.own = {*params, *(node.results[0] for node in trips.nodes)}
 
-    def plain(self) -> Block:
-        marks = tokens(len(self.outputs))
+    def plain(self, kept: list[Value]) -> tuple[Block, list[Value]]:
+        """Also returns the inputs that a replay needs.
+
+        It needn't compute what forward has kept, and takes that from the residuals. So if all that a gradient depends
+        on was kept, the large inputs can go.
+        """
+        marks, count = tokens(len(self.outputs) + len(self.twins) + len(kept)), len(self.outputs)
+        stacks = {
+            v: mark for v, mark in zip(kept, marks[count + len(self.twins) :], strict=True) if v not in self.outer
+        }
+        held = free_in([self.scan]) if kept or self.twins else []
+        if self.own.issuperset(stacks):
+            read = {self.outer[value] for value in (*kept, *self.twins) if value in self.outer}
+            held = [
+                value
+                for value in held
+                if value in read or value not in self.trips.slices.values() or value in self.outer
+            ]
+        else:
+            stacks = {}
         self.typed.restart([])
-        add_plain_loop(self.typed, self.trips, self.scan.results, {v: marks[i] for v, i in self.exposed.items()})
-        return Block(marks, self.typed.nodes, list(self.outputs))
+        add_plain_loop(
+            self.typed, self.trips, self.scan.results, {v: marks[i] for v, i in self.exposed.items()}, stacks
+        )
+        return Block(marks, self.typed.nodes, list(self.outputs)), held
 
     def checked(self) -> list[Value]:
         """The other tensors that eager saves a part of, and that someone could overwrite."""
@@ -66,7 +88,8 @@ class _Builder:
             if self._is_stacked_anyway(value):
                 return 1
             # One kernel stores tensors of one shape.
-            return bytes_of(value) if value.shape == largest.shape else 4 * bytes_of(largest)
+            size = bytes_of(value) if value.shape == largest.shape else 4 * bytes_of(largest)
+            return size if value in self.own else size + bytes_of(largest)
 
         wanted = list(dict.fromkeys(value for each in self.passes.values() for value in each.wanted))
         return cheapest(self.pool, wanted, cost, self.twins.values())
@@ -99,7 +122,7 @@ class _Builder:
         return Draft(nodes, own.grad, grads, frozenset(follows), frozenset(spends))
 
     def unit(self) -> Unit:
-        plain, checked = self.plain(), self.checked()
+        checked = self.checked()
         for output, each in self.passes.items():
             each.derive(output, self.twins)
             self.pool += each.early
@@ -112,7 +135,7 @@ class _Builder:
                 slices[name] = self.typed.like(whole)
         residuals = [*(slices.get(name, name) for _, name in names), *(replace(value) for value in checked)]
         drafts = [self.draft(output, kept, slices) if output in self.passes else None for output in self.outputs]
-        held = free_in([self.scan]) if names else ()
+        plain, held = self.plain(kept)
         return assembled(self.setting, self.trips.nodes, plain, forward, residuals, drafts, held)
 
 

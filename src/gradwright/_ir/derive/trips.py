@@ -1,6 +1,6 @@
 """Writes a scan as a loop."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -96,13 +96,30 @@ def add_loop(
     return lasts, stacks
 
 
-def add_plain_loop(typed: Typed, trips: Trips, results: list[Value], tokens: dict[Value, Value]) -> None:
-    """For autograd. It defines `results`. In the last trip, each value among `tokens` goes through `rejoined`."""
+def add_plain_loop(
+    typed: Typed,
+    trips: Trips,
+    results: list[Value],
+    tokens: Mapping[Value, Value] = {},
+    stacks: Mapping[Value, Value] = {},
+) -> None:
+    """For autograd. It defines `results`.
+
+    Each value among `tokens` goes through `rejoined`, and each among `stacks` through `restore_`.
+    """
     loop, outside = _Loop(typed, trips, backwards=False), Builder(typed.where)
     renamed: dict[Value, Any] = {}
+
+    def restore(value: Value) -> None:
+        if value in stacks:
+            loop.body.add(Prim((value, stacks[value], loop.index), [], typed.where, "restore_"))
+
+    for state in trips.states:
+        restore(state.param)
     for node in with_calls(trips.nodes):
         loop.body.nodes.append(replace(node, args=substituted(node.args, renamed)))
-        if (value := node.results[0]) in tokens:
+        restore(value := node.results[0])
+        if value in tokens:
             renamed[value] = typed.like(value)
             loop.body.add(Prim((value, tokens[value], loop.goes_on), [renamed[value]], node.location, "rejoined"))
     states = [replace(state, next=substituted(state.next, renamed)) for state in trips.states]

@@ -144,7 +144,7 @@ class Partition:
                 raise Untyped("the loop is short")
         except Untyped as error:
             self.s.reasons[scan.location] = str(error)
-            add_plain_loop(typed := setting.builder(scan.location), Trips.of(scan), scan.results, {})
+            add_plain_loop(typed := setting.builder(scan.location), Trips.of(scan), scan.results)
             return typed.nodes
         before = Builder(scan.location)
         if least > 2 and isinstance(scan.args[0], Value):

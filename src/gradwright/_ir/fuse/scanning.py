@@ -173,7 +173,7 @@ class Scanning:
         count = len(body)
         if isinstance(node, Aten) and node.name in (*_PER_ITEM, "linear", "matmul", "mm"):
             _require(not (self._varies(node.args[1:]) or s.is_volatile(node)), "a layer's weight changes in the loop")
-            _require(s.is_enabled(node) or not s.grad_enabled, "a layer runs with gradients off")
+            _require(s.has_callers_mode(node), "a layer runs with gradients off")
             s.renamed[node.results[0]] = (self._per_item if node.name in _PER_ITEM else self._linear)(node)
         else:
             with s.strictly(body):
@@ -236,7 +236,7 @@ class Scanning:
             is_slice = (
                 name == "select" and position == 2 and isinstance(args[1], int) and not self._varies(node.args[0])
             )
-            _require(is_slice and (s.is_enabled(node) or not s.grad_enabled), "the loop computes with its index")
+            _require(is_slice and s.has_callers_mode(node), "the loop computes with its index")
             if s.is_volatile(node):
                 self.places[node.results[0]] = node.args[0], (args[0], args[1], offset)
             else:
@@ -279,7 +279,7 @@ class Scanning:
             return
         is_store = name == "copy_" and node.args[0] in self.places and node.args[1] not in self.places
         _require(is_store and not s.memory.is_volatile(node.args[1], node), "the loop reads what it has collected")
-        _require(s.is_enabled(node) or not s.grad_enabled, "a slice is filled with gradients off")
+        _require(s.has_callers_mode(node), "a slice is filled with gradients off")
         old, place = self.places[node.args[0]]
         _require(
             not s.memory.is_given(old) and not s.memory.aliases.overlap(old, [each[0] for each in self.stores]),
@@ -341,7 +341,7 @@ class Scanning:
         _require(all(item in self.varying for _, _, item in self.stores), "a slice is filled with a constant")
         self.trips.items = [*(item for _, item in lists.values()), *(item for _, _, item in self.stores)]
         if self.drawn:
-            add_plain_loop(typed, self.draws, self.drawn, {})
+            add_plain_loop(typed, self.draws, self.drawn)
         stages = Stages(s, self.trips, list(lasts.values()))
         s.renamed.update({result: stages.lasts[value] for result, value in lasts.items()})
         for result, (earlier, item) in lists.items():

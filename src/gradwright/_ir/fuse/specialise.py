@@ -83,6 +83,9 @@ class Specialiser:
     def is_enabled(self, node: Node) -> bool:
         return self.grad_enabled and node.grad_mode is not False and not self.in_function
 
+    def has_callers_mode(self, node: Node) -> bool:
+        return self.is_enabled(node) or not self.grad_enabled
+
     def is_volatile(self, node: Node) -> bool:
         values = [*values_in(node.args), *node.results]
         return not self.in_function and any(self.memory.is_volatile(value, node) for value in values)
@@ -197,7 +200,12 @@ class Specialiser:
                 if self.is_strict:
                     raise
         self.keep(node)
-        if node.name == "unbind" and isinstance(args[1], int) and not self.is_volatile(node) and self.is_enabled(node):
+        if (
+            node.name == "unbind"
+            and isinstance(args[1], int)
+            and not self.is_volatile(node)
+            and self.has_callers_mode(node)
+        ):
             self.rows[self.renamed[node.results[0]]] = self.moved(args[0], args[1], 0)
 
     def op(self, op: Any, *args: Any, grad_mode: bool | None = None) -> Value:
@@ -212,15 +220,8 @@ class Specialiser:
 
     def simplified(self, node: Aten, is_exposed: bool, is_returned: bool = True) -> Value:
         """Adds `node`, which is over new values. An exposed result stays a tensor of its own, with eager's history."""
-        if (
-            node.name == "stack"
-            and node.args[0] in self.rows
-            and isinstance(node.args[1], int)
-            and self.is_enabled(node)
-        ):
-            return self.op(
-                aten.clone.default, self.moved(self.rows[node.args[0]], 0, node.args[1]), torch.contiguous_format
-            )
+        if (found := self._respelled(node, is_exposed)) is not None:
+            return found
         typed, known = self.typed, typed_node(self.typed, node)
         read = [value for value in data_read_by(known) if is_tensor(value)]
         is_enabled, is_inert = self.is_enabled(node), self.in_function or self.inert.issuperset(read)
@@ -259,6 +260,30 @@ class Specialiser:
                 return earlier
         typed.add(known)
         return result
+
+    def _respelled(self, node: Aten, is_exposed: bool) -> Value | None:
+        """For an operator that a kernel can hold only as several others."""
+        first, named, mode = node.args[0], node.named, node.grad_mode
+        if (
+            node.name == "stack"
+            and first in self.rows
+            and isinstance(named["dim"], int)
+            and self.has_callers_mode(node)
+        ):
+            return self.op(aten.clone.default, self.moved(self.rows[first], 0, named["dim"]), torch.contiguous_format)
+        # The parts would be rounded to a narrower dtype than the whole.
+        tensors = list(filter(is_tensor, node.args))
+        if not (tensors and is_float(tensors[0])) or any(tensor.dtype is not tensors[0].dtype for tensor in tensors):
+            return None
+        if node.name in ("add", "sub") and is_tensor(named["other"]) and key_of(named["alpha"]) != key_of(1):
+            term = self.op(aten.mul.Scalar, named["other"], named["alpha"], grad_mode=mode)
+        elif node.name == "addcmul":
+            factor = self.op(aten.mul.Scalar, named["tensor1"], named["value"], grad_mode=mode)
+            term = self.op(aten.mul.Tensor, factor, named["tensor2"], grad_mode=mode)
+        else:
+            return None
+        op = aten.sub.Tensor if node.name == "sub" else aten.add.Tensor
+        return self.simplified(replace(node, op=op, args=(first, term, 1)), is_exposed)
 
     def _with_rows(self, node: Known) -> Value | None:
         """A kernel can go on from a reduction only while the reduced dimensions are kept, so they are dropped late."""

@@ -315,13 +315,16 @@ struct Unit {
   int residuals;
   // From the inputs to the outputs, followed by the residuals.
   void (*forward)(const Value* in, Value* out);
-  // The original operators: from the inputs and a token for each output. Null if no gradient can flow through them.
+  // The original operators, or null if no gradient can flow through them. After the inputs it takes a token for each
+  // output and then the residuals, any of which may be None.
   void (*plain)(const Value* in, Value* out) = nullptr;
   bool calls_functions = false;
 };
 
 // `tensor`, with the history of `token` if there is one and the loop doesn't go on.
 Value rejoined(const Value& tensor, const Value& token, bool goes_on);
+// Gives `tensor` the values that it had in this trip, unseen by autograd, if there is a `stack` of those.
+void restore_(const Value& tensor, const Value& stack, int64_t trip);
 // Defines the operator of `unit`, unless it exists. It must stay alive for good.
 bool register_unit(const Unit& unit);
 

@@ -101,11 +101,11 @@ class UnitNode : public versions::BaseNode {
     auto tensor = memory_->tensors.begin();
     for (const IValue& residual : memory_->residuals) in.push_back(wrap(residual.isNone() ? (tensor++)->unpack() : residual));
     // A Function takes an absent gradient for zeros, and PyTorch's own operators pass it on.
-    if (!grad.defined()) return unit().calls_functions ? replay(grad) : variable_list(num_outputs());
+    if (!grad.defined()) return unit().calls_functions ? replay(grad, in) : variable_list(num_outputs());
     if (is_seen || c10::GradMode::is_enabled() || !is_plain_cpu(grad) || c10::impl::dispatch_mode_enabled() ||
         autograd::isFwGradDefined(grad)) {
       ++registered_.replays;
-      return replay(grad);
+      return replay(grad, in);
     }
     in.push_back(wrap(grad));
     Buffer out(unit().inputs.size());
@@ -157,10 +157,11 @@ class UnitNode : public versions::BaseNode {
   }
 
   // The outputs that this one follows are treated as inputs, and pass their gradients on themselves.
-  variable_list replay(const Tensor& grad) {
+  variable_list replay(const Tensor& grad, const Buffer& residuals) {
     bool create_graph = c10::GradMode::is_enabled();
     size_t count = unit().inputs.size();
     Buffer in(count + unit().outputs.size()), out(unit().outputs.size());
+    in.append(residuals.begin(), residuals.end());
     variable_list sources;
     Tensor end;
     {
@@ -269,7 +270,7 @@ void call_unit(Registered& registered, torch::jit::Stack& stack) {
   bool is_recorded = c10::GradMode::is_enabled();
   Buffer results(unit.outputs.size() + unit.residuals);
   if (unit.plain && !(is_quick && (!is_recorded || is_as_derived(unit, inputs)))) {
-    Buffer in(inputs.size() + unit.outputs.size());
+    Buffer in(inputs.size() + unit.outputs.size() + unit.residuals);
     std::copy_n(as_values(inputs.data()), inputs.size(), in.begin());
     unit.plain(in.data(), results.data());
   } else {
@@ -321,6 +322,10 @@ Value call(const Function& function, Values arguments) {
 Value rejoined(const Value& tensor, const Value& token, bool goes_on) {
   if (goes_on || boxed(token).isNone()) return tensor;
   return wrap(autograd::make_variable(tensor_of(tensor).tensor_data(), autograd::impl::gradient_edge(tensor_of(token))));
+}
+
+void restore_(const Value& tensor, const Value& stack, int64_t trip) {
+  if (!boxed(stack).isNone()) tensor_of(tensor).variable_data().copy_(tensor_of(stack).variable_data().select(0, trip));
 }
 
 bool register_unit(const Unit& unit) {
