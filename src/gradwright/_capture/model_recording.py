@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import fields, is_dataclass
 from typing import Any
 
@@ -71,10 +71,11 @@ def _copied(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class _ModelRecorder(Recorder):
-    def __init__(self, policy: Policy, world: World, model: Any, trace: Trace) -> None:
+    def __init__(self, policy: Policy, world: World, model: Any, trace: Trace, states: Collection[Path]) -> None:
         super().__init__(policy)
         self.world, self.trace, self.takes_packed_weights = world, trace, True
-        self.paths = {id(tensor): path for path, tensor in tensors_of(model).items()}
+        # A state may hold the same tensor as another attribute, but only until it is assigned.
+        self.paths = {id(tensor): path for path, tensor in tensors_of(model).items() if path not in states}
         self._lifted: dict[Value, torch.Tensor] = {}
         self.stack: Callable[[], Stack] = tuple
         self.on_hook: Callable[[torch.Tensor, Any], None] = super().add_hook
@@ -142,7 +143,7 @@ class ModelRecording(ModelWrites):
         self, model: Any, trace: Trace, knowledge: Knowledge, policy: Policy, seeds: dict[Path, torch.Tensor]
     ) -> None:
         world = World()
-        super().__init__(_ModelRecorder(policy, world, model, trace), world, model)
+        super().__init__(_ModelRecorder(policy, world, model, trace, knowledge.states), world, model)
         self.recorder.stack, self.recorder.on_hook = self.stack, self._add_hook
         self.stand_ins, self.replaced = knowledge.purpose.stand_ins, knowledge.replaced
         self.model, self.trace, self.knowledge, self.seeds = world.add(model), trace, knowledge, seeds

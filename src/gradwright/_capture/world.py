@@ -4,6 +4,7 @@ Captured code may read it, and the reads are logged so that a compiled Function 
 not write to it, since the recording would not repeat the write. A model may, within the rule in `bookkeeping.py`.
 """
 
+import inspect
 import math
 import os
 import types
@@ -78,6 +79,8 @@ class World:
         self.stored: dict[int, Any] = {}
         # How many objects one call that runs unseen may be able to read.
         self.search_limit = math.inf
+        # Whether imported modules and the functions of libraries are logged too. That makes many more reads.
+        self.logs_imports = False
         self._scanned: dict[Any, None] = {}
 
     def __contains__(self, value: Any) -> bool:
@@ -99,7 +102,9 @@ class World:
             # A lazy one is a new object each time.
             return value
         is_apply = name == "apply" and function_of(value) is not None
-        if value is os.environ or not (is_library(home) or isinstance(value, types.ModuleType) or is_apply):
+        is_import = bool(home) and isinstance(value, types.ModuleType)
+        is_patchable = self.logs_imports and (is_import or (not is_global and inspect.isroutine(value)))
+        if value is os.environ or not (is_apply or ((is_library(home) or is_import) and not is_patchable)):
             self.reads.setdefault((id(owner), name), Read(owner, name, value, is_global))
             self.log.append((id(owner), name))
         return self.add(value)

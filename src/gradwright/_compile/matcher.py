@@ -1,5 +1,6 @@
 """Decides, on every call of an `Op`, whether a recording still applies. It is generated, to keep that cheap."""
 
+import array
 import collections
 import functools
 import inspect
@@ -21,7 +22,7 @@ from .._ir.graph import Depends, Kind
 from .._ir.passes.floats import assumes_floats
 from .._objects.functions import is_library
 from .._objects.state import MISSING, Snapshot
-from .._objects.state.slots import content
+from .._objects.state.slots import content, is_array
 from .._objects.trees import is_sequence, is_table
 from .._torch_private.apply import function_of
 from .._torch_private.functions import base_of
@@ -69,8 +70,18 @@ def _is_replaceable(value: Any) -> bool:
 
 def is_compared_by_identity(value: Any) -> bool:
     """Whether nothing inside `value` matters, other than through attributes whose reads are logged."""
-    has_parts = inspect.isroutine(value) or isinstance(value, Mapping | collections.deque | set | functools.partial)
-    return not (has_parts or type(value) in _DICT_VIEWS or type(value).__name__ == "ndarray")
+    has_parts = inspect.isroutine(value) or isinstance(
+        value, Mapping | list | collections.deque | set | functools.partial
+    )
+    return not (has_parts or type(value) in _DICT_VIEWS or _is_buffer(value))
+
+
+def bytes_of(buffer: Any) -> bytes:
+    return bytes(buffer) if isinstance(buffer, bytearray) else bytes(buffer.tobytes())
+
+
+def _is_buffer(value: Any) -> bool:
+    return isinstance(value, bytearray | array.array) or is_array(value)
 
 
 def _users(reads: Iterable[Read]) -> list[Read]:
@@ -158,17 +169,17 @@ class Tests:
             add(f"{name} is {constant(template)}" if type(template) is types.FunctionType else equal)
             for part in _parts(template):
                 self.fits(f"{constant(template)}.{part}", getattr(template, part), inner)
-        elif isinstance(template, Mapping | collections.deque):
+        elif isinstance(template, Mapping | list | collections.deque):
             add(f"{name} is {constant(template)}")
             kind = dict if isinstance(template, Mapping) else list
             self.fits(f"{constant(kind)}({name})", kind(template), inner)
         elif type(template) in _DICT_VIEWS:
             add(f"type({name}) is {constant(type(template))}")
             self.fits(f"list({name})", list(template), inner)
-        elif type(template) is set:
+        elif isinstance(template, set):
             add(f"{name} == {constant(set(template))}")
-        elif type(template).__name__ == "ndarray":
-            add(f"{name} is {constant(template)} and {name}.tobytes() == {constant(template.tobytes())}")
+        elif _is_buffer(template):
+            add(f"{name} is {constant(template)} and {constant(bytes_of)}({name}) == {constant(bytes_of(template))}")
         else:
             add(f"{name} is {constant(template)}")
 

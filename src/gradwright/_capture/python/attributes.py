@@ -167,7 +167,7 @@ class Attributes(Machine):
                 self.unstage()
             self.name_value(value, name)
             self.natively(delattr, owner, name) if value is MISSING else self.natively(setattr, owner, name, value)
-        elif not (isinstance(owner, torch.nn.Module) and self.write_state(owner, name, value)):
+        else:
             setter = python_method(owner, "__delattr__" if value is MISSING else "__setattr__")
             if setter is None or (isinstance(owner, torch.nn.Module) and in_torch(setter.__code__)):
                 self.store_plainly(owner, name, value)

@@ -5,6 +5,7 @@ import functools
 import inspect
 import re
 import types
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -285,6 +286,8 @@ class Calls(Attributes):
         if is_impure(function) or function in (eval, exec, globals, locals) or (function is vars and not args):
             self._impure(function)
             return function(*concrete(args), **concrete(kwargs))
+        if type(function) is weakref.ref and (target := function()) is not None and function in self.world:
+            return self.world.add(target)
         if is_cached(owner) and name == "cache_clear":
             return self.outside_write("this cache")
         if name in ("__setattr__", "__delattr__"):

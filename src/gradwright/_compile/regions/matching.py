@@ -12,9 +12,20 @@ from ..._capture.traces import Trace
 from ..._capture.world import Read
 from ..._ir.graph import used_in
 from ..._objects.members import Path, attribute_of, identity, whole_name
+from ..._torch_private.functions import base_of
 from ..matcher import Matcher, Tests, is_backward
 from .recording import Recorded
 from .watchlist import Watchlist
+
+
+def can_be_restored(tensor: torch.Tensor) -> bool:
+    """Whether a write to it can be undone. A view can't leave the graph that a write has joined it to."""
+    return tensor.is_leaf and (base_of(tensor) is None or not torch.is_grad_enabled())
+
+
+def memory_order(tensor: torch.Tensor) -> list[int]:
+    """Its dimensions, from the outermost in memory."""
+    return sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True)
 
 
 def call_matcher(recorded: Recorded, examples: Sequence[Any], written: Collection[int]) -> tuple[Matcher, list[int]]:
@@ -38,10 +49,11 @@ def call_matcher(recorded: Recorded, examples: Sequence[Any], written: Collectio
     # The recording had copies of these, with no attributes and not of the class `Parameter`.
     copied = set(range(count))
     for index, (member, param) in enumerate(zip(trace.members, trace.block.params[count:], strict=True), count):
-        source = constant(examples[index])
         if type(member) is tuple and member in states:
             source = state(member)
             copied.add(index)
+        else:
+            source = constant(examples[index])
         if param in used or (type(member) is tuple and member in recording.looked_up and recording.tensor_attributes):
             tests.fits(source, Hole(index, param.kind))
         elif index in copied and member in recording.looked_up:
@@ -52,7 +64,13 @@ def call_matcher(recorded: Recorded, examples: Sequence[Any], written: Collectio
             continue
         add(f"{name}.requires_grad is {examples[index].requires_grad}")
         if index in written:
-            add(f"{name}.is_leaf")
+            add(f"{constant(can_be_restored)}({name})")
+        # The layout decides which random number goes where, and whether `view` raises.
+        if examples[index].dim() > 1:
+            add(f"{name}.is_contiguous() is {examples[index].is_contiguous()}")
+        if examples[index].dim() > 3 or not examples[index].is_contiguous():
+            strides, order = constant(examples[index].stride()), constant(memory_order(examples[index]))
+            add(f"({name}.stride() == {strides} or {constant(memory_order)}({name}) == {order})")
         for attribute in asked if index in copied else ():
             add(f"not vars({name})" if attribute == "__dict__" else f"not hasattr({name}, {constant(attribute)})")
         if index in copied and recording.recorder.has_read_identity:

@@ -26,7 +26,8 @@ from ..._objects.trees import leaves
 from ..._torch_private.operators import direct_call
 from .budget import Budget
 from .code import code_for, libraries_of
-from .matching import call_matcher, late_watchlist_of, watchlist_of
+from .late import LateCheck
+from .matching import call_matcher, can_be_restored, late_watchlist_of, watchlist_of
 from .recording import Recorded
 from .results import maker
 
@@ -57,6 +58,7 @@ def _is_only_reset(param: Value, block: Block, memory: Memory) -> bool:
     writes = [node for node in nodes if memory.aliases.overlap(param, overwritten_by(node))]
     before = nodes[: nodes.index(writes[-1])]
     is_cleared = all(name_of(node) in ("zero", "detach") and node.args[0] is param for node in writes)
+    is_cleared &= all(node in block.nodes for node in writes)
     return is_cleared and all(node in writes or asks_shape_or_type(node) for node in before)
 
 
@@ -64,7 +66,7 @@ class Plan:
     def __init__(self, recorded: Recorded, budget: Budget, on_late_change: Callable[[], None]) -> None:
         """Raises `Unsupported`."""
         trace, recording = recorded.trace, recorded.recording
-        self.grad_enabled, self._on_late_change = torch.is_grad_enabled(), on_late_change
+        self.grad_enabled = torch.is_grad_enabled()
         self.served = self.failures = 0
         modules, states = recording.modules, recorded.knowledge.states
         self.places = {path: (modules[path[:-1]], path[-1]) for path in (*states, *recording.loose)}
@@ -93,7 +95,8 @@ class Plan:
         self._counters = [direct_call(getattr(torch.ops.gradwright, f"{name}_replays").default) for name in names]
         self._draws = draws(trace.block)
         self.functions = list(dict.fromkeys(use.captured.function for use in trace.uses.values()))
-        self._late = late_watchlist_of(trace) if self.functions and self.grad_enabled else None
+        has_backward = self.functions and self.grad_enabled
+        self._late = LateCheck(late_watchlist_of(trace), self.functions, on_late_change) if has_backward else None
         self.result, self.writes = _maker(trace.outputs, recorded), _writes(recorded)
 
     def _check_examples(self, trace: Trace) -> None:
@@ -104,20 +107,22 @@ class Plan:
             kind = Kind.TENSOR if isinstance(example, torch.Tensor) else NUMBERS.get(type(example))
             if kind is not param.kind or (kind is Kind.TENSOR and not example.is_cpu):
                 raise _refusal(f"`{param.name}` changes its type, or isn't on the CPU")
-            if index in self.undone and (not example.is_leaf or example.numel() > MAX_BACKUP):
-                raise _refusal(f"it overwrites `{param.name}`, which is large or has a history")
+            if index in self.undone and (not can_be_restored(example) or example.numel() > MAX_BACKUP):
+                raise _refusal(
+                    f"it overwrites `{param.name or 'an argument'}`, which is large, a view or has a history"
+                )
 
     def replays(self) -> int:
         """How many backward passes of its units have had to run the original operators again, in this process."""
         return sum(counter() for counter in self._counters)
 
+    def is_aliased(self, values: Sequence[Any]) -> bool:
+        return bool(self.written) and _shares_memory(values, self._tensors, self.written)
+
     def run(self, values: Sequence[Any]) -> Sequence[Any]:
         """The results of the trace. After an exception, all is as it was."""
-        if self.written:
-            places = {index: values[index].untyped_storage().data_ptr() for index in self._tensors}
-            written = {places.pop(index) for index in self.written}
-            if len(written) < len(self.written) or not written.isdisjoint(places.values()):
-                raise GuardFailed("a tensor that is overwritten has no other name")
+        if self.is_aliased(values):
+            raise GuardFailed("a tensor that is overwritten has no other name")
         backups: dict[int, TensorBackup] = {}
         random_state = torch.default_generator.get_state() if self._draws else None
         try:
@@ -136,29 +141,39 @@ class Plan:
         for write in self.writes:
             write(results)
         if self._late is not None:
-            nodes: set[Any] = {result.grad_fn for result in results if type(result) is torch.Tensor}
-            for node in nodes.difference([None], (values[index].grad_fn for index in self._tensors)):
-                node.register_hook(self._check_late)
+            nodes = {result.grad_fn for result in results if type(result) is torch.Tensor}
+            nodes.difference_update(values[index].grad_fn for index in self._tensors)
+            nodes.update(values[index].grad_fn for index in self.undone)
+            for node in filter(None, nodes):
+                node.register_hook(self._late)
         return self.result(results)
 
-    def _check_late(self, *grads: Any) -> None:
-        if self._late is not None and not self._late.holds():
-            self._on_late_change()
-            names = ", ".join(f"{function.__name__}.backward" for function in self.functions)
-            message = f"{names}, or a value that it reads, was changed after the compiled forward ran"
-            advice = "Keep what changes in a tensor and update that in place, or don't compile this model."
-            raise Unsupported(codes.SIDE_EFFECT(message, help=advice))
+
+def _shares_memory(values: Sequence[Any], tensors: Sequence[int], written: Sequence[int]) -> bool:
+    """Whether one of the `written` tensors overlaps another. Those from NumPy may, in storages of their own."""
+    storages = [(values[index].untyped_storage(), index in written) for index in tensors]
+    end = written_end = 0
+    for start, size, is_written in sorted((each.data_ptr(), each.nbytes(), flag) for each, flag in storages):
+        if start < (end if is_written else written_end):
+            return True
+        end, written_end = max(end, start + size), start + size if is_written else written_end
+    return False
 
 
 def _maker(template: Any, recorded: Recorded) -> Callable[[Sequence[Any]], Any]:
     return maker(template, lambda value: not isinstance(value, tuple) and value in recorded.recording.world)
 
 
-def _assign(module: torch.nn.Module, name: str, make: Callable[[Sequence[Any]], Any], results: Sequence[Any]) -> None:
+def _assign(
+    module: torch.nn.Module, name: str, home: Any, make: Callable[[Sequence[Any]], Any], results: Sequence[Any]
+) -> None:
+    """Past any `__setattr__` of the user's, since the recording has gone through that."""
     if (value := make(results)) is not MISSING:
-        setattr(module, name, value)
+        torch.nn.Module.__setattr__(module, name, value) if home is None else home.__setitem__(name, value)
+    elif home is not None:
+        home.pop(name, None)
     elif hasattr(module, name):
-        delattr(module, name)
+        torch.nn.Module.__delattr__(module, name)
 
 
 def _writes(recorded: Recorded) -> list[Callable[[Sequence[Any]], None]]:
@@ -170,8 +185,8 @@ def _writes(recorded: Recorded) -> list[Callable[[Sequence[Any]], None]]:
             if NotImplemented in items:
                 raise _refusal(f"it keeps a part of the tuple `{path[-1]}`")
             templates[path] = tuple(items) if type(items[0]) is Hole else items[0]
-    modules = recorded.recording.modules
+    modules, homes = recorded.recording.modules, recorded.recording.homes
     return [
-        functools.partial(_assign, modules[path[:-1]], path[-1], _maker(template, recorded))
+        functools.partial(_assign, modules[path[:-1]], path[-1], homes.get(path), _maker(template, recorded))
         for path, template in (templates | recorded.recording.templates).items()
     ]

@@ -4,8 +4,11 @@ A file may leave out a message or a cache. A region may leave out nothing, and i
 own. So it ends at the first thing that it can't keep, before that runs.
 """
 
+import contextvars
 import functools
+import io
 import logging
+import os
 import time
 import types
 from collections.abc import Sequence
@@ -25,7 +28,7 @@ from ..._capture.python.attributes import present
 from ..._capture.recorder import Refused
 from ..._capture.sequences import SymSeq
 from ..._capture.signature import is_ordinary, is_plain
-from ..._capture.symbols import Maybe, Sym, Symbolic, usable
+from ..._capture.symbols import Maybe, Sym, Symbolic, number_kind, usable
 from ..._capture.text import spelled
 from ..._capture.traces import Example, Knowledge, Trace
 from ..._capture.unseen import TooMuchReached, note_call
@@ -33,8 +36,9 @@ from ..._capture.world import Read, home_of
 from ..._findings import codes
 from ..._findings.errors import Unsupported, summary
 from ..._findings.finding import defined_at
+from ..._ir.effects import is_random
 from ..._ir.facts import changes_view
-from ..._ir.graph import Node
+from ..._ir.graph import Aten, Kind, Node, values_in
 from ..._objects.functions import is_library
 from ..._objects.members import Path, attribute_of, identity, modules_of
 from ..._objects.state import MISSING, Slot, random_state_preserved
@@ -54,7 +58,8 @@ MAX_REACHED = 3000
 MAX_MODULES = 32
 _USING_AUTOGRAD = ("gradients", "pulled_back", "backward", "has_grad", "grad_of", "retain_grad")
 # Besides Python's own containers: the C code that is known to have no effect.
-_PURE_HOMES = ("torch", "numpy", "re", "_sre", "_contextvars", "enum", "_struct", "_bisect")
+_PURE_HOMES = ("torch", "numpy", "re", "_sre", "enum", "_struct", "_bisect")
+_FILES = (str, os.PathLike, io.IOBase)
 _LEVELS = {"warn": logging.WARNING, "exception": logging.ERROR}
 
 
@@ -89,9 +94,12 @@ class RegionRecording(ModelRecording):
         self.loose: dict[Path, Any] = {}
         self.templates: dict[Path, Any] = {}
         self.roots.append(self.loose)
+        # The attributes that were assigned as the items of a dict, and that dict.
+        self.homes: dict[Path, dict[str, Any]] = {}
         # A module outside the model that the call assigns to.
         self.stranger: torch.nn.Module | None = None
         self.world.search_limit, self.recorder.before_run = MAX_REACHED, self._check_node
+        self.world.logs_imports = True
 
     def _check_node(self, node: Node) -> None:
         name, stop = getattr(node, "name", ""), self.recorder.stop
@@ -99,6 +107,10 @@ class RegionRecording(ModelRecording):
             raise stop(codes.CONSTRUCT, "this uses autograd itself")
         if changes_view(node) and name != "detach_":
             raise stop(codes.SIDE_EFFECT, f"{name} changes a tensor's shape or memory in place")
+        if is_random(node) and isinstance(node, Aten) and len(self.recorder.scopes) > 1:
+            given = [self.recorder.examples.get(value) for value in values_in(node.args[:1])]
+            if not all(each.is_contiguous() for each in given if isinstance(each, torch.Tensor)):
+                raise stop(codes.CONSTRUCT, "this draws in a loop, for a tensor that isn't contiguous")
 
     def _end(self, results: list[Any]) -> None:
         super()._end(results)
@@ -147,7 +159,8 @@ class RegionRecording(ModelRecording):
         return super()._call_tensor(name, args, kwargs, method=method)
 
     def before_unknown_call(self, function: Any) -> None:
-        if function is tracing_state:
+        owner = getattr(function, "__self__", None)
+        if function is tracing_state or (type(owner) is contextvars.ContextVar and function.__name__ == "get"):
             return
         if home_of(function).partition(".")[0] not in _PURE_HOMES:
             raise self.recorder.stop(codes.IMPURE, f"{getattr(function, '__name__', 'this')}() may have an effect")
@@ -161,6 +174,9 @@ class RegionRecording(ModelRecording):
                 raise self.recorder.stop(
                     codes.TOO_LARGE, f"{name}() can't be followed, and may read anything"
                 ) from None
+            given = [*args, *(value for key, value in kwargs.items() if key != "dtype")]
+            if home_of(function).startswith("numpy") and any(issubclass(type(each), _FILES) for each in given):
+                raise self.recorder.stop(codes.IMPURE, "this call of NumPy may use a file")
             if function is id and isinstance(args[0], torch.Tensor) and args[0] not in self.world:
                 raise self.recorder.stop(codes.CONSTRUCT, "this asks which tensor it has")
         return super().natively(function, *args, **kwargs)
@@ -187,12 +203,23 @@ class RegionRecording(ModelRecording):
             self.looked_up.update([] if path in self.assigned else [path])
         return super().read_state(module, name)
 
+    def store_item(self, owner: Any, index: Any, value: Any) -> None:
+        super().store_item(owner, index, value)
+        if (module := self.module_behind(owner, index)) is not None:
+            self.homes[(*self.paths[identity(module)], index)] = owner
+
     def write_state(self, module: torch.nn.Module, name: str, value: Any) -> bool:
         if identity(module) not in self.paths:
             self.stranger = module
             raise self.recorder.stop(codes.SIDE_EFFECT, f"this assigns to a {type(module).__name__} outside the model")
         path, parts = (*self.paths[identity(module)], name), module_parts(module)
         if path not in self.loose and super().write_state(module, name, value):
+            if (
+                path in self.overlay
+                and number_kind(value) is Kind.INT
+                and number_kind(self.overlay[path]) is Kind.FLOAT
+            ):
+                raise self.recorder.stop(codes.SIGNATURE, f"`{name}` is an int here, and a float elsewhere")
             if not self.is_followed(module, name):
                 # It was left out, since it changes nothing in this call.
                 self.world.read(module, name, getattr(module, name, MISSING))
@@ -271,7 +298,7 @@ def record(model: torch.nn.ModuleList, example: Example, knowledge: Knowledge) -
             raise Unsupported(finding)
         new = {path for path, state in knowledge.states.items() if states.get(path) != state}
         # State that is assigned before anything looks at it needn't be an input.
-        seen = {*states, *recorded.recording.looked_up}
+        seen = {*states, *recorded.recording.looked_up, *(m for m in recorded.trace.members if type(m) is tuple)}
         if not new or (new.isdisjoint(seen) and new <= recorded.recording.assigned and not recorded.trace.ran_unseen):
             break
         policy = Policy()

@@ -1,6 +1,7 @@
 """A region: a module or function whose calls are served by plans, and which records a new one when none fits."""
 
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -44,7 +45,7 @@ class Region:
         self.refusal: Finding | None = None
         self.is_closed = self.has_nothing = False
         self._knowledge, self._recordings, self._refusals = new_knowledge(), 0, 0
-        self._replays: dict[Plan, int] = {}
+        self._replays = weakref.WeakKeyDictionary[Plan, int]()
         self._lock = threading.Lock()
 
     def serve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -94,12 +95,14 @@ class Region:
         return plan.finish(results, values)
 
     def close(self, reason: str, *, has_nothing: bool = False) -> None:
-        self.plans, self._replays = [], {}
+        self.plans = []
         self.refusal, self.is_closed, self.has_nothing = codes.CONSTRUCT(reason), True, has_nothing
+
+    def _close_for_late_change(self) -> None:
+        self.close("a value that a backward reads is set after forward", has_nothing=True)
 
     def _drop(self, plan: Plan) -> None:
         self.plans = [other for other in self.plans if other is not plan]
-        self._replays.pop(plan, None)
 
     def _note_failure(self, plan: Plan, error: Exception) -> None:
         plan.failures += not isinstance(error, EagerRaises)
@@ -125,11 +128,7 @@ class Region:
         self.is_closed = self._recordings >= MAX_RECORDINGS
         try:
             recorded = record(self._followed, Example(args, kwargs, function=self.function), self._knowledge)
-            plan = Plan(
-                recorded,
-                self.budget,
-                lambda: self.close("a value that a backward reads is set after forward", has_nothing=True),
-            )
+            plan = Plan(recorded, self.budget, self._close_for_late_change)
             try_out(plan, recorded.trace, self._followed)
             plan.examples = []
             return plan

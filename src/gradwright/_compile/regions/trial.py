@@ -14,10 +14,15 @@ from ..._objects.members import attribute_of
 from ..._objects.state import MISSING, Snapshot, TensorBackup, random_state_preserved
 from ..._objects.state.slots import attributes_of
 from ..._objects.trees import leaves
+from .matching import memory_order
 from .plan import Plan
 
 # By norm, and loose: a last bit can flip a spike.
 _TOLERANCE = 0.02
+
+
+def _layout(tensor: torch.Tensor) -> list[int]:
+    return [dim for dim in memory_order(tensor) if tensor.size(dim) > 1] if tensor.layout is torch.strided else []
 
 
 def _flat(value: Any, depth: int = 4) -> list[Any]:
@@ -25,7 +30,7 @@ def _flat(value: Any, depth: int = 4) -> list[Any]:
     found = []
     for leaf in leaves(list(value.values()) if isinstance(value, dict) else value):
         if isinstance(leaf, torch.Tensor):
-            found += [leaf.detach().clone(), leaf.requires_grad]
+            found += [leaf.detach().clone(), leaf.requires_grad, _layout(leaf)]
         elif isinstance(leaf, int | float | str | None) or leaf is MISSING:
             found.append(leaf)
         elif depth and not callable(leaf):
@@ -70,7 +75,7 @@ def _gradients(run: Callable[[list[Any]], Sequence[Any]], examples: Sequence[Any
 def _outcome(plan: Plan, trace: Trace, model: Any, call: Callable[[], Any]) -> list[Any]:
     """What a call returns, and the state that it leaves. All is then put back."""
     snapshot = Snapshot().add(model, trace.example.function)
-    backups = [TensorBackup(plan.examples[index]) for index in plan.undone]
+    backups = [TensorBackup(plan.examples[index]) for index in plan.written]
     try:
         with random_state_preserved():
             output = call()
@@ -85,6 +90,8 @@ def _outcome(plan: Plan, trace: Trace, model: Any, call: Callable[[], Any]) -> l
 def try_out(plan: Plan, trace: Trace, model: Any) -> None:
     """Raises `Unsupported` if its results aren't eager's, or its gradients not those of the trace under autograd."""
     example, values = trace.example, plan.examples
+    if plan.is_aliased(values):
+        raise Unsupported(codes.CONSTRUCT("it overwrites a tensor that it also has under another name"))
     if plan.grad_enabled:
         expected = _gradients(lambda copies: Evaluator().outermost(trace.block, copies), values)
         if not _agree(_gradients(plan.run, values), expected):

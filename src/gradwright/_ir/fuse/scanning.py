@@ -3,6 +3,7 @@
 What is the same in every trip is computed once, before the loop.
 """
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -338,6 +339,13 @@ class Scanning:
                     not (s.arg(following) in s.active and s.memory.is_exposed(result)), "a constant of the loop is kept"
                 )
                 s.renamed[result] = s.arg(following)
+        kept = [
+            self.nexts[p]
+            for p, r in zip(loop.body.params, loop.results, strict=True)
+            if r in lasts and s.memory.is_exposed(r)
+        ]
+        pairs = itertools.combinations(set(kept), 2)
+        _require(not any(s.memory.aliases.overlap(a, [b]) for a, b in pairs), "two results share their memory")
         _require(all(item in self.varying for _, _, item in self.stores), "a slice is filled with a constant")
         self.trips.items = [*(item for _, item in lists.values()), *(item for _, _, item in self.stores)]
         if self.drawn:
