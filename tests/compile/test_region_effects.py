@@ -299,3 +299,27 @@ def test_a_reset_of_modules_outside_the_model_and_of_their_buffers_is_kept():
             yield from (output, output.requires_grad, other.v, model.total, model.mode == "running")
 
     assert_as_eager(scenario, whole=True)
+
+
+def test_state_that_a_setter_keeps_in_a_table_needs_no_new_recordings():
+    class Remembering(Resting):
+        def __init__(self):
+            super().__init__()
+            del self.v
+            self.memories = {"v": torch.zeros(4)}
+
+        def __getattr__(self, name):
+            return self.memories[name] if name == "v" else super().__getattr__(name)
+
+        def __setattr__(self, name, value):
+            if name in self.__dict__.get("memories", ()):
+                self.memories[name] = value
+            else:
+                super().__setattr__(name, value)
+
+    def scenario(convert):
+        model = convert(Remembering())
+        for _ in range(8):
+            yield from (model(torch.randn(4)), model.memories["v"], "v" in vars(model))
+
+    assert_as_eager(scenario, whole=True)

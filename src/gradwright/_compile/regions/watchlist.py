@@ -109,7 +109,7 @@ class Watchlist:
     def _look_up(self, read: Read) -> bool:
         """Watches the places that decide an attribute. False if code has a say in it."""
         owner, name, value = read.owner, read.name, read.value
-        if isinstance(owner, type):
+        if isinstance(owner, type) or name == "__dict__":
             # A class method is a new object each time.
             if is_stable := getattr(owner, name, MISSING) is value:
                 self._attributes.add(owner, name)
