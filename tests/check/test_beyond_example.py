@@ -181,7 +181,7 @@ def test_a_sparse_gradient_is_no_fault():
     def backward(ctx, grad):
         return torch.sparse_coo_tensor(torch.tensor([[0, 1]]), grad, (4, 5))
 
-    assert found(function(lambda ctx, x: x[:2].clone(), backward), normal(4, 5)) == []
+    assert found(function(lambda ctx, x: x.view(4, 5)[:2].clone(), backward), normal(4, 5)) == []
 
 
 def test_empty_tensors_are_a_note():
@@ -211,6 +211,6 @@ def test_pytorchs_own_errors_point_at_the_function():
         assert [(f.code, f.cause.text) for f in gw.check(function(forward), rand(3)).findings] == [("GW215", line)]
 
 
-def test_surrogate_must_be_a_bool():
-    with pytest.raises(gw.GradwrightError, match="`surrogate` is 'no'"):
+def test_a_word_that_names_no_input_declares_nothing():
+    with pytest.raises(gw.GradwrightError, match="`surrogate` names no,"):
         gw.check(function(lambda ctx, x: 2 * x), rand(3), surrogate="no")

@@ -39,7 +39,12 @@ def test_ways_to_name_the_function(given):
 @pytest.mark.parametrize(
     ("arguments", "options", "message"),
     [
-        ((torch.sin, rand(2)), {}, "takes a Function"),
+        ((3.0, rand(2)), {}, "takes a Function or a model"),
+        ((Square, rand(2)), {"surrogate": ("y",)}, "names y, which no forward takes"),
+        ((Square, rand(2)), {"surrogate": 1}, "`surrogate` is 1"),
+        ((Square, rand(2)), {"ignore": ("GW999",)}, "no code GW999"),
+        ((torch.nn.Linear(3, 1), rand(2)), {}, "Linear fails on the example"),
+        ((torch.nn.LazyLinear(3), rand(2)), {}, "lazy module"),
         ((torch.nn.ReLU, rand(2)), {}, "the class ReLU"),
         ((Square, {"x": rand(2)}), {}, "`args` is a dict"),
         ((Square, (torch.arange(3),)), {}, "no argument can have a gradient"),

@@ -99,7 +99,7 @@ def test_ship_and_inspect(gradwright, tmp_path, target, backend):
         (["ship", "model.py", "out.pt"], 2, "doesn't name a function"),
         (["inspect", "model.py"], 1, "is not a TorchScript or torch.export model"),
         (["check", "model.py:alone"], 2, "returns (function, args)"),
-        (["check", "model.py:build"], 2, "takes a Function"),
+        (["check", "model.py:wrong", "--surrogate-for", "y"], 2, "names y, which no forward takes"),
         (["check", "model.py:wrong", "--html", "no/such.html"], 1, "there is no folder"),
         (["explain", "GW999"], 2, "there is no code GW999"),
         ([], 2, "usage"),

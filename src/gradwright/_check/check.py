@@ -1,212 +1,107 @@
 """`gw.check`."""
 
-import contextlib
-import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from .._contract import codes
 from .._contract.call import is_differentiable
-from .._contract.legacy import legacy
-from .._contract.observe import observing
 from .._findings.codes import USAGE
-from .._findings.errors import GradwrightError, summary
-from .._findings.finding import Finding, blame, defined_at
-from .._objects.functions import unwrap_op
+from .._findings.errors import GradwrightError
+from .._findings.finding import method_at
+from .._findings.ignoring import Ignored
+from .._objects.functions import uncompiled, unwrap_op
+from .._report.report import by_severity
 from .._support import changes_explained, require_torch
-from . import (
-    elsewhere,
-    frozen_inputs,
-    gradient,
-    higher_order,
-    interleaved,
-    jvp,
-    layout,
-    leak,
-    nested_inputs,
-    nonfinite,
-    placeholder,
-    repeatable,
-    reused_buffer,
-    unused_output,
-    zeros,
-)
-from .comparison import TOLERANCE
-from .isolation import isolated
-from .raised import raised_at
-from .report import CheckReport
-from .sharing import Sharing
-from .subject import Subject, in_best_precision
-from .watched import Held, Watch, Watched, watch, writes_elsewhere
-
-_NOT_CHECKED = "the gradient was not checked"
+from .._torch_private.registered import is_operator
+from .calls import CallsReport, check_call, record
+from .declared import Declared
+from .function import check_function
+from .report import NOT_CHECKED, CheckReport
 
 
 def _function_of(given: Any) -> Any:
+    """None for a model."""
     owner = getattr(given, "__self__", given) if getattr(given, "__name__", "") == "apply" else given
     owner = unwrap_op(owner)
     owner = type(owner) if isinstance(owner, torch.autograd.Function) else owner
-    if not (isinstance(owner, type) and issubclass(owner, torch.autograd.Function)):
+    if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
+        return owner
+    if isinstance(given, type) or not callable(given):
         what = f"the class {given.__name__}" if isinstance(given, type) else f"a {type(given).__name__}"
-        advice = "Pass a subclass of torch.autograd.Function, its apply, or what gw.compile made of one."
-        raise GradwrightError(USAGE(f"gw.check takes a Function, and got {what}", help=advice))
-    return owner
+        advice = "Pass a subclass of torch.autograd.Function, a module, any other callable, or an operator."
+        raise GradwrightError(USAGE(f"gw.check takes a Function or a model, and got {what}", help=advice))
+    return None
 
 
-def _arguments(args: Any) -> tuple[Any, ...]:
-    if not isinstance(args, torch.Tensor | tuple | list):
-        advice = "Pass a tuple of the positional arguments of apply."
-        raise GradwrightError(USAGE(f"`args` is a {type(args).__name__}", help=advice))
-    given = (args,) if isinstance(args, torch.Tensor) else tuple(args)
-    if not any(map(is_differentiable, given)):
+def _one_function(function: Any, args: tuple[Any, ...], declared: Declared, order: int) -> CheckReport:
+    if not any(map(is_differentiable, args)):
         advice = "Autograd follows only floating-point and complex tensors that are arguments themselves."
         raise GradwrightError(USAGE("no argument can have a gradient", help=advice))
-    if any(isinstance(arg, torch.Tensor) and (arg.is_meta or arg.is_nested) for arg in given):
+    if any(isinstance(arg, torch.Tensor) and (arg.is_meta or arg.is_nested) for arg in args):
         raise GradwrightError(USAGE("an argument is a meta or nested tensor", help="Pass ordinary tensors."))
-    return given
+    positions = declared.positions(function, len(args))
+    declared.raise_for_unknown()
+    return check_function(function, args, positions, order)
 
 
-def _tolerance(subject: Subject) -> float:
-    """A backward can't be more exact than what it reads, and some save a rounded copy for the memory."""
-    with observing(listener := Watch(subject.function), also=subject.function):
-        subject.survey()
-    return max([TOLERANCE, *(2 * held.eps for held in listener.held)])
-
-
-def _scope(found: gradient.Gradient) -> str:
-    """What was compared, in words."""
-    if not found.compared:
-        return _NOT_CHECKED
-    scope = f"gradient for {', '.join(found.compared)}"
-    if not found.exact or found.differs or not found.decided or any(f.severity != "note" for f in found.findings):
-        return f"checked the {scope}"
-    dtype = str(max(found.exact, key=lambda pair: pair.eps).like.dtype).removeprefix("torch.")
-    precision = f"{found.precision:.0e}".replace("e-0", "e-")
-    return f"{scope} right to {precision} on {dtype} inputs"
-
-
-class _Check:
-    def __init__(self, subject: Subject, watched: Watched, surrogate: bool, order: int) -> None:
-        self._subject, self._surrogate, self._order = subject, surrogate, order
-        self._held: list[Held] = watched.held
-        self.findings, self.scope = watched.findings, _NOT_CHECKED
-
-    def _has(self, code: Any) -> bool:
-        return any(finding.code == code.number for finding in self.findings)
-
-    def _attempt(self, what: str, rule: Callable[[], Iterable[Finding]]) -> None:
-        """The Function ran once. If it now raises where a rule doesn't expect it, that rule has no answer."""
-        try:
-            self.findings += rule()
-        except Exception as error:
-            if blame(error) is None and not isinstance(error, RuntimeError):
-                raise
-            message = f"{what} could not be checked: {self._subject.name} raised {summary(error)}"
-            self.findings.append(codes.UNDECIDED(message, raised_at(error), help="See that it can run more than once."))
-        self._subject.state.restore()
-
-    def run(self, given: tuple[Any, ...]) -> None:
-        subject, known = self._subject, {finding.code for finding in self.findings}
-        for index, finding in enumerate(self.findings):
-            if finding.code == codes.OUTPUT_ON_CTX.number:
-                self.findings[index] = dataclasses.replace(finding, message=finding.message + leak.measured(subject))
-                break
-        self._attempt("overwrites", lambda: [f for f in writes_elsewhere(subject) if f.code not in known])
-        self._attempt("NaN", lambda: nonfinite.judge(subject))
-        precise = in_best_precision(subject)
-        # The other rules compare two runs, which tells nothing where both give zeros.
-        telling = zeros.most_telling(subject)
-        telling_precise = precise if telling is subject else in_best_precision(telling)
-        self._attempt("the gradient", lambda: self._derivatives(precise, telling_precise))
-        self._attempt("state between calls", lambda: interleaved.judge(telling))
-        if not self._has(codes.SHARED_STATE):
-            self._attempt("reused buffers", lambda: reused_buffer.judge(telling))
-        if not self._has(codes.SAVED_OVERWRITTEN):
-            self._attempt("a second backward", lambda: repeatable.judge(telling))
-        self._attempt("other layouts", lambda: layout.judge(telling_precise, self._has(codes.GRADIENT_OVERWRITTEN)))
-        self._attempt("unused outputs", lambda: unused_output.judge(telling))
-        self._attempt("frozen inputs", lambda: frozen_inputs.judge(telling))
-        self._attempt("nested inputs", lambda: nested_inputs.judge(telling, given))
-        self._attempt("placeholders", lambda: placeholder.judge(subject))
-
-    def _with_variety(self, subject: Subject, first: gradient.Gradient, tolerance: float) -> list[Finding]:
-        """The findings for a gradient that has passed on the example, once other values have been tried."""
-        if (variety := elsewhere.with_variety(subject)) is not None:
-            varied, alike = variety
-            # The Function need not run there.
-            with contextlib.suppress(Exception):
-                second = gradient.judge(varied, False, tolerance).findings
-                if wrong := [finding for finding in second if finding.code == codes.WRONG_GRADIENT.number]:
-                    when = f". The example hides that, with {alike}"
-                    return [dataclasses.replace(finding, message=finding.message + when) for finding in wrong]
-        return [*first.findings, *elsewhere.judge(subject, first.exact, tolerance)]
-
-    def _derivatives(self, subject: Subject, telling: Subject) -> Iterable[Finding]:
-        tolerance = _tolerance(subject)
-        first = gradient.judge(subject, self._surrogate, tolerance)
-        if all(finding.severity == "note" for finding in first.findings) and not self._surrogate:
-            first.findings = self._with_variety(subject, first, tolerance)
-        yield from first.findings
-        self.scope = _scope(first)
-        yield from jvp.judge(subject, first.exact, tolerance)
-        if self._order == 1 and (first.differs or not first.exact):
-            return
-        telling.restores = subject.restores
-        found = higher_order.obstacle(telling, self._held, max(self._order, 2), tolerance, quick=self._order == 1)
-        if found is not None and (finding := higher_order.finding(subject.name, found, self._order)):
-            yield finding
+def _model(model: Any, args: tuple[Any, ...], declared: Declared, order: int) -> CheckReport | CallsReport:
+    name = str(model) if is_operator(model) else getattr(model, "__name__", type(model).__name__)
+    checked = [check_call(call, declared, order) for call in record(model, args, name)]
+    declared.raise_for_unknown()
+    nothing = codes.UNDECIDED(
+        f"nothing was checked: on this example, {name} runs no Function, and no operator with a backward in Python",
+        method_at(model),
+        help="Calls inside TorchScript, torch.compile or torch.func are not seen.",
+        severity="note",
+    )
+    is_one = is_operator(model) and len(checked) == 1
+    report = checked[0].report if is_one else CallsReport(checked, name, [] if checked else [nothing])
+    if is_operator(model) and report.ok and all(each.report._scope() == NOT_CHECKED for each in checked):
+        # Whoever passes an operator expects it to have a backward that can be checked.
+        report.findings = [replace(finding, severity="warning") for finding in report.findings]
+    return report
 
 
 @changes_explained()
-def check(function: Any, args: Any, *, surrogate: bool = False, order: int = 1) -> CheckReport:
+def check(
+    function: Any,
+    args: Any,
+    *,
+    surrogate: bool | str | Iterable[str] = False,
+    order: int = 1,
+    ignore: str | Iterable[str] = (),
+) -> CheckReport | CallsReport:
     """Run a Function on copies of `args`, and report whether its gradient is right and it keeps autograd's rules.
 
     Args:
-        function: A subclass of `torch.autograd.Function`, its `apply`, or an `Op`. It is left as it was.
+        function: A subclass of `torch.autograd.Function`, its `apply`, an `Op`, or an operator of `torch.library`. Or a
+            module or other callable: then each Function that it calls is checked, with the arguments that it really
+            gets. It is left as it was.
         args: A tuple of positional arguments, or a lone tensor. The tensors that require a gradient are checked. If
             none does, those for which backward returns one are.
-        surrogate: Declares that backward differs from the derivative on purpose.
+        surrogate: Declares that backward differs from the derivative on purpose: for every input, or for the
+            parameters of forward that it names.
         order: The highest derivative that must be right.
+        ignore: Codes whose findings become notes.
 
     Raises:
-        GradwrightError: For wrong usage only. A fault in the Function is a finding in the report.
+        GradwrightError: For wrong usage, and for a model that fails on `args`. A fault in a Function is a finding.
     """
     require_torch("check")
-    function, args = _function_of(function), _arguments(args)
+    single = _function_of(function)
+    if not isinstance(args, torch.Tensor | tuple | list):
+        raise GradwrightError(USAGE(f"`args` is a {type(args).__name__}", help="Pass a tuple of positional arguments."))
+    given = (args,) if isinstance(args, torch.Tensor) else tuple(args)
     if type(order) is not int or order < 1:
         raise GradwrightError(USAGE(f"`order` is {order!r}", help="Give the highest derivative, from 1 up."))
-    if not isinstance(surrogate, bool):
-        raise GradwrightError(USAGE(f"`surrogate` is {surrogate!r}", help="Give True or False."))
-    floating = [position for position, arg in enumerate(args) if is_differentiable(arg)]
-    asked = [position for position in floating if args[position].requires_grad]
-    sources = [position for position in asked or floating if args[position].layout is torch.strided]
-    findings = [
-        codes.UNDECIDED(f"argument {i} is sparse, and its gradient is not checked", defined_at(function.forward))
-        for i in asked or floating * (not sources)
-        if i not in sources
-    ]
-    if not sources:
-        return CheckReport(findings, function.__name__, [], _NOT_CHECKED, None)
-    with isolated(function, args) as state:
-        sharing = Sharing(function, args, sources, state)
-        if sharing.obstacles:
-            return CheckReport(findings + sharing.obstacles, function.__name__, [], _NOT_CHECKED, None)
-        subject = sharing.subject(sources)
-        watched = watch(subject)
-        if not asked and any(grad is not None for grad in watched.grads or ()):
-            sources = [i for i, grad in zip(subject.sources, watched.grads or (), strict=True) if grad is not None]
-            subject = sharing.subject(sources)
-            watched = watch(subject)
-        if (old := legacy(function)) is not None:
-            # Without state from `__init__`, `apply` still runs it. Otherwise its failure is only a consequence.
-            runs = watched.grads is not None
-            findings.append(dataclasses.replace(old, severity="warning") if runs else old)
-            watched.findings = [finding for finding in watched.findings if finding.code != codes.RAISES.number]
-        work = _Check(subject, watched, surrogate, order)
-        if watched.grads is not None:
-            work.run(args)
-        reached = list(state.surroundings.tensors.values())
-    runnable = subject if watched.grads is not None else None
-    return CheckReport(findings + work.findings, subject.name, watched.held, work.scope, runnable, reached)
+    declared, ignored = Declared(surrogate), Ignored(ignore)
+    report: CheckReport | CallsReport
+    if single is None:
+        report = _model(uncompiled(function), given, declared, order)
+    else:
+        report = _one_function(single, given, declared, order)
+    report.findings = by_severity(map(ignored.applied, report.findings))
+    return report

@@ -4,6 +4,7 @@ import contextlib
 import enum
 import functools
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -12,16 +13,18 @@ from .._contract import codes
 from .._findings.finding import Finding, Location, defined_at
 from .comparison import Comparison, Projection, Verdict
 from .constraints import constraints
+from .curves import area_beside_height
 from .mapping import Mapping, noise
 from .pair import Pair, flat, length
 from .patterns import Diagnosis, Mistake
 from .quantisers import moves_stairs
 from .solvers import last_correction
 from .subject import Subject
-from .surrogates import Form, form_of, is_identity
+from .surrogates import Form, form_of, is_identity, says_straight_through
 from .zeros import alternatives, responding_outputs
 
-_DECLARE = "If it differs on purpose, say so with gw.check(..., surrogate=True), or --surrogate."
+ON_PURPOSE = "If it differs on purpose, say so with"
+_BY_NAME = "it passes the gradient straight through, as its name says"
 # With more outputs than this, they are compared as one.
 _MOST_OUTPUTS = 6
 # No solver's tolerance excuses a larger relative error.
@@ -69,12 +72,19 @@ class Gradient:
     # The inputs for which there was something to compare, and whether each comparison had an answer.
     compared: list[str] = field(default_factory=list)
     decided: bool = False
+    # The positions of the arguments whose gradient was taken for a surrogate.
+    surrogates: set[int] = field(default_factory=set)
 
 
 def _title(subject: Subject, pair: Pair) -> str:
     several = len(pair.results) > 1 and len(pair.outputs) == 1
     through = f" through {subject.output_name(pair.outputs[0])}" if several else ""
     return f"{subject.name}'s gradient for {pair.name}{through}"
+
+
+def _how_to_declare(pair: Pair) -> str:
+    name = pair.name.partition("[")[0]
+    return f'{ON_PURPOSE} gw.check(..., surrogate=("{name}",)), or --surrogate-for {name}.'
 
 
 class _Judge:
@@ -101,7 +111,7 @@ class _Judge:
         return _Result(pair, outcome, finding)
 
     def _wrong(self, pair: Pair, mistake: Mistake) -> _Result:
-        advice = f"{mistake.help}\n{_DECLARE}"
+        advice = f"{mistake.help}\n{_how_to_declare(pair)}"
         finding = codes.WRONG_GRADIENT(f"{_title(self._subject, pair)} {mistake.what}", self._line(pair), help=advice)
         return _Result(pair, _Outcome.DIFFERS, finding)
 
@@ -120,11 +130,14 @@ class _Judge:
             gradient = torch.zeros_like(gradient) if form is not Form.STEPS else gradient
         if not gradient.any():
             return _Result(pair, _Outcome.ZERO)
+        area = area_beside_height(self._subject, pair) if form is Form.STEPS else ""
         if self._declared:
-            return self._surrogate(pair, "it was declared one")
+            return self._surrogate(pair, f"it was declared one{area}")
         if form is Form.STEPS:
             self._stepped.add(pair.source)
-            return self._surrogate(pair, f"forward is piecewise constant in {pair.name}")
+            return self._surrogate(pair, f"forward is piecewise constant in {pair.name}{area}")
+        if says_straight_through(self._subject.function, pair):
+            return self._surrogate(pair, _BY_NAME)
         if form is Form.PLATEAU:
             return self._wrong(pair, Mistake("is not zero, but forward is flat here", "Mask the gradient there."))
         siblings = [other for other in self._pairs if other.outputs == pair.outputs]
@@ -141,6 +154,8 @@ class _Judge:
             return _Result(pair, _Outcome.ZERO)
         if verdict.witness is not None and (self._declared or is_identity(pair)):
             return self._surrogate(pair, "it was declared one" if self._declared else "forward is the identity")
+        if verdict.witness is not None and says_straight_through(self._subject.function, pair):
+            return self._surrogate(pair, _BY_NAME)
         if verdict.witness is not None and (result := self._loosely_solved(pair, verdict.witness)):
             return result
         diagnosis = None if verdict.witness is None else Diagnosis(verdict.witness)
@@ -163,7 +178,8 @@ class _Judge:
             message = (
                 f"{_title(self._subject, pair)} {mistake.what}. That may come from the surrogate of another output"
             )
-            return _Result(pair, _Outcome.DIFFERS, codes.UNDECIDED(message, self._line(pair), help=_DECLARE))
+            finding = codes.UNDECIDED(message, self._line(pair), help=_how_to_declare(pair))
+            return _Result(pair, _Outcome.DIFFERS, finding)
         return self._wrong(pair, mistake)
 
     def _loosely_solved(self, pair: Pair, witness: Projection) -> _Result | None:
@@ -257,7 +273,8 @@ def _repeats(subject: Subject) -> bool:
     return True
 
 
-def judge(subject: Subject, declared: bool, tolerance: float) -> Gradient:
+def judge(subject: Subject, declared: Collection[int], tolerance: float) -> Gradient:
+    """`declared` are the positions of the arguments whose gradient is a surrogate."""
     if not pairs(subject):
         message = f"{subject.name}'s gradient could not be checked: the inputs or the outputs have no elements"
         line = defined_at(subject.function.forward)
@@ -271,10 +288,11 @@ def judge(subject: Subject, declared: bool, tolerance: float) -> Gradient:
             "generators were reset",
             defined_at(subject.function.forward),
             help="Draw from torch's generator or one that is passed in, or pass the noise as an argument.",
-            severity="note" if declared else "",
+            severity="note" if all(position in declared for position in subject.sources) else "",
         )
         return Gradient([finding], differs=True)
-    return _summary(subject, [_with_a_slope(subject, i, declared, tolerance) for i in range(len(subject.point))])
+    results = [_with_a_slope(subject, i, position in declared, tolerance) for i, position in enumerate(subject.sources)]
+    return _summary(subject, results)
 
 
 def _summary(subject: Subject, by_source: list[list[_Result]]) -> Gradient:
@@ -287,7 +305,9 @@ def _summary(subject: Subject, by_source: list[list[_Result]]) -> Gradient:
         differs=bool(outcomes & {_Outcome.DIFFERS, _Outcome.INJECTED}),
         decided=_Outcome.UNDECIDED not in outcomes,
     )
-    for name, own in zip(subject.names, by_source, strict=True):
+    for name, position, own in zip(subject.names, subject.sources, by_source, strict=True):
+        if any(result.finding and result.finding.code == codes.SURROGATE.number for result in own):
+            gradient.surrogates.add(position)
         if any(result.outcome not in (_Outcome.ZERO, _Outcome.UNDECIDED) for result in own):
             gradient.compared.append(name)
         elif own and all(result.outcome is _Outcome.ZERO for result in own):

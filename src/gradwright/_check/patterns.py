@@ -12,6 +12,7 @@ from torch import Tensor
 from .comparison import TOLERANCE, Projection, Restriction, culprit, narrowed, unrestricted
 from .mapping import Gradients, Tensors, noise
 from .pair import element, flat, length
+from .slopes import Point
 
 _DIRECTIONS = 5
 
@@ -26,6 +27,7 @@ class Mistake:
     named: bool = True
     # True where backward only passes over part of the incoming gradient, as a surrogate's mask does too.
     may_be_masked: bool = False
+    factor: float = 0.0
 
 
 def _is_square(tensor: Tensor) -> bool:
@@ -74,7 +76,29 @@ class Diagnosis:
         if not grad.any():
             advice = "Use every incoming gradient, or pass an output that has none to ctx.mark_non_differentiable."
             return Mistake(f"is zero, but the output depends on {name}", advice, may_be_masked=True)
-        return next(self._candidates(grad), None) or self._entry()
+        return next(filter(self._holds_elsewhere, self._candidates(grad)), None) or self._entry()
+
+    @functools.cached_property
+    def _elsewhere(self) -> list[Mistake] | None:
+        """The patterns that fit at other values. None if nothing can be measured there."""
+        old = self._witness
+        with contextlib.suppress(Exception):
+            site = Point(self._pair, old.site.x + self._restrict(20 * old.site.moved(11)))
+            slope = site.best_slope(self._restrict(site.direction(12)))
+            weights = noise(site.y, 13) * slope.trusted
+            there = Diagnosis(Projection(site, slope, weights, self._pair.gradient(site.x, weights)), self._restrict)
+            grad = there._grads[self._pair.source]
+            if grad is not None and len(there._numerical) >= 3 and length(there._allowed) < length(there._numerical):
+                return list(there._candidates(grad))
+        return None
+
+    def _holds_elsewhere(self, mistake: Mistake) -> bool:
+        """On equal values, or a single one, any wrong formula looks like a constant factor or a sign."""
+        if self._elsewhere is None:
+            return True
+        if mistake.factor:
+            return any(math.isclose(other.factor, mistake.factor, rel_tol=0.01) for other in self._elsewhere)
+        return mistake in self._elsewhere
 
     def transposed(self) -> Mistake | None:
         grad = self._grads[self._pair.source]
@@ -137,10 +161,9 @@ class Diagnosis:
             if count > 1 and self._fits(grad * count):
                 what = f"is {count} times too small: a mean over a broadcast dimension, where a sum is needed"
                 yield Mistake(what, "Use sum, not mean, over the dimensions that forward broadcasts.")
-        if self._pair.like.numel() > 1:
-            yield Mistake(
-                f"is {factor:.5g} times the true one", f"Look for a missing constant factor of {1 / factor:.5g}."
-            )
+        if abs(factor - 1) > TOLERANCE:
+            advice = f"Look for a missing constant factor of {1 / factor:.5g}."
+            yield Mistake(f"is {factor:.5g} times the true one", advice, factor=factor)
 
     def _missing_sum(self, grad: Tensor) -> Iterator[Mistake]:
         """Backward then reads one slice of the incoming gradient, and changing the others changes nothing."""
@@ -174,5 +197,7 @@ class Diagnosis:
             f"is wrong: at {at} = {float(site.x[column]):.6g}, the slope of {pair.output_element(row)} is "
             f"{numerical:.6g}, and backward gives {analytic:.6g}"
         )
-        advice = "Forward is flat there, so mask the gradient." if flat_there else "Derive this line again."
+        advice = "Forward is flat there, so mask the gradient."
+        if not flat_there:
+            advice = "Look for a term or a factor of the chain rule that is missing at that element."
         return Mistake(what, advice, named=False)

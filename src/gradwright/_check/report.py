@@ -12,13 +12,15 @@ from .._contract import codes
 from .._findings.finding import Finding
 from .._findings.text import in_bytes
 from .._report.plot import Plot
-from .._report.report import Report
+from .._report.report import Report, by_severity
 from .._report.table import Table
 from . import compatibility, curves, higher_order, zeros
 from .comparison import TOLERANCE
 from .isolation import isolated
 from .subject import Subject, in_best_precision
 from .watched import Held
+
+NOT_CHECKED = "the gradient was not checked"
 
 
 class CheckReport(Report):
@@ -33,8 +35,7 @@ class CheckReport(Report):
         runs: Subject | None,
         reached: Iterable[Tensor] = (),
     ) -> None:
-        severities = ("error", "warning", "note")
-        super().__init__(sorted(dict.fromkeys(findings), key=lambda f: severities.index(f.severity)), subject=name)
+        super().__init__(by_severity(findings), subject=name)
         self._held, self._checked, self._runs = held, scope, runs
         # A new state would not find those that forward was only seen to use.
         self._reached = [weakref.ref(tensor) for tensor in reached]
@@ -70,17 +71,17 @@ class CheckReport(Report):
         rows = [{"feature": row.feature, "works": row.works} for row in self._rows or ()]
         return {"checked": self._checked, "kept": kept, "compatibility": rows}
 
-    def _tables(self) -> list[Table]:
-        kept = tuple((held.name, held.role, in_bytes(held.bytes), held.verdict) for held in self._held)
-        works = tuple(
+    def _where_it_works(self) -> list[Table]:
+        rows = tuple(
             (row.feature, row.works, f"{row.reason.rstrip('.')}. {row.change}" if row.reason else "")
             for row in self._rows or ()
         )
-        tables = [
-            Table("Kept for backward", ("Tensor", "What it is", "Size", "Verdict"), kept),
-            Table("Where it works", ("With", "Works", "Why not, and what to change"), works),
-        ]
-        return [table for table in tables if table.rows]
+        return [Table("Where it works", ("With", "Works", "Why not, and what to change"), rows)] if rows else []
+
+    def _tables(self) -> list[Table]:
+        rows = tuple((held.name, held.role, in_bytes(held.bytes), held.verdict) for held in self._held)
+        kept = [Table("Kept for backward", ("Tensor", "What it is", "Size", "Verdict"), rows)] if rows else []
+        return [*kept, *self._where_it_works()]
 
     def _plots(self) -> list[Plot]:
         if self._runs is None:

@@ -1,7 +1,9 @@
 """Forwards whose derivative is of no use, or that exist only for their backward: steps, and the identity."""
 
 import enum
+import re
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -94,6 +96,18 @@ def form_of(pair: Pair) -> Form:
         if ((far.y - site.y).abs() > _FINEST_STAIR * site.magnitude).any():
             form = Form.STEPS
     return form
+
+
+def says_straight_through(function: Any, pair: Pair) -> bool:
+    """Whether the Function's name says that it passes the gradient straight through, and it does just that.
+
+    No run can tell such a clamp from one that has lost its mask.
+    """
+    words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", function.__name__)
+    if not re.search(r"\b(ste|(straight|pass) ?(through|thru))\b", " ".join(words).lower()) or pair.size != len(pair.x):
+        return False
+    weights = noise(pair.x, 0)
+    return torch.allclose(pair.gradient(pair.x, weights), weights, rtol=4 * pair.eps, atol=0)
 
 
 def is_identity(pair: Pair) -> bool:

@@ -41,13 +41,14 @@ class Held:
     eps: float
 
 
-def _saved_names(function: Any, count: int) -> list[str]:
+def saved_names(function: Any, count: int) -> list[str | None]:
+    """The source of each argument of `save_for_backward`, where that is known."""
     method = function.setup_context if defines_setup_context(function) else function.forward
     for node in source.nodes(method):
         args = node.args if isinstance(node, ast.Call) and ast.unparse(node.func).endswith(".save_for_backward") else []
         if len(args) == count and not any(isinstance(arg, ast.Starred) for arg in args):
-            return [f"saved {ast.unparse(arg)}" for arg in args]
-    return [f"ctx.saved_tensors[{index}]" for index in range(count)]
+            return [ast.unparse(arg) for arg in args]
+    return [None] * count
 
 
 def _storages(values: tuple[Any, ...]) -> set[int | None]:
@@ -87,7 +88,10 @@ class Watch(Quiet):
     def forward_ended(self, call: ForwardCall) -> None:
         if private.is_recording(call.ctx):
             saved = private.to_be_saved(call.ctx)
-            named = zip(_saved_names(call.function, len(saved)), saved, strict=True)
+            texts = enumerate(saved_names(call.function, len(saved)))
+            named = zip(
+                (f"saved {text}" if text else f"ctx.saved_tensors[{i}]" for i, text in texts), saved, strict=True
+            )
             self.held = [_held(call, name, t, True) for name, t in named if isinstance(t, torch.Tensor)]
             self.held += [_held(call, name, tensor, False) for name, tensor in kept_tensors(call.ctx)]
 

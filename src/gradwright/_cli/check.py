@@ -10,7 +10,7 @@ from .._report.terminal import show
 from .progress import progress
 from .target import add_target, build
 
-_RETURNS = "(function, args)"
+_RETURNS = "(function, args) or (model, inputs)"
 
 
 def add_to(commands: Any) -> None:
@@ -19,6 +19,10 @@ def add_to(commands: Any) -> None:
     parser.add_argument("--json", type=Path, metavar="P", help="write the report to this file as JSON")
     parser.add_argument("--html", type=Path, metavar="P", help="write the report to this file as one web page")
     parser.add_argument("--surrogate", action="store_true", help="backward differs from the derivative on purpose")
+    parser.add_argument(
+        "--surrogate-for", action="append", default=[], metavar="NAME", help="the same, for this input or Function only"
+    )
+    parser.add_argument("--ignore", action="append", default=[], metavar="CODE", help="make such findings notes")
     parser.add_argument("--order", type=int, default=1, metavar="N", help="the highest derivative that must be right")
     parser.set_defaults(run=_run)
 
@@ -31,7 +35,8 @@ def _run(options: argparse.Namespace) -> int:
     from .._check.check import check
 
     function, args = build(options.target, _RETURNS)
-    report = check(function, args, surrogate=options.surrogate, order=options.order)
+    surrogate = options.surrogate or options.surrogate_for
+    report = check(function, args, surrogate=surrogate, order=options.order, ignore=options.ignore)
     with progress():
         report.compatibility()
     show(str(report), sys.stdout)

@@ -35,9 +35,12 @@ def judge(call: ForwardCall) -> Iterator[Finding]:
         argument = input_behind(call, tensor)
         if argument is not None and not closes_cycle(call, tensor) and not is_also_saved(call, tensor):
             what = "its input" if any(tensor is arg for arg in call.args) else "a view of its input"
+            # A slope or a threshold, which is a tensor only by the way.
+            is_setting = tensor.numel() == 1 and not dict(call.named_inputs())[argument].requires_grad
             yield codes.INPUT_ON_CTX(
                 f"{call.function.__name__} keeps {what} {argument} as {name}. If {argument} is changed in place before "
                 "backward, the gradient is wrong and nothing raises",
                 stored_at(call.function, name),
                 help=f"Use ctx.save_for_backward({argument}), and read it from ctx.saved_tensors in backward.",
+                severity="note" if is_setting else "",
             )

@@ -27,6 +27,8 @@ from . import (
     undeclared_write,
 )
 from .call import ForwardCall, as_tuple
+from .recorder import Recorder
+from .redrawn import Draws, Redraws, random_state
 from .shared_state import SharedState
 from .writes import Writes
 
@@ -54,11 +56,12 @@ class _Record:
     is_tensor: tuple[bool, ...]
     lent: frozenset[int]
     shared: dict[str, Hashable]
+    draws: Draws | None
 
 
 class _Observer:
-    def __init__(self, listener: Listener, also: type | None) -> None:
-        self.listener, self._also = listener, also
+    def __init__(self, listener: Listener, also: type | None, recorder: Recorder | None) -> None:
+        self.listener, self._also, self.recorder = listener, also, recorder
         self.records: weakref.WeakKeyDictionary[Any, _Record] = weakref.WeakKeyDictionary()
         self._states: dict[type, SharedState] = {}
 
@@ -93,6 +96,7 @@ class _Forward:
         with guarded():
             self._args = (*(args if self._two_steps else args[1:]), *kwargs.values())
             self._before = self._observer.state(self._function).snapshot()
+            self._random = random_state()
             self._writes = Writes(real, undeclared_write.watched(self._function, self._args), guarded)
         if self._writes is not None:
             self._writes.start()
@@ -129,7 +133,8 @@ class _Forward:
             if private.is_recording(ctx):
                 is_tensor = tuple(isinstance(arg, torch.Tensor) for arg in call.args)
                 lent = frozenset(id(arg) for arg in call.args if not isinstance(arg, torch.Tensor))
-                observer.records[ctx] = _Record(is_tensor, lent, shared)
+                draws = Draws(self._random, random_state())
+                observer.records[ctx] = _Record(is_tensor, lent, shared, draws if draws.before != draws.after else None)
                 observer.tell(
                     never_runs.judge(call),
                     undeclared_write.judge(call, self._writes.found()),
@@ -148,13 +153,16 @@ class _Backward:
         watched = self._incoming | saved_overwritten.watched(ctx, record.lent)
         if private.clears_saved_tensors(self._function):
             watched = self._incoming
-        self.writes = Writes(backward_of(self._function), watched, observer.listener.guarded)
+        self._redraws = record.draws and Redraws(self._function, record.draws)
+        also = self._redraws.sees if self._redraws else None
+        self.writes = Writes(backward_of(self._function), watched, observer.listener.guarded, also)
         self._replaced = observer.state(self._function).replaced(record.shared)
 
     def ended(self) -> None:
         function, written = self._function, self.writes.found()
         self._observer.tell(
             self._observer.state(function).judge(function, self._replaced),
+            self._redraws.judge() if self._redraws else (),
             gradient_overwritten.judge(function, {n: at for n, at in written.items() if n in self._incoming}),
             saved_overwritten.judge(function, {n: at for n, at in written.items() if n not in self._incoming}),
         )
@@ -171,12 +179,36 @@ def _innermost(ctx: Any) -> _Observer | None:
     return observer if observer is not None and observer.concerns(private.function_behind(ctx)) else None
 
 
-def _new_ctx(ctx: Any) -> None:
-    observer = _innermost(ctx)
-    if observer is not None and private.is_plain_eager() and observer.listener.wants(private.function_behind(ctx)):
+def _recording(observer: _Observer, ctx: Any, inner: Any, real: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for `forward`, around the stand-in `inner` if there is one."""
+    assert observer.recorder is not None
+    call = None
+    with observer.listener.guarded():
+        given = args if defines_setup_context(private.function_behind(ctx)) else args[1:]
+        call = observer.recorder.begins(ctx, (*given, *kwargs.values()))
+    try:
+        result = real(*args, **kwargs) if inner is None else inner(real, *args, **kwargs)
+    except BaseException as error:
+        drop_own_frame(error)
+        raise
+    if call is not None:
         with observer.listener.guarded():
-            stand_in = _Forward(observer, ctx).forward
-            private.next_forward.arm(private.function_behind(ctx), functools.partial(functools.partial, stand_in))
+            observer.recorder.ended(call)
+    return result
+
+
+def _new_ctx(ctx: Any) -> None:
+    observer = next(reversed(_observers), None)
+    if observer is None or not private.is_plain_eager():
+        return
+    function = private.function_behind(ctx)
+    is_wanted = observer.concerns(function) and observer.listener.wants(function)
+    is_recorded = observer.recorder is not None and observer.recorder.wants(function)
+    if is_wanted or is_recorded:
+        with observer.listener.guarded():
+            stand_in: Any = _Forward(observer, ctx).forward if is_wanted else None
+            stand_in = functools.partial(_recording, observer, ctx, stand_in) if is_recorded else stand_in
+            private.next_forward.arm(function, functools.partial(functools.partial, stand_in))
 
 
 def _wrap_backward(real: Any, boxed: bool) -> Any:
@@ -221,9 +253,9 @@ for _hook in (_new_ctx, drop_own_frame, private.is_plain_eager):
 
 
 @contextlib.contextmanager
-def observing(listener: Listener, *, also: type | None = None) -> Iterator[None]:
+def observing(listener: Listener, *, also: type | None = None, recorder: Recorder | None = None) -> Iterator[None]:
     """Tell `listener` about the calls of every Function but PyTorch's own, and about `also` even if it is one."""
-    observer = _Observer(listener, also)
+    observer = _Observer(listener, also, recorder)
     with _lock:
         if not _observers:
             _undo.append(private.hook_calls(_new_ctx, _wrap_backward))

@@ -3,12 +3,15 @@
 import ast
 import functools
 import inspect
+import re
 import types
 from collections.abc import Iterator
 from typing import Any
 
 from .._findings.finding import Location, defined_at
 from .._findings.sources import definitions_of, lines_of
+
+_RESHAPING = {"unsqueeze", "squeeze", "t", "transpose", "swapaxes", "swapdims", "as_strided"}
 
 
 def code_of(method: Any) -> types.CodeType | None:
@@ -81,6 +84,13 @@ def computed_at(method: Any, returned: ast.Return | None, position: int, note: s
         and any(isinstance(item, ast.Name) and ast.unparse(target) == item.id for target in targets(node))
     ]
     return at(method, assignments[-1] if assignments else item, note)
+
+
+def only_reshapes(text: str) -> bool:
+    """Whether `text` works in place, and only by methods that change a view's shape and no element."""
+    methods = set(re.findall(r"\.(\w*[^\W_])_\(", text)) - {"requires_grad"}
+    other_writes = re.search(r"[-+*/%&|^@]=|\]\s*=[^=]|\b(out|inplace)\s*=[^=]", text)
+    return bool(methods) and methods <= _RESHAPING and not other_writes
 
 
 def first_write(method: Any) -> Location:

@@ -14,6 +14,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from . import asserts
+
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
@@ -127,8 +129,14 @@ def _compiled(text: str, flags: int) -> list[types.CodeType]:
 
 
 def compiles_to(text: str, code: types.CodeType) -> bool:
-    """It doesn't if the file has been edited since it was imported, or if an import hook has rewritten the code."""
-    twins, wanted = _compiled(text, code.co_flags & __future__.annotations.compiler_flag), _fingerprint(code)
+    """It doesn't if the file has been edited since it was imported, or if an import hook has rewritten the code.
+
+    pytest's hook is allowed for, since an assert that it has rewritten still means what the text says.
+    """
+    flags, wanted = code.co_flags & __future__.annotations.compiler_flag, _fingerprint(code)
+    is_rewritten = any(asserts.HELPERS in inner.co_names for inner in nested_codes(code))
+    modules = asserts.compiled_by_pytest(text, code.co_filename) if is_rewritten else []
+    twins = [inner for module in modules for inner in nested_codes(module)] or _compiled(text, flags)
     return any(twin.co_firstlineno == code.co_firstlineno and _fingerprint(twin) == wanted for twin in twins)
 
 

@@ -32,8 +32,8 @@ def is_library(module: str) -> bool:
 
 
 def names_in(code: types.CodeType) -> Iterator[str]:
-    """The globals and attributes that `code` mentions, in its nested functions too."""
-    return (name for inner in nested_codes(code) for name in inner.co_names)
+    """The globals and attributes that `code` mentions, in its nested functions too. Not those that pytest adds."""
+    return (name for inner in nested_codes(code) for name in inner.co_names if not name.startswith("@"))
 
 
 def named_by(function: types.FunctionType) -> list[Any]:
@@ -88,4 +88,6 @@ def parameter_names(method: Any, count: int, skip: int) -> list[str]:
 
 def argument_names(function: Any, count: int) -> list[str]:
     """The names that a Function's forward gives to the arguments of `apply`."""
+    if (declared := vars(function).get("_gradwright_arguments")) is not None:
+        return list(declared)
     return parameter_names(function.forward, count, 0 if defines_setup_context(function) else 1)

@@ -11,6 +11,7 @@ from .._findings.finding import Finding, Location
 from .._findings.sources import line_at
 from .._findings.text import neutral
 from . import drawing
+from .grid import Grid
 from .plot import Plot
 from .table import Table
 
@@ -46,7 +47,13 @@ def _template() -> jinja2.Template:
 
 
 def render(
-    subject: str, verdict: str, findings: list[Finding], tables: list[Table], plots: list[Plot], page: bool
+    subject: str,
+    verdict: str,
+    findings: list[Finding],
+    tables: list[Table],
+    plots: list[Plot],
+    grids: list[Grid],
+    page: bool,
 ) -> str:
     """A whole page, or a part for a notebook, where several reports share one page and so one set of ids."""
     return neutral(
@@ -56,6 +63,7 @@ def render(
             findings=findings,
             tables=tables,
             drawings=[drawing.Drawing(plot) for plot in plots],
+            grids=grids,
             page=page,
             anchor="finding" if page else f"finding-{uuid.uuid4().hex[:8]}",
         )

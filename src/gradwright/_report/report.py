@@ -9,10 +9,17 @@ from typing import Any
 from .._findings.errors import GradwrightError
 from .._findings.finding import Finding
 from .._findings.text import neutral
+from .grid import Grid
 from .plot import Plot
 from .table import Table
 
 FORMAT = 1
+SEVERITIES = ("error", "warning", "note")
+
+
+def by_severity(findings: Iterable[Finding]) -> list[Finding]:
+    """Without repeats, and otherwise in the order given."""
+    return sorted(dict.fromkeys(findings), key=lambda finding: SEVERITIES.index(finding.severity))
 
 
 class Report:
@@ -48,7 +55,8 @@ class Report:
     def _html(self, page: bool) -> str:
         from .html import render
 
-        return render(self._subject, self._verdict(), self._listed(), self._tables(), self._plots(), page)
+        parts = self._tables(), self._plots(), self._grids()
+        return render(self._subject, self._verdict(), self._listed(), *parts, page)
 
     def __str__(self) -> str:
         last = f"{self._subject}: {self._verdict()}" if self._subject else self._verdict()
@@ -58,7 +66,7 @@ class Report:
 
     def _verdict(self) -> str:
         counts = Counter(finding.severity for finding in self._listed())
-        parts = [f"{counts[s]} {s}{'s' if counts[s] > 1 else ''}" for s in ("error", "warning", "note") if counts[s]]
+        parts = [f"{counts[s]} {s}{'s' if counts[s] > 1 else ''}" for s in SEVERITIES if counts[s]]
         verdict = ", ".join((["no problems found"] if self.ok else []) + parts)
         return f"{verdict} ({self._scope()})" if self._scope() else verdict
 
@@ -74,6 +82,9 @@ class Report:
         return []
 
     def _plots(self) -> list[Plot]:
+        return []
+
+    def _grids(self) -> list[Grid]:
         return []
 
     def _scope(self) -> str:
