@@ -18,7 +18,7 @@ SIGNATURES = {
     "Report": "(findings=(), *, subject='')",
     "Shipment": "(path, method, functions, assumptions, verified, signature='', notes=())",
     "Unsupported": "(*findings)",
-    "check": "(function, args, *, surrogate=False, order=1)",
+    "check": "(function, args, *, surrogate=False, order=1, ignore=())",
     "compile": "(function=None, *, backend='auto')",
     "export": "(model, inputs, *, kwargs=None, dynamic_shapes=None, backend='auto', order=1, vjp=False, state=(), "
     "replace=None)",
@@ -28,7 +28,7 @@ SIGNATURES = {
     "script": "(model, inputs, *, kwargs=None, backend='auto', order=1, replace=None)",
     "ship": "(model, inputs, path, *, kwargs=None, backend='auto', order=1, vjp=False, state=(), "
     "dynamic_shapes=None, replace=None, inline=False)",
-    "watch": "(*, deep=False)",
+    "watch": "(*, deep=False, check=False, ignore=())",
 }
 MEMBERS = {
     "Late": ["get", "set"],
@@ -37,8 +37,8 @@ MEMBERS = {
 }
 FLAGS = {
     "ship": ["--backend", "--inline", "--order", "--state", "--vjp"],
-    "check": ["--html", "--json", "--order", "--surrogate"],
-    "doctor": ["--deep", "--deep-from", "--html", "--json", "--stop"],
+    "check": ["--html", "--ignore", "--json", "--order", "--surrogate", "--surrogate-for"],
+    "doctor": ["--check", "--deep", "--deep-from", "--html", "--ignore", "--json", "--stop"],
     "inspect": [],
     "explain": [],
     "cache": ["--clear"],

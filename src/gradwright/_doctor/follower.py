@@ -55,9 +55,9 @@ class Follower:
         """A script that skips a bad loss never lets it reach a backward."""
         origin = self._trails.known(tensor) if tensor.requires_grad and not tensor.dim() else None
         if origin is not None and origin.root.reason != "unknown" and not values.is_finite(tensor):
-            self._skipped += 1
+            self._skipped, step = self._skipped + 1, self._run.step
             severity = "warning" if self._skipped >= _MOST_SKIPPED else "note"
-            self._run.report(finding(origin, "a loss that the script tests", self._run.step, severity))
+            self._run.report(finding(origin, "a loss that the script tests", step, self._run.rerun(step), severity))
 
     def wants(self, spelling: str) -> bool:
         self._run.schedule.spend(8)

@@ -2,6 +2,11 @@
 
 import re
 
+from .accounts.by_hand import UpdatesByHand
+from .accounts.outdated import OutdatedCopies
+from .accounts.picture import Picture
+from .accounts.terms import Terms
+from .accounts.updates import Updates
 from .diagnoses.exceptions import Crash
 from .diagnoses.functions import Functions
 from .diagnoses.silent_writes import SilentWrites
@@ -9,6 +14,7 @@ from .diagnoses.stale_graph import StaleGraphs
 from .follower import Follower
 from .leaks.growth import MemoryGrowth
 from .leaks.held_graphs import HeldGraphs
+from .nonfinite.compiled import CompiledCode
 from .nonfinite.sentinel import Sentinel
 from .nonfinite.trails import Trails
 from .probes.lines import LineWatch
@@ -30,7 +36,8 @@ class Panel:
         self.cuts = Cuts(run, self.silent.node_made)
         follower = Follower(run, self.trails, self.cuts, self.silent, self.lines)
         self.mode = follower.mode
-        self.sentinel, self.stale = Sentinel(run, self.trails), StaleGraphs(run)
+        self.compiled = CompiledCode(run)
+        self.sentinel, self.stale = Sentinel(run, self.trails, self.compiled), StaleGraphs(run)
         self.held, self.growth = HeldGraphs(run), MemoryGrowth(run)
         self.functions = Functions(run, self.silent.function_ran)
         self.untrained = Untrained(run, self.cuts, lambda: self.sentinel.gradient_norms, self.functions.bypassed)
@@ -39,7 +46,12 @@ class Panel:
         run.stamps.on_graph, run.training.on_change = follower.graph_grows, run.schedule.request_deep
         run.writes.on_any = self.mode.settle
         run.training.on_birth = RemadeLayers(run).layer_made
-        self.per_step = (self.untrained, self.growth, self.silent, self.cuts, self.trails, follower)
+        run.training.on_optimiser = lambda: run.schedule.new_model(run.step) if run.step > 1 else None
+        self.updates, self.by_hand, self.outdated = Updates(run), UpdatesByHand(run), OutdatedCopies(run)
+        self.picture = Picture(run, self.cuts, self.updates)
+        self.terms = Terms(run, self.cuts, self.picture)
+        self.per_step = (self.untrained, self.terms, self.growth, self.silent, self.cuts, self.trails, follower)
+        self.at_the_end = (self.sentinel, self.held, self.untrained, self.terms, self.picture)
 
     def explain(self, error: BaseException | None) -> None:
         """A library may have raised its own exception from the one that matters."""
@@ -55,5 +67,5 @@ class Panel:
             error = None if finding else error.__cause__
 
     def forget_tensors(self) -> None:
-        for part in (self._run.training, self.cuts, self.untrained):
+        for part in (self._run.training, self.cuts, self.untrained, self.by_hand):
             part.forget_tensors()

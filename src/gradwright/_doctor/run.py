@@ -42,6 +42,8 @@ class Pass:
     update: int
     # In a deep step, by a node's sequence number: that of each node which used its result, and where.
     users: dict[int, list[tuple[int, Stack]]] | None = None
+    # The sequence numbers of the results that `autograd.grad` differentiates by.
+    by: frozenset[int] = frozenset()
 
     @property
     def name(self) -> str:
@@ -59,6 +61,8 @@ class Backward:
     roots: list[torch.Tensor]
     # Inside another, as in reentrant checkpointing.
     nested: bool
+    # What `autograd.grad` differentiates by.
+    inputs: list[torch.Tensor] = field(default_factory=list)
     handles: list[Any] = field(default_factory=list)
 
     @functools.cached_property
@@ -112,14 +116,23 @@ class Run:
     def deep(self) -> bool:
         return self.schedule.depth is Depth.DEEP
 
+    def rerun(self, step: int) -> str | None:
+        """The advice to follow that step closely. None if the user has asked for just that."""
+        # One step early, since what fails in a step may have been computed after the backward before it.
+        first = max(step - 1, 1)
+        if self.schedule.deep_from is not None and self.schedule.deep_from <= first:
+            return None
+        return f"run again with --deep-from {first} (in a notebook, gw.watch(deep=True))"
+
     def report(self, finding: Finding | None, step: int | None = None) -> None:
         if finding is not None:
             self.ledger.add(finding, step or self.step)
 
-    def in_other_tool(self) -> bool:
+    def in_other_tool(self, *, gradcheck: bool = True) -> bool:
         """Whether gradcheck or our own `check` is calling, both of which provoke failures on purpose."""
         for frame in all_frames(sys._getframe(1)):
-            if frame.f_code.co_filename.endswith(_GRADCHECK) or frame.f_code.co_filename.startswith(_OTHER_TOOLS):
+            file = frame.f_code.co_filename
+            if (gradcheck and file.endswith(_GRADCHECK)) or file.startswith(_OTHER_TOOLS):
                 return True
         return False
 

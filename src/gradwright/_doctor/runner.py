@@ -1,7 +1,4 @@
-"""`gradwright doctor`: runs a script under watch, and writes the report however the script ends.
-
-Torch is imported by the script, not here, since a script may set OMP_NUM_THREADS or CUDA_VISIBLE_DEVICES first.
-"""
+"""`gradwright doctor`: runs a script under watch, and writes the report however the script ends."""
 
 import argparse
 import contextlib
@@ -11,19 +8,15 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
-from typing import TYPE_CHECKING
 
 from .._findings import codes
 from .._findings.errors import GradwrightError, summary
 from .._report.files import check_destination, write_text
 from . import script
-from .evidence.sites import UserCode
+from .attendant import Attendant
 from .ledger import Ledger, Stop, tell
-from .probes.patching import once_imported
+from .settings import Settings
 from .wording import count
-
-if TYPE_CHECKING:
-    from .session import Session
 
 _LAUNCHERS = ("torchrun", "torch.distributed.run", "torch.distributed.launch")
 
@@ -53,30 +46,26 @@ def _target(options: argparse.Namespace) -> tuple[str, list[str]]:
 
 class _Command:
     def __init__(self, options: argparse.Namespace, target: str) -> None:
-        self._ledger = Ledger(target, stop=options.stop)
-        self._user = UserCode([target.partition(".")[0], "__main__"] if options.module else [])
-        self._deep_from = 1 if options.deep else options.deep_from
+        packages = (target.partition(".")[0], "__main__") if options.module else ()
+        deep_from = 1 if options.deep else options.deep_from
+        settings = Settings(deep_from, options.check, tuple(options.ignore), options.stop, packages)
+        self._ledger = Ledger(target, settings)
+        self._attendant = Attendant(self._ledger, settings)
         # The script may change the working directory.
         self._json, self._html = (path and path.absolute() for path in (options.json, options.html))
-        self._session: Session | None = None
-        self._process = os.getpid()
         self._unwritten = False
         # So that there is a report even after os._exit or SIGKILL.
         self._ledger.on_change = lambda: self._write(self._json, self._ledger.report.to_json, quietly=True)
 
-    def _watch(self) -> None:
-        try:
-            from .session import Session
-
-            self._session = Session(self._ledger, self._user, self._deep_from)
-            self._session.start()
-        except Exception as error:
-            self._ledger.fault(error)
+    @property
+    def _is_one_rank(self) -> bool:
+        """Whether a launcher has started this process. One that starts the other ranks itself speaks for them all."""
+        return self._ledger.rank is not None and not self._attendant.workers.has_scripts
 
     def _write(self, path: Path | None, text: Callable[[], str], *, quietly: bool = False) -> None:
         if path is None:
             return
-        if self._ledger.rank is not None:
+        if self._is_one_rank:
             path = path.with_name(f"{path.stem}.rank{self._ledger.rank}{path.suffix}")
         try:
             write_text(path, text())
@@ -90,10 +79,10 @@ class _Command:
         self._write(self._json, self._ledger.report.to_json)
         self._write(self._html, self._ledger.report.to_html)
 
-    def _finish(self, *, crashed: bool = False) -> None:
-        if self._session is not None:
-            self._session.finish()
+    def _finish(self, *, crashed: bool = False, in_haste: bool = False) -> None:
+        self._attendant.finish(in_haste=in_haste)
         self._save()
+        self._ledger.show_the_unseen()
         report = self._ledger.report
         severities = [finding.severity for finding in report.findings]
         counts = [count(severities.count(word), word) for word in ("error", "warning", "note") if word in severities]
@@ -109,7 +98,7 @@ class _Command:
             return
         signal.signal(number, signal.SIG_DFL)
         try:
-            self._finish()
+            self._finish(in_haste=True)
         finally:
             os.kill(os.getpid(), number)
 
@@ -125,25 +114,26 @@ class _Command:
         # If the run is killed, an earlier run's findings must not pass for its own.
         self._ledger.publish()
         failure: BaseException | None = None
-        with once_imported("torch", self._watch):
+        with self._attendant.attending(scripts=True):
             try:
                 script.execute(target, arguments, is_module=is_module)
             except BaseException as error:
                 failure = error
-            if os.getpid() != self._process:
+            if self._attendant.is_forked:
                 return script.status_of(failure)
             status = 1 if isinstance(failure, Stop) else script.status_of(failure)
             if isinstance(failure, Stop):
                 tell("gradwright doctor: --stop has ended the run")
-            elif self._session is not None:
-                self._session.crashed(failure)
+            else:
+                self._attendant.crashed(failure)
             with contextlib.suppress(KeyboardInterrupt):
                 # As Python does next: wait for the script's threads, which may be the ones that train.
                 threading._shutdown()  # type: ignore[attr-defined]
-        self._finish(crashed=isinstance(failure, Exception))
+                self._attendant.workers.join()
+        self._finish(crashed=isinstance(failure, Exception), in_haste=isinstance(failure, KeyboardInterrupt))
         if failure is None and not self._ledger.report._steps and self._ledger.report.ok:
-            tell("No backward pass ran in this process. In one that the script starts, use `with gw.watch():`.")
-        if self._ledger.rank is not None:
+            tell("No backward pass was seen. If another program trains, put the doctor or `with gw.watch():` in that.")
+        if self._is_one_rank:
             # A launcher kills all ranks when one fails, perhaps while another is saving the model.
             return status
         return 1 if self._unwritten or not self._ledger.report.ok else status

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import weakref
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -12,19 +13,22 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from .._contract.observe import observing
 from .._support import require_torch
 from .._torch_private import autograd as private
+from .diagnoses.checks import Checks
 from .evidence.sites import UserCode
 from .ledger import Ledger
 from .panel import Panel
 from .probes.patching import patched
 from .run import Run
+from .settings import Settings
 from .steps import Steps
 from .tracebacks import warnings_from_their_callers
 
 
 class Session:
-    def __init__(self, ledger: Ledger, user: UserCode, deep_from: int | None) -> None:
+    def __init__(self, ledger: Ledger, user: UserCode, settings: Settings) -> None:
         require_torch("doctor")
-        self._run = Run(ledger, user, deep_from)
+        self._run = Run(ledger, user, settings.deep_from)
+        self._checks = Checks(self._run) if settings.check else None
         self._panel = Panel(self._run)
         self._steps = Steps(self._run, self._panel)
         self._installed = contextlib.ExitStack()
@@ -33,9 +37,16 @@ class Session:
         run, enter = self._run, self._installed.enter_context
         self._steps.active = True
         with run.guarded():
-            for probe in (run.stamps, run.writes, run.training, self._panel.growth, self._panel.mode):
+            for probe in (
+                run.stamps,
+                run.writes,
+                run.training,
+                self._panel.growth,
+                self._panel.compiled,
+                self._panel.mode,
+            ):
                 enter(probe.installed())
-            enter(observing(self._panel.functions))
+            enter(observing(self._panel.functions, recorder=self._checks.recorder if self._checks else None))
             enter(warnings_from_their_callers())
             enter(patched(*private.ENGINE_CALL, self._steps.engine(getattr(*private.ENGINE_CALL))))
             enter(patched(torch.utils, "swap_tensors", self._swapper(torch.utils.swap_tensors)))
@@ -64,10 +75,15 @@ class Session:
             return
         with run.guarded():
             self.detach()
-        for part in () if self._steps.crowded else (self._panel.sentinel, self._panel.held, self._panel.untrained):
+        for part in () if self._steps.crowded else self._panel.at_the_end:
             with run.guarded():
                 part.run_ended()
         self._panel.forget_tensors()
+
+    def check(self, passed: set[Hashable]) -> None:
+        """After `finish`, since this runs the user's Functions again."""
+        if self._checks is not None:
+            self._checks.run(passed)
 
     def _swapper(self, real: Any) -> Any:
         @functools.wraps(real)

@@ -13,6 +13,7 @@ from .._torch_private.functions import never_compile, next_node_number
 from . import codes
 from .diagnoses import inplace, stale_graph
 from .evidence.graph import leaves
+from .evidence.values import tensors_among
 from .panel import Panel
 from .run import Backward, Pass, Run
 from .schedule import Depth
@@ -52,6 +53,7 @@ class Steps:
             except BaseException as error:
                 with run.guarded():
                     self._failed(backward, error)
+                    run.ledger.backward_raised(run.step)
                 drop_own_frame(error)
                 raise
             finally:
@@ -82,7 +84,11 @@ class Steps:
         record = Pass(
             run.user.stack(), run.step, accumulates, retains, creates_graph, sequence, run.training.last_update
         )
-        backward = Backward(record, [root for root in roots if isinstance(root, torch.Tensor)], nested)
+        inputs = [] if accumulates else list(tensors_among(args[4:5]))
+        record.by = frozenset(
+            private.sequence_number(node) for node in map(private.node_of, inputs) if node is not None
+        )
+        backward = Backward(record, [root for root in roots if isinstance(root, torch.Tensor)], nested, inputs)
         if not nested:
             self._outer, run.writes.paused, run.retaining = backward, False, retains
             self._uses_backward |= accumulates
@@ -123,11 +129,18 @@ class Steps:
                 self._panel.held.backward_begins(backward, found)
         if deep and backward.nested:
             self._panel.untrained.nested_backward(backward)
+            self._panel.stale.nested_backward(backward, self._outer)
         elif deep:
+            for leaf in filter(None, (run.training.leaves.get(id(tensor)) for tensor in backward.inputs)):
+                leaf.is_input = True
             self._panel.cuts.backward_begins(backward)
+            self._panel.terms.backward_begins(backward)
             self._panel.functions.backward_begins(backward)
             self._panel.stale.remember(backward)
-            self._flats = FlatNodes(run, backward) if is_step else self._flats
+            self._flats = FlatNodes(run, backward, self._panel.untrained.is_waiting) if is_step else self._flats
+        if is_step and backward.record.accumulates:
+            self._panel.updates.backward_begins()
+            self._panel.by_hand.backward_begins(backward)
         self._panel.silent.arm(backward)
         self._panel.sentinel.before(backward, is_step)
 
@@ -163,6 +176,10 @@ class Steps:
             self._panel.sentinel.after(backward, results or (), is_step)
             if run.deep and not (backward.record.accumulates or backward.record.creates_graph):
                 self._panel.cuts.gradients_computed(backward, results)
+            if is_step and backward.record.accumulates:
+                self._panel.updates.backward_ended(backward)
+                self._panel.by_hand.backward_ended()
+                self._panel.outdated.backward_ended(backward)
         if is_step:
             flats, self._flats = self._flats, None
             with run.guarded():
@@ -195,6 +212,8 @@ class Steps:
         has_closure = any(map(callable, (*args[1:], *kwargs.values())))
         with self._lock, run.guarded():
             optimiser = run.training.optimiser(optimizer)
+            if self._outer is not None and private.in_backward():
+                self._panel.sentinel.updating_in_backward(optimiser, self._outer)
             if not has_closure:
                 self._updating(optimiser)
             self._panel.sentinel.updating(optimiser, has_closure)
@@ -214,6 +233,8 @@ class Steps:
         self._step_at_update = run.step
         run.training.updating(optimiser, run.step - 1)
         self._panel.untrained.updating(optimiser)
+        self._panel.updates.updating(optimiser)
+        self._panel.outdated.updating(optimiser)
         if optimiser.updates == 1 and not optimiser.name and optimiser.number <= _MOST_NAMED:
             run.training.learn_names(run.look())
 
@@ -223,8 +244,9 @@ class Steps:
         run = self._run
         with self._lock, run.guarded():
             optimiser = run.training.optimiser(optimizer)
-            if any(map(callable, (*args[1:], *kwargs.values()))):
+            if has_closure := any(map(callable, (*args[1:], *kwargs.values()))):
                 self._updating(optimiser)
+            self._panel.updates.updated(optimiser, has_closure)
             self._panel.sentinel.updated(optimiser)
         run.writes.paused = False
         self._panel.mode.switch(run.schedule.depth >= Depth.FOLLOW)

@@ -1,5 +1,6 @@
 """The optimizers and parameters of a run, and where each came from. It keeps none of them alive."""
 
+import collections
 import contextlib
 import functools
 import itertools
@@ -18,6 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .._findings.finding import Location
 from .._torch_private.functions import never_compile, next_node_number
 from .._torch_private.modules import module_parts
+from .._torch_private.training import gathered_twin, is_sharded
 from .evidence import holders, source, values
 from .evidence.holders import Holder
 from .evidence.sites import Stack, UserCode, all_frames, place
@@ -42,11 +44,13 @@ class Optimiser:
     kind: str
     number: int
     made_at: Location | None
+    made_in_step: int
     name: str = ""
     updates: int = 0
     # The latest updates in a row that found no gradient at all.
     empty_updates: int = 0
     last: Update | None = None
+    previous: Update | None = None
     # The norm of all its parameters when they first had a gradient, and the largest sampled since.
     first_norm: float | None = None
     peak_norm: float = 0.0
@@ -71,7 +75,8 @@ class Optimiser:
 
     def norm(self) -> float:
         """Of its finite parameters."""
-        return math.hypot(*filter(math.isfinite, values.norms(list(filter(values.is_float, self.parameters)))))
+        parts = [part for part in map(values.dense_part, self.parameters) if part is not None]
+        return math.hypot(*filter(math.isfinite, values.norms(parts)))
 
 
 @dataclass(frozen=True)
@@ -102,6 +107,12 @@ class Leaf:
     trained: bool = False
     # From the start, as for the forbidden transitions of a CRF.
     has_infinities: bool = False
+    # Whether `autograd.grad` has differentiated by it, as by the coordinates of a physics-informed network.
+    is_input: bool = False
+    # Whether it belongs to an earlier model of the run, which a NaN has ruined.
+    written_off: bool = False
+    # For a shard of FSDP: the whole parameter, which stands for it in graphs.
+    whole: "weakref.ref[torch.Tensor] | None" = None
 
 
 class Training:
@@ -111,6 +122,7 @@ class Training:
         self._user, self._step, self._guarded = user, step, guarded
         self._optimisers: dict[int, Optimiser] = {}
         self._made, self._updates = 0, itertools.count(1)
+        self._made_in: collections.deque[int] = collections.deque(maxlen=256)
         self.last_update = 0
         self._modules: Any = WeakIdKeyDictionary()
         self.leaves: dict[int, Leaf] = {}
@@ -118,6 +130,7 @@ class Training:
         self.replaced: dict[int, Stack] = {}
         # Called when the model may have changed under its optimizer.
         self.on_change: Callable[[], None] = lambda: None
+        self.on_optimiser: Callable[[], None] = lambda: None
         self.on_birth: Callable[[Stack], None] = lambda stack: None
         # Set by GradScaler for the step that it scales.
         self.scaler: weakref.ref[Any] | None = None
@@ -131,13 +144,19 @@ class Training:
         if key not in self._optimisers:
             self._made += 1
             reference = weakref.ref(optimizer, lambda _: self._optimisers.pop(key, None))
-            self._optimisers[key] = Optimiser(reference, type(optimizer).__name__, self._made, made_at)
+            self._optimisers[key] = Optimiser(reference, type(optimizer).__name__, self._made, made_at, self._step())
+            self._made_in.append(self._step())
+            self.on_optimiser()
         return self._optimisers[key]
 
     @property
     def made(self) -> int:
         """How many optimizers there have been."""
         return self._made
+
+    def first_optimiser_after(self, step: int) -> int | None:
+        """The first later step in which an optimizer was made."""
+        return next((made for made in self._made_in if made > step), None)
 
     def owners(self) -> dict[int, Optimiser]:
         """By the id of a parameter."""
@@ -146,6 +165,7 @@ class Training:
     def updating(self, optimiser: Optimiser, step: int) -> None:
         self.last_update = next(self._updates)
         optimiser.updates += 1
+        optimiser.previous = optimiser.last
         optimiser.last = Update(self.last_update, next_node_number(), self._user.stack(), step)
 
     def birth(self, module: torch.nn.Module, name: str) -> Birth | None:
@@ -168,6 +188,16 @@ class Training:
         if id(tensor) not in self.leaves:
             self.add_leaves([tensor])
         return self.leaves[id(tensor)]
+
+    def in_graphs(self, parameter: torch.Tensor) -> torch.Tensor:
+        """The leaf that stands for an optimizer's parameter in graphs."""
+        leaf = self.leaves.get(id(parameter))
+        whole = leaf.whole() if leaf is not None and leaf.whole is not None else None
+        return parameter if whole is None else whole
+
+    def graph_owners(self) -> dict[int, Optimiser]:
+        """By the id of a leaf of graphs."""
+        return {id(self.in_graphs(p)): optimiser for optimiser in self.optimisers for p in optimiser.parameters}
 
     def is_fed(self, parameter: torch.Tensor) -> bool:
         leaf = self.leaf(parameter)
@@ -196,9 +226,13 @@ class Training:
                     store = source.store_of(holder, self._user.files, with_graph=False)
                     optimiser.made_at = store and store.statement.at()
                 self.add_leaves(parameter for parameter in optimiser.parameters if parameter.requires_grad)
+            elif (twins := gathered_twin(value)) is not None:
+                self.leaf(twins[0]).whole = weakref.ref(twins[1])
+        wholes = {id(leaf.whole()): leaf for leaf in list(self.leaves.values()) if leaf.whole is not None}
+        tensors = [*holders.tensors(found), *(item for item in found if is_sharded(item[1]))]
         # A loop variable such as `p` is a worse name than an attribute.
-        for holder, tensor in sorted(holders.tensors(found), key=lambda item: item[0].scope is not None):
-            leaf = self.leaves.get(id(tensor))
+        for holder, tensor in sorted(tensors, key=lambda item: (item[0].scope is not None, "__" in item[0].path)):
+            leaf = wholes.get(id(tensor)) or self.leaves.get(id(tensor))
             if leaf is not None and not leaf.name:
                 leaf.name = holder.path
         named = sorted(

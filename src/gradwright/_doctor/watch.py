@@ -1,42 +1,53 @@
 """`gw.watch`: the doctor inside a script, a test or a notebook."""
 
 import contextlib
+import importlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
+from .._findings.ignoring import Ignored
 from .._report.report import Report
-from .evidence.sites import UserCode
+from .._support import require_torch
+from .attendant import Attendant, current_ledger
 from .ledger import Ledger
-from .session import Session, current_ledger
+from .settings import Settings
 from .tracebacks import clean
 
 
-def watch(*, deep: bool = False) -> contextlib.AbstractContextManager[Report]:
+def watch(
+    *, deep: bool = False, check: bool = False, ignore: str | Iterable[str] = ()
+) -> contextlib.AbstractContextManager[Report]:
     """Watch the training inside a `with` block, and name the line that causes any trouble.
 
     Findings go to standard error as they come. The report is complete when the block ends, and torch is then as it
-    was. `deep=True` follows every operation of every step, which is slower. Inside another watch, or under
-    `gradwright doctor`, the block gets the report of that one.
+    was. Inside another watch, or under `gradwright doctor`, the block gets the report and the options of that one.
+
+    Args:
+        deep: Follows every operation of every step, which is slower.
+        check: Runs `gw.check` on each Function that the block has called, with its real arguments, when the block ends.
+        ignore: Codes whose findings become notes.
     """
     package = str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0]
-    return _watching(package, deep)
+    return _watching(Settings(1 if deep else None, check, tuple(Ignored(ignore).codes), packages=(package,)))
 
 
 @contextlib.contextmanager
-def _watching(package: str, deep: bool) -> Iterator[Report]:
+def _watching(settings: Settings) -> Iterator[Report]:
     outer = current_ledger()
     if outer is not None:
         yield outer.report
         return
-    ledger = Ledger("training")
-    session = Session(ledger, UserCode([package]), 1 if deep else None)
-    session.start()
+    # A torch that we can't watch raises here, and not as a finding when the block is over.
+    importlib.import_module(f"{__package__}.session")
+    require_torch("doctor")
+    attendant, interrupted = Attendant(Ledger("training", settings), settings), False
     try:
-        yield ledger.report
+        with attendant.attending():
+            yield attendant.ledger.report
     except BaseException as error:
-        session.crashed(error)
+        interrupted = isinstance(error, KeyboardInterrupt)
+        attendant.crashed(error)
         clean(error)
         raise
     finally:
-        session.finish()
-        ledger.publish()
+        attendant.finish(in_haste=interrupted)

@@ -17,8 +17,3 @@ def listed(names: Sequence[str]) -> str:
 def with_code(advice: str, edit: str | None) -> str:
     """`edit` comes from `rewrite`, which gives None for a line that it can't rewrite safely."""
     return f"{advice} {edit}" if edit else advice
-
-
-def rerun(step: int) -> str:
-    """One step early, since what fails in a step may have been computed after the backward before it."""
-    return f"run again with --deep-from {max(step - 1, 1)} (in a notebook, gw.watch(deep=True))"

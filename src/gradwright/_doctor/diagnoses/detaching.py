@@ -80,14 +80,17 @@ class _Loop:
     def _after_backward(self, code: str) -> str | None:
         return rewrite.edit(rewrite.AFTER, self._end, code) if self._end and code else None
 
-    def detach(self, holder: Holder) -> str | None:
-        same = self._like(holder)
-        if all(isinstance(key, str) for key in holder.keys):
-            lines = [f"{h.path} = {h.path}.detach()" for h in same]
-        elif len(holder.keys) == 1 and isinstance(holder.keys[0], int):
-            lines = [f"{h.base} = {rewrite.without_graph(h.base, True)}" for h in same]
-        else:
-            return None
+    def detach(self, *holders: Holder) -> str | None:
+        lines: list[str] = []
+        for holder in holders:
+            if not (same := self._like(holder)):
+                return None
+            if all(isinstance(key, str) for key in holder.keys):
+                lines += [f"{h.path} = {h.path}.detach()" for h in same]
+            elif len(holder.keys) == 1 and isinstance(holder.keys[0], int):
+                lines += [f"{h.base} = {rewrite.without_graph(h.base, True)}" for h in same]
+            else:
+                return None
         lines = list(dict.fromkeys(lines))
         return self._after_backward("; ".join(lines)) if len(lines) <= _MOST_PATHS else None
 
@@ -143,6 +146,11 @@ class _Loop:
 def own_reset(run: Run, backward: Pass, holder: Holder | None) -> str | None:
     """Advice to call the reset method of the object that holds the state, if it has one."""
     return _Loop(run, backward).reset(holder) if holder is not None else None
+
+
+def after_backward(run: Run, backward: Pass, states: Collection[Holder]) -> str | None:
+    """One line that detaches them all, where the step is over."""
+    return _Loop(run, backward).detach(*states)
 
 
 def _only_for_later_steps(run: Run, backward: Pass, store: Store, made: Stack, in_loss: Collection[Stack]) -> bool:

@@ -26,7 +26,7 @@ from ..probes.stamps import where
 from ..run import Run
 from ..untrained.cuts import Cuts, turned_off
 from ..untrained.unregistered import in_container
-from ..wording import rerun, with_code
+from ..wording import with_code
 from .functions import users_functions
 
 _SHIP = 'Save it with gw.ship(model, inputs, "model.pt"), or use gw.script in place of torch.jit.script. '
@@ -58,6 +58,7 @@ class Crash:
         rules: dict[str, Callable[[], Finding | None]] = {
             "Legacy autograd function": self._legacy,
             "does not require grad and does not have a grad_fn": self._no_graph,
+            "differentiated Tensors does not require grad": self._input_without_graph,
             "does not require grad$": self._no_graph,
             "appears to not have been used in the graph": self._unused,
             "leaf Variable that requires grad is being used in an in-place": self._leaf_written,
@@ -67,7 +68,9 @@ class Crash:
             "NoneType": self._no_grad_attribute,
         }
         rule = next((rule for pattern, rule in rules.items() if re.search(pattern, self._text)), None)
-        return (rule() if rule else None) or self._in_function() or self._not_scriptable()
+        # PyTorch has the same words for a pass that a Function's backward runs itself.
+        nested = self._in_function() if self._in_backward() else None
+        return nested or (rule() if rule else None) or self._in_function() or self._not_scriptable()
 
     def _library_locals(self) -> list[Any]:
         frames = list(itertools.takewhile(lambda frame: not self._run.user.owns(frame), self.frames))
@@ -88,12 +91,16 @@ class Crash:
         called = self._here and replace(self._here, note="called as an object here")
         return replace(finding, related=places(finding.cause, called if finding.cause != self._here else None))
 
+    def _in_backward(self) -> list[Any]:
+        """The Functions whose backward the exception came through."""
+        running = {frame.f_code for frame in self.frames}
+        return [function for function in users_functions() if code_of(backward_of(function)) in running]
+
     def _in_function(self) -> Finding | None:
         """Torch's frames say which Function it was. For some errors there is none, and the text must do."""
         values = self._library_locals()
         named = [private.function_class(value) or value for value in values]
-        running = {frame.f_code for frame in self.frames}
-        in_backward = [f for f in users_functions() if code_of(backward_of(f)) in running]
+        in_backward = self._in_backward()
         suspects = [f for f in users_functions() if any(f is value for value in named) or f in in_backward]
         suspects = suspects or [f for f in users_functions() if defined_at(f.forward).file in self._run.user.files]
         finding = next(filter(None, (misuse.judge(function, self._error) for function in reversed(suspects))), None)
@@ -157,9 +164,19 @@ class Crash:
                 severity="error",
             )
         advice = "Give the tensor that you differentiate by requires_grad before the forward pass."
-        advice += "" if run.deep else f" If one has it, {rerun(run.step)} to find where the graph is cut."
+        advice += "" if run.deep else f" If one has it, {run.rerun(run.step)} to find where the graph is cut."
         return codes.CUT(
             f"{subject}: nothing that it comes from requires a gradient", self._here, help=advice, severity="error"
+        )
+
+    def _input_without_graph(self) -> Finding | None:
+        if not any(type(value) is torch.Tensor and value.requires_grad for value in self._library_locals()):
+            return self._no_graph()
+        return codes.CUT(
+            "autograd.grad is asked to differentiate by a tensor that requires no gradient",
+            self._here,
+            help="Call .requires_grad_() on it before the forward pass, or leave it out, as for a frozen parameter.",
+            severity="error",
         )
 
     def _unused(self) -> Finding | None:

@@ -17,7 +17,7 @@ from ..probes.stamps import Stamp, made_at, stamp_of, where
 from ..probes.writes import OPERATORS, Write
 from ..run import Backward, Run
 from ..training import Optimiser
-from ..wording import rerun, with_code
+from ..wording import with_code
 
 MESSAGE = "has been modified by an inplace operation"
 
@@ -185,7 +185,7 @@ def overwritten(run: Run, backward: Backward, node: Node, tensor: torch.Tensor |
             related=places(None, where(node, "saved here") if guess else None),
             help="No in-place call in Python made it. Look for TorchScript, or a backward that adds to a saved .grad."
             if run.deep
-            else f"Look for inplace=True, out= or TorchScript. To be sure of the line, {rerun(now.step)}.",
+            else f"Look for inplace=True, out= or TorchScript. To be sure of the line, {run.rerun(now.step)}.",
         )
     if layer := _inplace_layer(run, write, node):
         statement, flag = layer

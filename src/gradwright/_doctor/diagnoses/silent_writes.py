@@ -56,6 +56,11 @@ class _FirstWrite:
     value: int
 
 
+def _is_raced(tensor: torch.Tensor) -> bool:
+    """Whether it is a weight in shared memory, which other processes update at any time, as in Hogwild."""
+    return tensor.requires_grad and tensor.is_cpu and tensor.is_shared()
+
+
 def _kept(node: Node) -> dict[str, torch.Tensor]:
     """What backward will read, by name."""
     function = private.function_class(node)
@@ -70,7 +75,7 @@ def _kept(node: Node) -> dict[str, torch.Tensor]:
         reads = getattr(getattr(backward_of(function), "__code__", None), "co_names", ())
         attributes = ((name, tensor) for name, tensor in kept_tensors(node) if name.count(".") == 1)
         found.update((name, tensor) for name, tensor in attributes if name[4:].partition("[")[0] in reads)
-    return {name: tensor for name, tensor in found.items() if values.is_readable(tensor)}
+    return {name: tensor for name, tensor in found.items() if values.is_readable(tensor) and not _is_raced(tensor)}
 
 
 class SilentWrites:

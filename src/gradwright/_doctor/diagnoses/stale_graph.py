@@ -17,9 +17,10 @@ from ..probes.stamps import Stamp, made_at, stamp_of, step_of
 from ..run import Backward, Pass, Run
 from ..training import Optimiser
 from ..wording import listed, with_code
-from . import detaching
+from . import built_outside, detaching
 
 MESSAGE = "backward through the graph a second time"
+_MOST_CARRIERS = 8
 _NOT_RETAIN = "retain_graph=True would not help: the old graph would grow, and its weights are out of date."
 
 
@@ -32,9 +33,34 @@ class StaleGraphs:
         self._run = run
         # By a node's sequence number: who held it when this step's forward began. It may be rebound by the backward.
         self._held: dict[int, list[Holder]] = {}
+        # By a node's sequence number: the pass inside a Function's backward that ran on into it.
+        self._overrun: dict[int, Pass] = {}
+
+    def nested_backward(self, backward: Backward, outer: Backward | None) -> None:
+        """In a deep step. A recomputation should begin at detached inputs, and so have only nodes of its own."""
+        if outer is not None and backward.record.accumulates and not backward.record.retains:
+            numbers = [n for n in map(sequence_number, backward.graph.operations) if n < outer.record.sequence]
+            own = set(map(sequence_number, outer.graph.operations)) if numbers else set()
+            self._overrun.update({number: backward.record for number in numbers if number in own})
+
+    def _freed_from_inside(self, backward: Backward, failed: Stamp | None) -> Finding | None:
+        overrun, self._overrun = self._overrun, {}
+        nodes = (
+            n for n in reversed(backward.graph.operations) if stamp_of(n) is failed and sequence_number(n) in overrun
+        )
+        if (node := next(nodes, None)) is None:
+            return None
+        inner = overrun[sequence_number(node)]
+        return codes.SHARED_GRAPH(
+            "this backward() inside a Function's backward runs on into the graph outside the Function, and frees it",
+            inner.at(),
+            related=places(None, place(made_at(node), "the outer pass needs this again")),
+            help="Recompute from copies of the inputs that have had .detach().requires_grad_(), and return their "
+            ".grad. Pass every other result that the recomputation uses to apply too.",
+        )
 
     def forward_begins(self) -> None:
-        self._held = self._holders()
+        self._held, self._overrun = self._holders(), {}
 
     def _holders(self) -> dict[int, list[Holder]]:
         found: dict[int, list[Holder]] = {}
@@ -53,6 +79,8 @@ class StaleGraphs:
             old.users = None
 
     def freed(self, backward: Backward, failed: Stamp | None) -> Finding | None:
+        if self._overrun and (inside := self._freed_from_inside(backward, failed)):
+            return inside
         latest = self._run.passes[-1].sequence if self._run.passes else 0
         nodes = [n for n in backward.graph.operations if stamp_of(n) is failed and sequence_number(n) < latest]
         if not nodes:
@@ -111,6 +139,8 @@ class StaleGraphs:
         crossings = self._crossings(graph, node, start) or self._crossings(graph, node, again[-1].sequence)
         if not crossings:
             return self._old_loss(backward, again[-1])
+        if outside := built_outside.judge(run, backward, node, again[-1].sequence):
+            return outside
         found = [(user, old, self._holder(old, made_at(user))) for user, old in crossings]
         user, old, named = max(found, key=lambda item: (item[2] is not None, bool(item[2] and item[2][1])))
         holder, store = named or (None, None)
@@ -140,6 +170,25 @@ class StaleGraphs:
         closing = _NOT_RETAIN if first else "retain_graph=True only turns one error into another here, and can go."
         return codes.CARRIED_GRAPH(message, cause, related=related, help=f"{closing}\n{advice}")
 
+    def _other_carriers(self, graph: Graph, start: int, holder: Holder) -> list[tuple[Holder, Store]]:
+        """The other variables that bring an old graph in. Curing one would only move the error to the next."""
+        fresh = graph.under(graph.roots, lambda node: sequence_number(node) < start)
+        needed = self._run.training.owners().keys() - set(map(id, leaves(fresh)))
+        tops = [node for node in fresh if sequence_number(node) < start and graph.parents[node]][:_MOST_CARRIERS]
+        tops = [top for top in tops if needed.isdisjoint(map(id, leaves(graph.under([top]))))]
+        held = [(h, top) for top in tops for h in self._held.get(sequence_number(top), ())]
+        uses = {
+            top: [s for user in graph.parents[top] for s in map(source.statement_at, made_at(user)) if s]
+            for top in tops
+        }
+        found = {
+            other.name: (other, store)
+            for other, top in held
+            if other.name != holder.name and any(use.mentions(other.name) for use in uses[top])
+            if (store := source.store_of(other, self._run.user.files, made_at(top))) is not None
+        }
+        return list(found.values())
+
     def _advice(
         self, backward: Backward, old: Node, holder: Holder | None, store: Store | None, name: str, start: int
     ) -> str:
@@ -168,6 +217,15 @@ class StaleGraphs:
             return f"{name} is the loss, and still has the last step's in it. Start it from 0 in each step."
         if store.how == "add" and any(h.name == holder.name for h in self._in_use(graph, start) if holder):
             return f"Empty {name} after each backward. If later steps need the old entries, detach those."
+        if holder is not None and (others := self._other_carriers(graph, start, holder)):
+            names = listed([store.name, *(other.name for _, other in others)])
+            are_states = all(each.how != "add" for each in (store, *(other for _, other in others)))
+            edit = (
+                detaching.after_backward(run, backward.record, [holder, *(h for h, _ in others)])
+                if are_states
+                else None
+            )
+            return with_code(f"Keep the values of {names} without their graphs: each would cause this error.", edit)
         opening = "Keep its value without the graph."
         return detaching.advice(run, opening, backward.record, store, holder, made_at(old), renewed, is_carried=True)
 

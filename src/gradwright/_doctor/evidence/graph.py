@@ -9,6 +9,15 @@ import torch
 from ..._torch_private import autograd as private
 from ..._torch_private.autograd import Node
 
+# By the names that `operation` gives: those whose result shares its input's memory.
+VIEWS = frozenset(
+    (
+        *("t", "transpose", "permute", "view", "unsafe_view", "reshape_alias", "expand", "squeeze", "unsqueeze"),
+        *("select", "slice", "split", "split_with_sizes", "unbind", "diagonal", "unfold", "as_strided", "alias"),
+        *("view_as_real", "view_as_complex", "conj"),
+    )
+)
+
 
 def children(node: Node) -> list[Node]:
     return [child for child, _ in node.next_functions if child is not None]

@@ -64,6 +64,14 @@ def with_keyword(site: Site | None, functions: Sequence[str], keyword: str, valu
     return replaced(statement, calls[0], ast.unparse(ast.Call(calls[0].func, calls[0].args, keywords)))
 
 
+def renamed(statement: Statement, old: str, new: str) -> str | None:
+    """With its one call of the method `old` made a call of `new`."""
+    methods = [call.func for call in statement.calls(old)]
+    if len(methods) != 1 or not isinstance(methods[0], ast.Attribute):
+        return None
+    return replaced(statement, methods[0], f"{_operand(methods[0].value)}.{new}")
+
+
 def _is_constructor(node: ast.expr | None) -> bool:
     return isinstance(node, ast.Call) and (last_name(node.func) or "")[:1].isupper()
 

@@ -118,16 +118,22 @@ def find(files: Iterable[str], test: Callable[[Statement], object]) -> Statement
     return next(filter(test, statements(files)), None)
 
 
-def gradients_off(stack: Stack) -> Location | None:
-    """The `with` or the decorator that turned gradients off around the innermost of these calls."""
+def switched_by(stack: Stack, names: str, *, outermost: bool = False) -> Location | None:
+    """The `with` or the decorator around these calls that has one of `names`, which is a pattern."""
+    found = []
     for site in stack:
         statement = statement_at(site)
         for node in reversed(statement.around if statement else ()):
             switches = [item.context_expr for item in node.items] if isinstance(node, ast.With) else []
             for switch in (*switches, *getattr(node, "decorator_list", ())):
-                if re.search(r"\b(no_grad|inference_mode|set_grad_enabled)\b", ast.unparse(switch)):
-                    return Location(site.code.co_filename, switch.lineno)
-    return None
+                if re.search(rf"\b({names})\b", ast.unparse(switch)):
+                    found.append(Location(site.code.co_filename, switch.lineno))
+    return found[-1 if outermost else 0] if found else None
+
+
+def gradients_off(stack: Stack) -> Location | None:
+    """What turned gradients off around the innermost of these calls."""
+    return switched_by(stack, "no_grad|inference_mode|set_grad_enabled")
 
 
 @final

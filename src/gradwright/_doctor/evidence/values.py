@@ -1,5 +1,6 @@
 """Reading the user's tensors without changing them."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Iterator, Sequence
@@ -8,6 +9,7 @@ from typing import Any, TypeGuard
 import torch
 
 from ..._torch_private import autograd as private
+from ..._torch_private.training import local_part
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128}
@@ -43,6 +45,7 @@ def is_float(value: Any) -> TypeGuard[torch.Tensor]:
 
 def is_finite(value: Any) -> bool:
     """True also for what can't hold a NaN, or can't be read."""
+    value = value if type(value) in _PLAIN else local_part(value)
     if not is_float(value):
         return True
     tensor = value.detach()
@@ -53,7 +56,7 @@ def is_finite(value: Any) -> bool:
 
 def worst(tensor: torch.Tensor) -> str:
     """ "NaN", "inf" or "-inf", for a tensor that isn't finite."""
-    tensor = tensor.detach()
+    tensor = local_part(tensor).detach()
     return "NaN" if tensor.isnan().any() else "inf" if tensor.is_complex() or tensor.isposinf().any() else "-inf"
 
 
@@ -63,8 +66,10 @@ def largest(tensor: torch.Tensor) -> float:
 
 
 def dense_part(tensor: torch.Tensor | None) -> torch.Tensor | None:
-    """The numbers of a dense or sparse tensor, if they can be read."""
-    if tensor is not None and type(tensor) in _PLAIN and tensor.is_sparse:
+    """The numbers of a dense, sparse or sharded tensor, if they can be read."""
+    if type(tensor) not in _PLAIN:
+        tensor = local_part(tensor)
+    elif tensor is not None and tensor.is_sparse:
         tensor = private.sparse_values(tensor)
     return tensor if is_float(tensor) else None
 
@@ -73,7 +78,7 @@ def norms(tensors: Sequence[torch.Tensor]) -> list[float]:
     """Each tensor's norm. It is NaN or inf only if an element is."""
     if not tensors:
         return []
-    with torch.no_grad():
+    with torch.no_grad() if any(tensor.requires_grad for tensor in tensors) else contextlib.nullcontext():
         results = private.norms(tensors)
         together = not tensors[0].is_cpu and len({result.device for result in results}) == 1
         found: list[float] = torch.stack(list(results)).tolist() if together else [r.item() for r in results]

@@ -11,7 +11,7 @@ from ..evidence import rewrite, source, values
 from ..evidence.sites import Site, place, places
 from ..run import Run
 from ..training import Optimiser
-from ..wording import rerun, with_code
+from ..wording import with_code
 from .origin import Origin
 
 
@@ -29,6 +29,10 @@ class Growth:
         if math.isfinite(loss) and (site in self._first_loss or len(self._first_loss) < 64):
             first = self._first_loss.setdefault(site, max(abs(loss), 1e-3))
             self._loss = (first, abs(loss))
+
+    def new_model(self) -> None:
+        self._first_loss.clear()
+        self._loss = (1.0, 1.0)
 
     def _leaves(self) -> list[torch.Tensor]:
         return list(filter(values.is_float, (leaf.reference() for leaf in list(self._run.training.leaves.values()))))
@@ -49,10 +53,16 @@ class Growth:
             return weights > 1e4 or (weights > 100 and loss > 100)
         return weights > 100 or (weights > 3 and loss > 100)
 
+    def _current(self) -> list[Optimiser]:
+        """Without those of an earlier model that diverged."""
+        leaves = self._run.training.leaves
+        written_off = {key for key, leaf in list(leaves.items()) if leaf.written_off}
+        return [o for o in self._run.training.optimisers if written_off.isdisjoint(map(id, o.parameters))]
+
     def diagnose(self, origin: Origin | None, symptom: str, severity: str = "") -> Finding | None:
         """None if the weights have not run away."""
         run = self._run
-        grown = [(o, o.first_norm, max(o.norm(), o.peak_norm)) for o in run.training.optimisers if o.updates]
+        grown = [(o, o.first_norm, max(o.norm(), o.peak_norm)) for o in self._current() if o.updates]
         candidates = [(o, first, now) for o, first, now in grown if first is not None]
         optimiser: Optimiser | None = None
         first, now = self._first_norm or 0.0, self._norm()
@@ -84,7 +94,9 @@ class Growth:
         bare = source.find(
             run.user.files, lambda s: isinstance(s.node, ast.Expr) and source.last_name(s.node.value) == "zero_grad"
         )
-        if bare is not None:
+        if (uncleared := run.ledger.first(codes.NOT_CLEARED.kind)) is not None:
+            cause, advice = uncleared.cause, f"The cause is that {uncleared.message}. {uncleared.help}"
+        elif bare is not None:
             cause, advice = bare.at(), "This lacks its parentheses, so each gradient adds to all before it."
         elif not source.find(
             run.user.files, lambda s: s.calls("zero_grad", "zero_", "grad", "fit", "train") or s.mentions("grad")
@@ -135,5 +147,6 @@ class Growth:
             advice = "Keep the weights in float32 and use torch.autocast, or give the optimizer eps=1e-4."
             message += f": its eps={epsilon:g} is too small for {str(weight.dtype).removeprefix('torch.')}"
             return codes.BAD_UPDATE(message, optimiser.made_at or stepped, related=places(None, stepped), help=advice)
-        advice = f"Look at what changes the gradients, the rate or the weights around this line, or {rerun(run.step)}."
+        advice = "Look at what changes the gradients, the rate or the weights around this line"
+        advice += f", or {rerun}." if (rerun := run.rerun(run.step)) else "."
         return codes.BAD_UPDATE(message, place(optimiser.last.stack), help=advice)

@@ -10,13 +10,14 @@ from ..._findings.finding import defined_at
 from ..._objects.functions import backward_of
 from ..._torch_private import autograd as private
 from ..._torch_private.autograd import Node
+from ..._torch_private.training import is_compiled
 from ..evidence import values
 from ..evidence.graph import Graph, leaves, operation, reach
 from ..probes.stamps import made_at
 from ..run import Backward, Run
 from .data import data_origin
 from .origin import HAZARDS, Origin, operand_values
-from .post_mortem import saved_operands
+from .post_mortem import origin_in, saved_operands
 from .trails import Trails
 
 # Safe in backward unless forward has already shown the trouble.
@@ -51,9 +52,9 @@ class Births:
             self._run.schedule.spend(40 + sum(result.numel() for result in results if result is not None) / 5000)
             edges = zip(results, node.next_functions, strict=False)
             bad = [
-                (r, child)
+                (part, child)
                 for r, (child, _) in edges
-                if child is not None and not values.is_finite(values.dense_part(r))
+                if child is not None and (part := values.dense_part(r)) is not None and not values.is_finite(part)
             ]
             self._spoils[node] = [child for _, child in bad]
             if bad and all(values.is_finite(values.dense_part(grad)) for grad in incoming):
@@ -63,14 +64,17 @@ class Births:
 
     def _origin(self, node: Node, gradient: torch.Tensor, incoming: Sequence[Any]) -> Origin:
         run, name, stack, function = self._run, operation(node), made_at(node), private.function_class(node)
-        gradient = gradient.coalesce().values() if gradient.is_sparse else gradient
         for saved in private.saved_by(node):
-            if not values.is_finite(saved.tensor):
+            if values.is_readable(saved.tensor) and not values.is_finite(saved.tensor) and not is_compiled(node):
                 known = self._trails.known(saved.tensor)
                 if known is not None and known.reason != "unknown":
                     return known
                 if saved.name != "result" and not saved.tensor.requires_grad and function is None:
                     return data_origin(run, saved.tensor, stack, certain=False)
+                # Forward has overflowed, and a later operation such as 1 / x has hidden that.
+                earlier = origin_in(run, self._trails, Graph([node]), saved.tensor) if function is None else None
+                if earlier is not None and earlier.root.reason == "overflow":
+                    return earlier
         text, numbers = operand_values(name, saved_operands(node), gradient)
         peak = max((values.largest(grad) for grad in incoming if grad is not None), default=0.0)
         what, dtype = values.worst(gradient), str(gradient.dtype).removeprefix("torch.")
@@ -81,6 +85,7 @@ class Births:
         origin = Origin(
             what, "domain" if domain else "overflow", name, stack, run.step, text, True, dtype=dtype, numbers=numbers
         )
+        origin.scaled = run.training.scaler is not None
         if function is not None and function.__module__.startswith("torch."):
             origin.reason, origin.operands = "unknown", ""
             origin.operation = "compiled code" if "Compiled" in name else name
@@ -90,7 +95,7 @@ class Births:
 
     def origin(self, graph: Graph, spoiled: Sequence[torch.Tensor] | None) -> Origin | None:
         """The first birth from which a bad gradient leads to one of these leaves. With None, the first of all."""
-        wanted = {id(tensor) for tensor in spoiled or ()}
+        wanted = {id(self._run.training.in_graphs(tensor)) for tensor in spoiled or ()}
 
         def onwards(node: Node) -> Sequence[Node]:
             return self._spoils.get(node, graph.children.get(node, ()))

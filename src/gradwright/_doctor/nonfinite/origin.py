@@ -11,7 +11,7 @@ from ..._findings.finding import Finding, Location
 from .. import codes
 from ..evidence import rewrite, values
 from ..evidence.sites import Site, Stack, place, places
-from ..wording import rerun, with_code
+from ..wording import with_code
 
 Reason = Literal["domain", "overflow", "data", "constant", "unknown"]
 
@@ -52,6 +52,10 @@ HAZARDS = frozenset(
 HIDERS = frozenset(("nan_to_num", "where", "masked_fill", "masked_select", "nansum", "nanmean", "getitem", "index"))
 _ELEMENTWISE = HAZARDS - {*ROWS, *_SPREADS, "prod", "cumprod", "cdist", "kl_div"} | {"add", "sub", "mul", "square"}
 _UNINITIALISED = ("empty", "empty_like", "new_empty", "empty_strided", "Tensor", "FloatTensor")
+_UNSEEN = (
+    "Every operation in Python was followed, so it was made out of sight: in a hook, an extension, torch.func or "
+    "TorchScript. Running with PYTORCH_JIT=0 opens up the last."
+)
 
 
 @dataclass(eq=False)
@@ -74,6 +78,8 @@ class Origin:
     # A Function of the user's, and where its backward is.
     function: Location | None = None
     dtype: str = ""
+    # Whether a GradScaler had scaled the loss.
+    scaled: bool = False
     # The numbers from `operand_values`.
     numbers: Sequence[float] = ()
 
@@ -159,7 +165,15 @@ def _domain_advice(origin: Origin) -> str:
         return with_code("One value has no unbiased spread. Drop such a batch, or use the biased form.", edit)
     if name in ROWS:
         return "Leave one entry of each row unmasked, or mask with torch.finfo(dtype).min in place of -inf."
-    if name in ("mean", "nanmean", "median") or name.endswith(("loss", "cross_entropy", "with_logits")):
+    if name == "ctc_loss":
+        edit = rewrite.with_keyword(site, [name], "zero_infinity", True)
+        advice = (
+            "An input is shorter than its labels need: one frame for each, and one more between two equal ones. Look "
+            "at the lengths after any downsampling, and drop such samples or give them no loss with zero_infinity=True."
+        )
+        return with_code(advice, edit)
+    is_mean = name in ("mean", "nanmean", "median") or name.endswith(("loss", "cross_entropy", "with_logits"))
+    if is_mean and origin.what == "NaN" and not origin.in_backward:
         return "The mean of nothing is NaN. Skip a batch that is empty or all ignored, or divide a sum by max(n, 1)."
     if name.startswith("linalg_") or name == "svd":
         return "This has no derivative at repeated or zero eigenvalues. Add a small, uneven diagonal to the matrix."
@@ -171,13 +185,13 @@ def _overflow_advice(origin: Origin) -> str:
         return "Stay in log space, with logsumexp, log_softmax or softplus, or subtract the maximum first."
     if origin.dtype == "float16":
         return "float16 ends at 65,504. Compute this in float32 or bfloat16" + (
-            ", or scale with a GradScaler." if origin.in_backward else "."
+            ", or scale with a GradScaler." if origin.in_backward and not origin.scaled else "."
         )
     return "Scale the inputs down, or normalise them before this operation."
 
 
-def finding(first: Origin, reaches: str, step: int, severity: str = "") -> Finding:
-    """`reaches` is like "the loss"."""
+def finding(first: Origin, reaches: str, step: int, rerun: str | None, severity: str = "") -> Finding:
+    """`reaches` is like "the loss". `rerun` says how to follow that step closely, unless the user has."""
     origin = first.root
     ending = f"it reaches {reaches} in step {step}"
     hider = first.hidden_by or origin.hidden_by
@@ -195,13 +209,15 @@ def finding(first: Origin, reaches: str, step: int, severity: str = "") -> Findi
             f"{origin.operation} holds {origin.what}{origin.operands}, and {ending}",
             cause,
             related=places(cause, place(origin.stack, "it is used here") if origin.assigned else None, *related),
-            help=advice if origin.certain else f"{advice} If torch computed them, {rerun(step)} to see where.",
+            help=f"{advice} If torch computed them, {rerun} to see where." if rerun and not origin.certain else advice,
             severity=severity,
         )
     cause = origin.function or place(origin.stack)
     if origin.reason == "unknown":
         message = f"{origin.what} is already there at {origin.operation}, and {ending}"
-        advice = f"This step was not followed closely. To find the operation that made it, {rerun(step)}."
+        advice = (
+            f"This step was not followed closely. To find the operation that made it, {rerun}." if rerun else _UNSEEN
+        )
         return codes.UNTRACED(message, cause, related=places(cause, *related), help=advice, severity=severity)
     called = place(origin.stack, "called here") if origin.function else None
     subject = f"{'the gradient of ' if origin.in_backward else ''}{origin.operation}{origin.operands}"

@@ -6,8 +6,9 @@ import torch
 
 from ..._torch_private import autograd as private
 from ..._torch_private.autograd import Node
+from ..._torch_private.training import is_compiled, result_dtype
 from ..evidence import values
-from ..evidence.graph import Graph, operation
+from ..evidence.graph import VIEWS, Graph, children, operation
 from ..probes.stamps import made_at
 from ..run import Run
 from .data import data_origin, suspects
@@ -19,6 +20,9 @@ _RECOMPUTED = (
     *("log", "log2", "log10", "log1p", "acos", "asin", "acosh", "atanh", "sinh", "cosh", "logit", "erfinv", "lgamma"),
     *("pow", "div", "mul", "xlogy"),
 )
+# These save no result, and can overflow from finite operands. Those after them only pass an inf on.
+_ENLARGING = {"mm", "addmm", "bmm", "baddbmm", "convolution", "sum", "cumsum", "mse_loss", "to_copy"}
+_PASSING = {"clone", "neg", "mean", "mul", "div", *VIEWS}
 _OPERANDS = ("self", "other", "exponent")
 
 
@@ -50,6 +54,22 @@ def _result(node: Node, saved: dict[str, torch.Tensor]) -> torch.Tensor | None:
     return torch.tensor(torch.nan) if empty or ignored else None
 
 
+def _overflow(run: Run, tensor: torch.Tensor) -> Origin | None:
+    """For an inf with nothing bad in the graph behind it: the last operation that can have made the numbers grow."""
+    node = private.node_of(tensor) if values.is_float(tensor) and values.worst(tensor) != "NaN" else None
+    while node is not None and operation(node) in _PASSING and len(children(node)) == 1:
+        node = children(node)[0]
+    if node is None or operation(node) not in _ENLARGING:
+        return None
+    if operation(node) == "to_copy" and tensor.dtype != torch.float16:
+        below = children(node)[0]
+        node = below if operation(below) in _ENLARGING else None
+    if node is None or not all(values.is_finite(saved.tensor) for saved in private.saved_by(node)):
+        return None
+    dtype = str(result_dtype(node)).removeprefix("torch.")
+    return Origin(values.worst(tensor), "overflow", operation(node), made_at(node), run.step, dtype=dtype)
+
+
 class _Search:
     def __init__(self, run: Run, trails: Trails) -> None:
         self._run, self._trails = run, trails
@@ -58,6 +78,9 @@ class _Search:
         """The origin of what isn't finite in this node's result, given that of its inputs."""
         run, name, stack = self._run, operation(node), made_at(node)
         saved = {item.name: item.tensor for item in private.saved_by(node) if values.is_readable(item.tensor)}
+        if is_compiled(node):
+            bad = next((tensor for tensor in saved.values() if not values.is_finite(tensor)), None)
+            return inherited or (None if bad is None else Origin(values.worst(bad), "unknown", name, stack, run.step))
         result = _result(node, saved)
         if result is not None and values.is_finite(result):
             return None
@@ -70,7 +93,7 @@ class _Search:
                 if known := self._trails.known(tensor):
                     return known
                 if tensor.requires_grad:
-                    return Origin(kind, "unknown", name, stack, run.step)
+                    return _overflow(run, tensor) or Origin(kind, "unknown", name, stack, run.step)
                 if kind != "-inf" or name in ("addmm", "mm", "convolution"):
                     return data_origin(run, tensor, stack, certain=False)
         if result is None or what is None:
@@ -118,4 +141,4 @@ def origin_in(run: Run, trails: Trails, graph: Graph, tensor: torch.Tensor) -> O
         data = [t for _, t in suspects(run.look()) if t.dim()]
         if data:
             return trails.known(data[0]) or data_origin(run, data[0], stack, certain=False)
-    return origin or Origin(values.worst(tensor), "unknown", "the loss", stack, run.step)
+    return origin or _overflow(run, tensor) or Origin(values.worst(tensor), "unknown", "the loss", stack, run.step)

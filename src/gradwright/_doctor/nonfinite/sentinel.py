@@ -21,6 +21,7 @@ from ..run import Backward, Run
 from ..schedule import Depth
 from ..training import Leaf, Optimiser
 from . import origin as origins
+from .compiled import CompiledCode
 from .divergence import Growth
 from .in_backward import Births, is_hazard
 from .origin import Origin
@@ -35,8 +36,8 @@ _MOST_DIAGNOSES, _SHORT = 12, 100
 
 
 class Sentinel:
-    def __init__(self, run: Run, trails: Trails) -> None:
-        self._run, self._trails, self._growth = run, trails, Growth(run)
+    def __init__(self, run: Run, trails: Trails, compiled: CompiledCode) -> None:
+        self._run, self._trails, self._growth, self._compiled = run, trails, Growth(run), compiled
         self._births: dict[Backward, Births] = {}
         self._hazards_near = False
         self._loss: dict[str, float] = {}
@@ -48,16 +49,36 @@ class Sentinel:
         self._loss_spoiled = self._weights_spoiled = False
         self._last_symptom = self._in_a_row = self._diagnoses = 0
         self._latest: Finding | None = None
+        # GradScaler's scale at the latest symptom, and how many optimizers there were at the latest step.
+        self._scale: float | None = None
+        self._optimisers = 0
+        # By the id of a leaf: the norm of a gradient that an optimizer has applied inside the running backward.
+        self._applied: dict[int, float] = {}
         # By the id of a leaf: the norm of its gradient after the latest backward.
         self.gradient_norms: dict[int, float] = {}
 
     def _live(self) -> list[tuple[Leaf, torch.Tensor]]:
         pairs = ((leaf, leaf.reference()) for leaf in list(self._run.training.leaves.values()))
-        return [(leaf, tensor) for leaf, tensor in pairs if tensor is not None]
+        return [(leaf, tensor) for leaf, tensor in pairs if tensor is not None and not leaf.written_off]
+
+    def _look_for_new_model(self) -> None:
+        """As in a search for the learning rate. What happened to the last model says nothing about this one."""
+        training = self._run.training
+        is_new, self._optimisers = 0 < self._optimisers < training.made, training.made
+        newest = training.optimisers[-1:] if is_new else []
+        if not newest or not all(map(values.is_finite, newest[0].parameters)):
+            return
+        if self._weights_spoiled or self._latest is not None:
+            for leaf, tensor in self._live():
+                leaf.written_off = not values.is_finite(tensor) and not leaf.has_infinities
+            self._weights_spoiled, self._latest, self._pending, self._diagnoses = False, None, None, 0
+        if not any(training.leaf(parameter).trained for parameter in newest[0].parameters):
+            self._growth.new_model()
 
     def before(self, backward: Backward, is_step: bool) -> None:
         run = self._run
         if is_step:
+            self._look_for_new_model()
             self._growth.begin()
             self._read_loss(backward)
         if self._weights_spoiled or self._loss_spoiled:
@@ -86,7 +107,8 @@ class Sentinel:
         return found[::-1]
 
     def _read_loss(self, backward: Backward) -> None:
-        loss = next((root for root in backward.roots if root.numel() == 1 and values.is_float(root)), None)
+        parts = (values.dense_part(root) for root in backward.roots if root.numel() == 1)
+        loss = next((part for part in parts if part is not None and part.numel() == 1), None)
         self._loss, self._loss_spoiled = {}, False
         if loss is None or loss.is_complex():
             return
@@ -97,7 +119,8 @@ class Sentinel:
         self._growth.loss_seen(site, number) if scaler is None else None
         if not math.isfinite(number):
             self._loss_spoiled = True
-            self._symptom("the loss", values.worst(loss), lambda: self._trace(loss, backward.graph), is_loss=True)
+            graph = backward.graph
+            self._symptom("the loss", values.worst(loss), lambda: self._trace(loss, graph), graph, is_loss=True)
 
     def _trace(self, tensor: torch.Tensor, graph: Graph) -> Origin:
         known = self._trails.known(tensor)
@@ -128,13 +151,14 @@ class Sentinel:
         births = self._births.pop(backward, None)
         if "returned nan values" in str(error) and not self._loss_spoiled:
             origin = births.origin(backward.graph, None) if births else None
-            self._symptom("a gradient", "NaN", lambda: origin or self._unknown(), is_loss=True)
+            self._symptom("a gradient", "NaN", lambda: origin or self._unknown(), backward.graph, is_loss=True)
 
     def _unknown(self) -> Origin:
         return Origin("NaN or inf", "unknown", "this line", self._run.user.stack(), self._run.step)
 
     def gradients_set(self) -> None:
         """For a step with no backward(), whose gradients the script has put in place itself."""
+        self._look_for_new_model()
         self._growth.begin()
         self._read_gradients(None, None)
         self._inner = None
@@ -146,30 +170,45 @@ class Sentinel:
         for (leaf, tensor, _), norm in zip(graded, norms, strict=True):
             self.gradient_norms[id(tensor)] = norm
             leaf.fed = leaf.fed or norm != 0
+        applied, self._applied = self._applied, {}
         spoiled = [] if math.isfinite(sum(norms)) else [t for (_, t, g) in graded if not values.is_finite(g)]
         if run.ledger.history.wants(run.step) or ((spoiled or self._loss_spoiled) and self._latest is None):
-            self._sample(live, by_layer([leaf.layer for leaf, _, _ in graded], norms))
+            known = self.gradient_norms | applied
+            sizes = [(leaf.layer, known[id(tensor)]) for leaf, tensor in live if id(tensor) in known]
+            self._sample(live, by_layer([layer for layer, _ in sizes], [norm for _, norm in sizes]))
         # A gradient that nothing reads or clears, such as that of an input, is no trouble.
         owners = run.training.owners() if spoiled else {}
         spoiled = [t for t in spoiled if id(t) in owners] if owners else spoiled
         if not spoiled:
             self._pending = self._pending if self._in_line_search or self._loss_spoiled else None
         elif not self._loss_spoiled:
+            self._gradients_spoiled(spoiled, backward, births)
 
-            def trace() -> Origin:
-                origin = births.origin(backward.graph, spoiled) if births and backward else None
-                vague = origin is None or origin.reason == "unknown"
-                return (self._inner if vague else None) or origin or self._unknown()
+    def _gradients_spoiled(self, spoiled: list[torch.Tensor], backward: Backward | None, births: Births | None) -> None:
+        def trace() -> Origin:
+            origin = births.origin(backward.graph, spoiled) if births and backward else None
+            vague = origin is None or origin.reason == "unknown"
+            return (self._inner if vague else None) or origin or self._unknown()
 
-            name = run.training.name_of(spoiled[0])
-            grad = values.dense_part(spoiled[0].grad)
-            assert grad is not None
-            self._symptom(f"the gradient of `{name}`", values.worst(grad), trace, is_loss=False)
+        name, grad = self._run.training.name_of(spoiled[0]), values.dense_part(spoiled[0].grad)
+        assert grad is not None
+        graph = backward.graph if backward else Graph([])
+        self._symptom(f"the gradient of `{name}`", values.worst(grad), trace, graph, is_loss=False)
+
+    def updating_in_backward(self, optimiser: Optimiser, backward: Backward) -> None:
+        """An optimizer steps in a hook. Its gradients will be gone when the backward ends, so they are read now."""
+        graded = [(p, grad) for p in optimiser.parameters if (grad := values.dense_part(p.grad)) is not None]
+        norms = values.norms([grad for _, grad in graded])
+        self._applied.update((id(p), norm) for (p, _), norm in zip(graded, norms, strict=True))
+        spoiled = [p for (p, _), norm in zip(graded, norms, strict=True) if not math.isfinite(norm)]
+        if spoiled and not self._loss_spoiled and self._last_symptom != self._run.step:
+            self._gradients_spoiled(spoiled, backward, self._births.get(backward))
 
     def _sample(self, live: list[tuple[Leaf, torch.Tensor]], gradients: dict[str, float]) -> None:
         run = self._run
-        weights = [(leaf.layer, tensor) for leaf, tensor in live if leaf.layer and values.is_float(tensor)]
-        norms = values.norms([tensor for _, tensor in weights])
+        parts = {id(t): part for leaf, t in live if leaf.layer and (part := values.dense_part(t)) is not None}
+        weights = [(leaf.layer, tensor) for leaf, tensor in live if id(tensor) in parts]
+        norms = values.norms(list(parts.values()))
         by_id = {id(tensor): norm for (_, tensor), norm in zip(weights, norms, strict=True) if math.isfinite(norm)}
         for optimiser in run.training.optimisers:
             norm = math.hypot(*(by_id.get(id(parameter), 0.0) for parameter in optimiser.parameters))
@@ -202,11 +241,15 @@ class Sentinel:
             finding = self._pending or self._growth.diagnose(None, symptom) or self._growth.bad_update(weight)
             self._report(finding, run.step - 1)
 
-    def _symptom(self, reaches: str, what: str, trace: Callable[[], Origin], *, is_loss: bool) -> None:
+    def _symptom(self, reaches: str, what: str, trace: Callable[[], Origin], graph: Graph, *, is_loss: bool) -> None:
         run, latest = self._run, self._latest
         if self._weights_spoiled:
             return
-        self._in_a_row = self._in_a_row + 1 if self._last_symptom >= run.step - 1 else 1
+        scaler = run.training.scaler and run.training.scaler()
+        scale, old_scale = scaler.get_scale() if scaler else None, self._scale
+        # While gradients accumulate, one overflow stays in them until the scaler skips that update.
+        is_new, self._scale = is_loss or scale is None or scale != old_scale, scale
+        self._in_a_row = self._in_a_row + is_new if self._last_symptom >= run.step - 1 else 1
         self._last_symptom, weight = run.step, self._spoiled_weight()
         # Once the weights are spoiled, all that follows is a consequence.
         self._weights_spoiled = weight is not None
@@ -220,7 +263,8 @@ class Sentinel:
             origin = self._inner
         reason = origin.root.reason
         diverged = self._growth.diagnose(origin, f"{reaches} is {what} in step {run.step}")
-        finding = diverged or origins.finding(origin, reaches, run.step)
+        compiled = self._compiled.finding(origin.root, graph, reaches) if reason == "unknown" else None
+        finding = diverged or compiled or origins.finding(origin, reaches, run.step, run.rerun(run.step))
         if weight is not None:
             vague = diverged is None and reason == "unknown"
             self._report(self._pending or (self._growth.bad_update(weight) if vague else finding))
@@ -241,6 +285,8 @@ class Sentinel:
         latest, ledger = self._latest, self._run.ledger
         self._latest, self._diagnoses = finding, self._diagnoses + 1
         self._pending = None if finding.severity == "error" else self._pending
+        if finding.code == codes.DIVERGENCE.number:
+            ledger.absorb(codes.NOT_CLEARED.number, finding.cause)
         self._run.report(finding, step)
         if latest is not None and latest.code == codes.UNTRACED.number != finding.code:
             ledger.withdraw(latest, "its cause has been found")
@@ -248,9 +294,6 @@ class Sentinel:
     def updating(self, optimiser: Optimiser, has_closure: bool) -> None:
         """Just before an optimizer's step. The script may have changed the gradients since the backward."""
         run = self._run
-        if optimiser.updates <= 1 and self._weights_spoiled and all(map(values.is_finite, optimiser.parameters)):
-            # A new model, as in a search for the learning rate.
-            self._weights_spoiled, self._latest = False, None
         self._in_closure, self._in_line_search = has_closure, has_closure and optimiser.kind == "LBFGS"
         # A fused optimizer is called even for a step that GradScaler skips.
         skips_itself = getattr(optimiser.reference(), "found_inf", None) is not None
@@ -261,10 +304,10 @@ class Sentinel:
         bad = next(((p, grad) for p, grad in grads if not values.is_finite(grad)), None)
         if bad is None or (self._latest is not None and self._latest.severity == "error"):
             return
-        step, stack = max(run.step - 1, 1), run.user.stack()
+        step, stack = run.step if private.in_backward() else max(run.step - 1, 1), run.user.stack()
         origin = self._trails.known(bad[1]) or Origin(values.worst(bad[1]), "unknown", "this step()", stack, step)
         reaches = f"the gradient of `{run.training.name_of(bad[0])}`"
-        self._report(self._pending or origins.finding(origin, reaches, step), step)
+        self._report(self._pending or origins.finding(origin, reaches, step, run.rerun(step)), step)
 
     def updated(self, optimiser: Optimiser) -> None:
         self._in_closure = False
@@ -281,7 +324,11 @@ class Sentinel:
             node = private.node_of(bad[0])
             graph = Graph([] if node is None else [node])
             self._symptom(
-                f"a check that raises {error}", values.worst(bad[0]), lambda: self._trace(bad[0], graph), is_loss=True
+                f"a check that raises {error}",
+                values.worst(bad[0]),
+                lambda: self._trace(bad[0], graph),
+                graph,
+                is_loss=True,
             )
 
     def run_ended(self) -> None:

@@ -76,7 +76,7 @@ class Observer(Protocol):
 
 
 @functools.lru_cache(maxsize=2048)
-def _name(spelling: str) -> str:
+def plain_name(spelling: str) -> str:
     stem = (spelling[3:] if spelling in OPERATORS and spelling != "__setitem__" else spelling).strip("_")
     return _ALIASES.get(stem, stem)
 
@@ -109,7 +109,7 @@ class Operations(TorchFunctionMode):
         operation, spelling = None, _spelling(func) if self._wanted else None
         if spelling and self._observer.wants(spelling) and not private.is_recording():
             with self._guarded():
-                candidate = Operation(spelling, _name(spelling), args, kwargs, sys._getframe(1))
+                candidate = Operation(spelling, plain_name(spelling), args, kwargs, sys._getframe(1))
                 operation = candidate if self._observer.before(candidate) else None
         self._thread.handling += 1
         try:

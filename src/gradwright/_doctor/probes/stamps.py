@@ -21,6 +21,10 @@ from ..evidence.sites import Site, Stack, UserCode
 from .patching import patched
 
 _QUIET = r"(Error detected in|\s*Previous calculation was induced by) .*Traceback of forward call"
+_MOST_CODES = 2000
+# In frames, from a layer's forward through Module.__call__ to the line that calls it. No other layer fits in between.
+_DIRECT_CALL = 4
+_UNKNOWN: Any = object()
 
 
 class Generation:
@@ -48,10 +52,12 @@ class Generation:
 class Stamp(list[str]):
     """A list, as torch expects. It has the lines of a real trace only if the script asked for anomaly mode itself."""
 
-    __slots__ = ("__weakref__", "generation", "stack")
+    __slots__ = ("__weakref__", "generation", "stack", "through")
     generation: Generation
     # Only the innermost frame, outside deep steps.
     stack: Stack
+    # The id of the library's code that made its first node, if the line called that directly.
+    through: int
 
     def __iter__(self) -> Iterator[str]:
         self.generation.owner.node_failed(self)
@@ -84,9 +90,9 @@ class Stamps:
         self.generations: weakref.WeakValueDictionary[int, Generation] = weakref.WeakValueDictionary()
         self.generation = self.generations[1] = Generation(self, 1)
         self._nowhere = self._new(())
-        # By the id of a code object, which `_codes` keeps alive: this step's stamps, by instruction.
-        self._tables: dict[int, dict[int, Stamp]] = {}
-        self._libraries: set[str] = set()
+        # By the id of a code object, which `_codes` keeps alive: this step's stamps by instruction. None in a library.
+        self._tables: dict[int, dict[int, Stamp] | None] = {}
+        self._own: list[dict[int, Stamp]] = []
         self._codes: list[Any] = []
         self._whole: dict[Stack, Stamp] = {}
         self.whole_stacks = True
@@ -109,7 +115,7 @@ class Stamps:
 
     def _new(self, stack: Stack) -> Stamp:
         stamp = Stamp()
-        stamp.stack = stack
+        stamp.stack, stamp.through = stack, 0
         stamp.generation = self.generation if stack else Generation(self, 0)
         stamp.generation.stamps.append(weakref.ref(stamp))
         return stamp
@@ -132,17 +138,20 @@ class Stamps:
 
     def _forget(self) -> None:
         self._whole.clear()
-        self._tables.clear()
-        self._codes.clear()
+        if len(self._codes) > _MOST_CODES:
+            self._tables.clear()
+            self._codes.clear()
+            self._own.clear()
+        for table in self._own:
+            table.clear()
 
     def _table_for(self, frame: FrameType) -> dict[int, Stamp] | None:
-        if self._user.owns(frame):
-            self._codes.append(frame.f_code)
-            return self._tables.setdefault(id(frame.f_code), {})
-        # A name like <string> stands for many sources.
-        if not frame.f_code.co_filename.startswith("<"):
-            self._libraries.add(frame.f_code.co_filename)
-        return None
+        table: dict[int, Stamp] | None = {} if self._user.owns(frame) else None
+        self._codes.append(frame.f_code)
+        self._tables[id(frame.f_code)] = table
+        if table is not None:
+            self._own.append(table)
+        return table
 
     def _first_of_its_line(self, frame: FrameType, table: dict[int, Stamp]) -> Stamp:
         site = self._user.site_of(frame)
@@ -153,7 +162,7 @@ class Stamps:
             return stamp
         stamp = self._new(stack)
         if self.anomaly[0]:
-            stamp += self._real_trace()[:-2]
+            stamp += self._real_trace()[:-3]
         elif self.whole_stacks:
             self._whole[stack] = stamp
         else:
@@ -175,31 +184,57 @@ class Stamps:
                 self.on_line(frame, stamp)
         return stamp
 
+    def _many_nodes(self) -> None:
+        self.countdown[0] = sys.maxsize
+        with self._guarded():
+            self.on_many()
+
+    def _walk(self, frame: FrameType | None, depths: dict[int, int]) -> Stamp:
+        """The stamp of the innermost line of the user's, from `frame` outwards."""
+        innermost, depth, table_of = id(frame and frame.f_code), 1, self._tables.get
+        while frame is not None:
+            table = table_of(id(frame.f_code), _UNKNOWN)
+            if table is _UNKNOWN:
+                table = self._table_for(frame)
+            if table is not None:
+                stamp: Stamp | None = table.get(frame.f_lasti)
+                if stamp is None:
+                    stamp = self._first_of_its_line(frame, table)
+                    if 1 < depth <= _DIRECT_CALL:
+                        stamp.through, depths[innermost] = innermost, depth
+                return stamp
+            frame, depth = frame.f_back, depth + 1
+        return self._nowhere
+
     def _formatter(self) -> Callable[[], Stamp]:
-        # This runs for every node, so it keeps to local names and dict lookups.
-        tables, libraries, countdown, caller = self._tables, self._libraries, self.countdown, sys._getframe
+        # This runs for every node, so the usual cases come first, and keep to local names and a few lookups.
+        table_of, countdown, caller = self._tables.get, self.countdown, sys._getframe
+        # By the id of a library's code: how many frames up the user's line was when that code last made a node.
+        depths: dict[int, int] = {}
 
         def format_stack() -> Stamp:
             try:
-                countdown[0] -= 1
-                if countdown[0] < 0:
-                    countdown[0] = sys.maxsize
-                    with self._guarded():
-                        self.on_many()
-                frame: Any = caller(1)
-                while frame is not None:
-                    if frame.f_code.co_filename not in libraries:
-                        table = tables.get(id(frame.f_code))
-                        if table is None:
-                            table = self._table_for(frame)
-                        if table is not None:
-                            stamp = table.get(frame.f_lasti)
-                            return self._first_of_its_line(frame, table) if stamp is None else stamp
-                    frame = frame.f_back
+                countdown[0] = left = countdown[0] - 1
+                if left < 0:
+                    self._many_nodes()
+                frame = caller(1)
+                table = table_of(innermost := id(frame.f_code))
+                if table:
+                    if (stamp := table.get(frame.f_lasti)) is not None:
+                        return stamp
+                elif innermost in depths:
+                    # Python makes an object for each frame that is walked through, so we jump over them.
+                    outer = caller(depths[innermost])
+                    table = table_of(id(outer.f_code))
+                    if table and (stamp := table.get(outer.f_lasti)) is not None and stamp.through == innermost:
+                        return stamp
+            except Exception:
+                pass
+            try:
+                return self._walk(caller(1), depths)
             except Exception:
                 # Such as a thread of C++ that has no Python frame, or a stack that is nearly full.
-                pass
-            return self._nowhere
+                return self._nowhere
 
         never_compile(format_stack.__code__, nor_callees=True)
         return format_stack

@@ -1,8 +1,9 @@
 """In a deep step: where the way from a parameter to the loss leaves the graph."""
 
 import ast
+import itertools
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, final
 
 import torch
@@ -11,11 +12,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..._findings.finding import Finding, Location
 from ..._torch_private import autograd as private
 from ..._torch_private.autograd import Node
-from ..._torch_private.functions import next_node_number
+from ..._torch_private.functions import base_of, next_node_number
 from ..._torch_private.modes import inside_forward
 from .. import codes
-from ..evidence import flow, rewrite, source
-from ..evidence.graph import children, leaves
+from ..evidence import flow, rewrite, source, values
+from ..evidence.graph import Graph, children, leaves
 from ..evidence.sites import Site, Stack, all_frames, place, places
 from ..evidence.values import tensors_among
 from ..probes.operations import Operation
@@ -24,7 +25,9 @@ from ..run import Backward, Run
 from ..wording import with_code
 
 _SOURCES, _CUTS, _TERM = "gradwright.sources", "gradwright.cuts", "gradwright.adds a term"
+_NUMBER, _WEIGHTED = "gradwright.adds a number", "gradwright.weighted"
 _MOST_CUTS, _MOST_PER_TENSOR = 256, 8
+_NEAR, _MOST_NEAR = 6, 64
 _ESCAPES = {"item", "float", "int", "tolist", "numpy", "array"}
 _COPIES = {"tensor", "as_tensor", "new_tensor", "asarray"}
 _CASTS = {"long", "int", "bool", "short", "byte", "to", "type", "type_as"}
@@ -44,6 +47,8 @@ _CHOICES = {
     "sort",
     "multinomial",
 }
+# Whoever puts a gradient through one of these wants no derivative of it.
+_ON_PURPOSE = {"detach", "data", "sign", "sgn", *_CHOICES}
 # These take only a tensor's size and type.
 _SHAPE_ONLY = {"zeros_like", "ones_like", "empty_like", "full_like", "rand_like", "randn_like", "new_zeros", "new_ones"}
 _SHAPE_ONLY |= {"new_full", "new_empty", "new", "isfinite", "isnan", "isinf", "requires_grad"}
@@ -63,6 +68,14 @@ class Cut:
     sequence: int
     # The value went on as a Python number or an array, where we can't follow it.
     escaped: bool = False
+    # The sequence numbers of the nodes just behind it.
+    near: set[int] = field(default_factory=set)
+    # False if a package other than torch made it.
+    by_user: bool = True
+    # Whether it is the `sample` of a distribution that has an `rsample`.
+    is_sample: bool = False
+    # For a gradient: whether it is by the network's inputs, and has not been cut again on purpose since.
+    is_derivative: bool = False
 
     def describe(self) -> tuple[str, Location | None, str]:
         """What happens, where, and the fix."""
@@ -82,7 +95,9 @@ class Cut:
             return "this gradient is computed with no graph of its own", here, with_code("Give it one.", edit)
         statement = source.statement_at(site)
         if self.how == "no_grad" and statement and statement.calls("sample") and not source.gradients_off(self.stack):
-            return "sample() has no gradient", here, "Use rsample(), or weight log_prob() by the reward."
+            edit = rewrite.renamed(statement, "sample", "rsample") if self.is_sample else None
+            advice = "Use rsample(), or weight log_prob() by the reward."
+            return "sample() has no gradient", here, with_code(advice, edit)
         if self.how == "store":
             advice = "Compute with the result itself, as in F.linear(x, weight), or use torch.func.functional_call."
             return "writing a result into a parameter copies its numbers and drops its graph", here, advice
@@ -131,6 +146,27 @@ def turned_off(files: Iterable[str]) -> Location | None:
     return statement and statement.at()
 
 
+def cuts_at(node: Node) -> list[Cut]:
+    """Those behind the node's operands that have no graph."""
+    return list(node.metadata.get(_CUTS, ()))
+
+
+def number_added(node: Node) -> float:
+    """For a sum of scalars: its operand that has no graph, and to which no cut could be followed. 0 if it has none."""
+    return float(node.metadata.get(_NUMBER, 0))
+
+
+def is_weighted(node: Node) -> bool:
+    """Whether this is a product of two tensors."""
+    return bool(node.metadata.get(_WEIGHTED))
+
+
+def _constant(operand: Any) -> float:
+    if values.is_float(operand) and not (operand.requires_grad or operand.is_complex()):
+        return float(operand)
+    return operand if isinstance(operand, float) else 0.0
+
+
 class Cuts:
     """Follows where gradients are cut.
 
@@ -161,7 +197,13 @@ class Cuts:
         bit: int = self._bits[leaf]
         return bit
 
-    def _behind(self, start: Node) -> int:
+    def bits(self, parameters: Iterable[torch.Tensor]) -> int:
+        found = 0
+        for parameter in parameters:
+            found |= self.bit(self._run.training.in_graphs(parameter))
+        return found
+
+    def _behind(self, start: Node, *, is_new: bool = True) -> int:
         pending = [start]
         while pending:
             node = pending[-1]
@@ -179,15 +221,26 @@ class Cuts:
                 sources |= each
             if private.is_leaf_node(node):
                 sources = self.bit(node.variable)
-            else:
+            elif is_new:
                 self._node_made(node)
             metadata[_SOURCES] = sources
         found: int = start.metadata[_SOURCES]
         return found
 
+    def sources_of(self, node: Node) -> int:
+        """One bit for each leaf behind the node."""
+        return self._behind(node, is_new=False)
+
+    @property
+    def escapes(self) -> list[Cut]:
+        """Those of the latest deep backward's step whose value went on as a Python number."""
+        return [cut for cut in self._escaped if cut.escaped]
+
     def _sources(self, tensor: torch.Tensor) -> int:
-        node = private.node_of(tensor)
-        return self.bit(tensor) if node is None else self._behind(node)
+        node, base = private.node_of(tensor), base_of(tensor)
+        if node is not None:
+            return self._behind(node)
+        return self.bit(base if base is not None and base.requires_grad else tensor)
 
     def through(self, tensor: torch.Tensor) -> tuple[Cut, ...]:
         found: tuple[Cut, ...] = self._through.get(tensor, ()) if self._through else ()
@@ -209,9 +262,24 @@ class Cuts:
         if key not in self._cuts:
             if len(self._cuts) >= _MOST_CUTS:
                 return None
-            self._cuts[key] = Cut(stack, op.name, how, 0, next_node_number())
-        self._cuts[key].sources |= sources
-        return self._cuts[key]
+            inner = list(itertools.takewhile(lambda f: not self._run.user.owns(f), all_frames(op.frame)))
+            modules = [str(f.f_globals.get("__name__")) for f in inner]
+            samplers = [f for f in inner if f.f_code.co_name == "sample"][-1:]
+            self._cuts[key] = Cut(
+                stack,
+                op.name,
+                how,
+                0,
+                next_node_number(),
+                by_user=all(module.partition(".")[0] in ("torch", "gradwright") for module in modules),
+                is_sample=any(getattr(f.f_locals.get("self"), "has_rsample", False) is True for f in samplers),
+            )
+        cut = self._cuts[key]
+        cut.sources |= sources
+        if len(cut.near) < _MOST_NEAR:
+            nodes = (private.node_of(tensor) for tensor in op.inputs if tensor.requires_grad)
+            cut.near.update(map(private.sequence_number, Graph(filter(None, nodes), _NEAR).operations))
+        return cut
 
     def operation_ran(self, op: Operation) -> bool:
         """Whether it did nothing but extend the graph."""
@@ -226,15 +294,29 @@ class Cuts:
             return False
         cuts = dict.fromkeys(cut for tensor in inputs for cut in self.through(tensor))
         graded = [tensor for tensor in inputs if tensor.requires_grad]
+        if cuts and (op.name in _ON_PURPOSE or not torch.is_grad_enabled()):
+            cuts = dict.fromkeys(replace(cut, is_derivative=False) if cut.is_derivative else cut for cut in cuts)
         made = False
         for output in outputs if graded else ():
             node = private.node_of(output) if output.requires_grad and torch.is_grad_enabled() else None
+            if (
+                node is None
+                and output.requires_grad
+                and torch.is_grad_enabled()
+                and not any(output is t for t in graded)
+            ):
+                # A view of a parameter that has been updated. It is new, so it can be asked for its own node.
+                node = output.grad_fn
             if node is not None:
                 made, sources = True, self._behind(node)
                 self.used |= sources
                 if cuts:
                     node.metadata.setdefault(_CUTS, {}).update(cuts)
                     node.metadata[_TERM] = op.name in ("add", "sub") and not output.dim()
+                elif op.name in ("add", "sub") and output.numel() == 1:
+                    node.metadata[_NUMBER] = sum(map(_constant, op.args[:2]))
+                if op.name == "mul" and len(inputs) > 1:
+                    node.metadata[_WEIGHTED] = True
                 self._note_dropped(op, sources)
         kept = [o for o in outputs if not any(o is tensor for tensor in graded)]
         in_part = op.name not in _ONE_FOR_EACH and any(not o.requires_grad for o in kept)
@@ -257,6 +339,8 @@ class Cuts:
         cut = Cut(backward.record.stack, "grad", "gradient", 0, backward.record.sequence)
         for node in backward.nodes:
             cut.sources |= self._behind(node)
+        weights = self.bits(p for optimiser in self._run.training.optimisers for p in optimiser.parameters)
+        cut.is_derivative = not any(self._sources(tensor) & weights for tensor in backward.inputs)
         for result in tensors_among(results):
             self._through[result] = (cut,)
 

@@ -27,11 +27,12 @@ def _is_zero(gradient: torch.Tensor | None) -> bool:
 
 
 class FlatNodes:
-    def __init__(self, run: Run, backward: Backward) -> None:
+    def __init__(self, run: Run, backward: Backward, is_needed: bool) -> None:
+        """Once every parameter has had a gradient, nobody asks, and the nodes get no hooks."""
         self._run, self._graph = run, backward.graph
         # For each such node, the nodes that got nothing from it.
         self._starved: dict[Node, list[Node]] = {}
-        for node in self._graph.operations:
+        for node in self._graph.operations if is_needed else ():
             function = private.function_class(node)
             if (function and not function.__module__.startswith("torch.")) or operation(node) in _STEPS | _SATURATING:
                 backward.handles.append(node.register_hook(functools.partial(self._ran, node)))

@@ -71,23 +71,33 @@ class Untrained:
             firm,
         )
 
+    def _waiting(self) -> list[torch.Tensor]:
+        """The optimizers' parameters that have had no gradient yet."""
+        training = self._run.training
+        return [p for o in training.optimisers for p in o.parameters if p.requires_grad and not training.is_fed(p)]
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._waiting())
+
     def survey(self, backward: Backward, flats: FlatNodes) -> None:
         """After a deep backward."""
-        run, owners = self._run, self._run.training.owners()
+        run, owners = self._run, self._run.training.owners() | self._run.training.graph_owners()
         reached = {id(leaf): leaf for leaf in leaves(backward.graph.children)}
-        waiting = [
-            p for o in run.training.optimisers for p in o.parameters if p.requires_grad and not run.training.is_fed(p)
-        ]
+        waiting = self._waiting()
         strays = [leaf for key, leaf in reached.items() if key not in owners and not run.training.leaf(leaf).trained]
+        # A gradient that is gone by now was taken by a hook, as those of sharding and of updates in backward do.
+        strays = [leaf for leaf in strays if leaf.grad is not None]
         if not (waiting or (strays and owners)):
             return
-        survey = Unregistered(run, run.look())
+        survey = Unregistered(run, run.look(), backward.graph)
         for leaf in strays if owners else ():
             if id(leaf) not in self._suspects:
                 self._suspect(leaf, survey.reason(leaf))
         for parameter in waiting:
-            if id(parameter) in reached or id(parameter) in self._nested:
-                node = flats.blocking(parameter)
+            whole = run.training.in_graphs(parameter)
+            if id(whole) in reached or id(whole) in self._nested:
+                node = flats.blocking(whole)
                 if node is not None and not self._bypassed.intersection(made_at(node)[:1]):
                     self._suspect(parameter, flat.finding(node, SUBJECT, parameter), decays=True)
                 elif (
@@ -190,6 +200,9 @@ class Untrained:
                 run.ledger.add(told, group[0].since, counted=False)
 
     def run_ended(self) -> None:
-        # After an error, missing gradients are a consequence.
-        if not (self._run.ledger.has_error_in() or self._run.ledger.has("nonfinite")):
-            self._tell(final=True)
+        # After an error, missing gradients are a consequence, except in a model that was set up later.
+        if (trouble := self._run.ledger.last_trouble()) is not None:
+            later = self._run.training.first_optimiser_after(trouble)
+            self._suspects = {key: s for key, s in self._suspects.items() if later is not None and s.since >= later}
+            self._told.clear()
+        self._tell(final=True)

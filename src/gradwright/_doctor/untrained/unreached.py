@@ -42,9 +42,10 @@ def reason(
     run: Run, cuts: Cuts, parameter: torch.Tensor, optimiser: Optimiser, survey: Unregistered, has_strays: bool
 ) -> tuple[Finding, bool]:
     """With whether it rests on evidence. `has_strays` is true if the loss reaches leaves that no optimizer has."""
-    module = survey.module_of(parameter)
+    module, key = survey.module_of(parameter), id(parameter)
+    parameter = run.training.in_graphs(parameter)
     built = optimiser.made_at and replace(optimiser.made_at, note=f"{optimiser.title} was built here")
-    if (replaced := run.training.replaced.get(id(parameter))) and has_strays:
+    if (replaced := run.training.replaced.get(key)) and has_strays:
         in_function = replaced[0].code.co_name != "<module>"
         return codes.NOT_OPTIMISED(
             f"this line replaces parameters after {optimiser.title} was built: it keeps updating the old ones, "

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 
 from ..._findings.finding import Finding
+from ..._torch_private import autograd as private
 from ..._torch_private.modules import module_parts
 from .. import codes
 from ..evidence import holders, rewrite, source
-from ..evidence.graph import Graph, leaves
+from ..evidence.graph import Graph, leaves, operation
 from ..evidence.holders import Holder
 from ..evidence.sites import Stack, place, places
 from ..probes.stamps import made_at
@@ -21,6 +22,22 @@ from ..training import Optimiser
 from ..wording import with_code
 
 SUBJECT = "{subject}"
+_FEW = 8
+_ARITHMETIC = {
+    "mul",
+    "div",
+    "add",
+    "sub",
+    "rsub",
+    "neg",
+    "exp",
+    "pow",
+    "softplus",
+    "sigmoid",
+    "abs",
+    "select",
+    "unbind",
+}
 
 
 def in_container(run: Run, attribute: Holder, birth: Stack, subject: str) -> Finding:
@@ -41,8 +58,11 @@ def in_container(run: Run, attribute: Holder, birth: Stack, subject: str) -> Fin
 class Unregistered:
     """The findings have SUBJECT where the names of the tensors belong."""
 
-    def __init__(self, run: Run, found: list[tuple[Holder, Any]]) -> None:
-        self._run, self._found, self._owners = run, found, run.training.owners()
+    def __init__(self, run: Run, found: list[tuple[Holder, Any]], graph: Graph) -> None:
+        self._run, self._found, self._owners, self._graph = run, found, run.training.owners(), graph
+        reached = {self._owners[id(leaf)] for leaf in leaves(graph.children) if id(leaf) in self._owners}
+        # With several models in one run, the optimizer that this loss trains.
+        self._optimiser = min(reached, key=lambda optimiser: optimiser.number, default=None)
         self._modules = [(h, m) for h, m in found if issubclass(type(m), torch.nn.Module) and "training" in vars(m)]
         self._homes = {id(p): (m, name) for _, m in self._modules for name, p in module_parts(m).parameters.items()}
         self._holders: dict[int, list[Holder]] = {}
@@ -81,11 +101,13 @@ class Unregistered:
                     None if hidden_on_purpose else in_container(run, attribute, birth.stack if birth else (), SUBJECT)
                 )
             return self._plain_tensor(attribute)
-        if module is None or birth is None or not run.training.optimisers:
+        if module is None:
+            return self._loose(leaf, held)
+        if birth is None or not run.training.optimisers:
             return None
         # One that repeats another's parameters was probably copied from it.
         copies = [o for o in run.training.optimisers if self._repeats(o)]
-        optimiser = copies[-1] if copies else run.training.optimisers[0]
+        optimiser = copies[-1] if copies else self._optimiser or run.training.optimisers[0]
         late = [
             o
             for o in run.training.optimisers
@@ -105,7 +127,8 @@ class Unregistered:
                 built,
                 help="After unfreezing, call add_param_group. Or give it all parameters: it skips frozen ones.",
             )
-        untrained = birth.by_user and module.training and not run.training.was_loaded(module) and not registered
+        is_fresh = birth.by_user and module.training and not run.training.was_loaded(module)
+        untrained = is_fresh and (not registered or self._is_the_only_kind_left_out(leaf))
         return codes.NOT_OPTIMISED(
             f"{SUBJECT}: there is a gradient in each step, but no optimizer to apply it",
             optimiser.made_at,
@@ -113,6 +136,47 @@ class Unregistered:
             help="Give an optimizer these parameters. If they should stay fixed, requires_grad_(False) saves time.",
             severity="" if untrained and self._trains_modules() else "note",
         )
+
+    def _is_the_only_kind_left_out(self, leaf: torch.Tensor) -> bool:
+        """Whether all the model's layers train, and only bare parameters don't. Then no part of it is held fixed."""
+        in_layers = {key for key, (module, _) in self._homes.items() if type(module).__module__.startswith("torch.")}
+        in_layers -= {key for key, (module, _) in self._homes.items() if "Parameter" in type(module).__name__}
+        model = max((ids for ids in self._models if id(leaf) in ids), key=len)
+        layers = model & in_layers
+        return id(leaf) not in in_layers and bool(layers) and layers <= self._owners.keys()
+
+    def _is_a_coefficient(self, leaf: torch.Tensor) -> bool:
+        """Whether a plain tensor is a few numbers that scale or shift, and no input or starting state of a network."""
+        node = next((n for n in self._graph.children if private.is_leaf_node(n) and n.variable is leaf), None)
+        users = {operation(user) for user in self._graph.parents.get(node, ())}
+        return leaf.dim() <= 1 and leaf.numel() <= _FEW and bool(users) and users <= _ARITHMETIC
+
+    def _loose(self, leaf: torch.Tensor, held: list[Holder]) -> Finding | None:
+        """For a parameter of no module: a variable, or an attribute of any other object."""
+        run, optimiser = self._run, self._optimiser
+        if optimiser is None or run.training.leaf(leaf).is_input:
+            return None
+        if not isinstance(leaf, torch.nn.Parameter) and not self._is_a_coefficient(leaf):
+            return None
+        names = {holder.name for holder in held}
+        nodes = (node for statement in source.statements(run.user.files) for node in statement.expressions())
+        # Its gradient may be what the script is after, or be applied by hand later.
+        if any(isinstance(n, ast.Attribute) and n.attr == "grad" and source.last_name(n.value) in names for n in nodes):
+            return None
+        stores = (source.store_of(holder, run.user.files, with_graph=False) for holder in held)
+        store = next((store for store in stores if store is not None and store.how == "assign"), None)
+        if store is None or (store.statement.loop is not None and store.statement.loop in self._loops()):
+            return None
+        return codes.NOT_OPTIMISED(
+            f"{SUBJECT}: there is a gradient in each step, but no optimizer to apply it",
+            optimiser.made_at or store.statement.at(),
+            related=places(None, store.statement.at("made here") if optimiser.made_at else None),
+            help=f"Add it to the parameters of {optimiser.title}. If it should stay fixed, make it without a gradient.",
+        )
+
+    def _loops(self) -> list[ast.stmt | None]:
+        """The innermost loop of each running function. What is made in one is new in each step."""
+        return [statement.loop for statement in filter(None, map(source.statement_at, self._run.user.stack()))]
 
     def _repeats(self, optimiser: Optimiser) -> bool:
         own = list(map(id, optimiser.parameters))
