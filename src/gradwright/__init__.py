@@ -1,4 +1,7 @@
-"""Check, debug and ship hand-written gradients in PyTorch."""
+"""Check, debug and ship hand-written gradients in PyTorch.
+
+PYTEST_DONT_REWRITE: otherwise pytest warns about our plug-in wherever this package was imported before it started.
+"""
 
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
