@@ -43,6 +43,12 @@ def change_behind(error: BaseException) -> Finding | None:
     return None
 
 
+def raise_if_from_change(error: BaseException) -> None:
+    """For code that is about to blame `error` on the user's model."""
+    if finding := change_behind(error):
+        raise TorchChanged(finding) from error
+
+
 @contextlib.contextmanager
 def changes_explained() -> Iterator[None]:
     """Whatever a change in torch makes the block raise becomes `TorchChanged`."""
@@ -51,8 +57,7 @@ def changes_explained() -> Iterator[None]:
     except TorchChanged:
         raise
     except Exception as error:
-        if finding := change_behind(error):
-            raise TorchChanged(finding) from error
+        raise_if_from_change(error)
         raise
 
 

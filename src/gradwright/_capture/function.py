@@ -16,6 +16,7 @@ from .._ir.passes.variants import covers
 from .._ir.program import Program
 from .._objects.compare import difference
 from .._objects.state import MISSING, neutral_context, random_state_preserved
+from .._support import raise_if_from_change
 from .._torch_private.apply import intercept_apply, stock_apply
 from .._torch_private.modes import pack_hook
 from .attempts import settled
@@ -276,6 +277,7 @@ class _Capture:
         except Exception as error:
             raise FunctionRefused(codes.EAGER_FAILS(f"{name} fails in eager: {summary(error)}", at)) from error
         if failure is not None and (program is None or isinstance(expected["gradients"], tuple)):
+            raise_if_from_change(failure)
             raise _Diverged(codes.CONSTRUCT(f"this can't be recorded ({summary(failure)})", at))
         assert program is not None
 

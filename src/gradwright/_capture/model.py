@@ -18,6 +18,7 @@ from .._ir.passes.dead_code import prune
 from .._ir.text import block_text
 from .._objects.members import Path, attribute_of, modules_of, registered_hooks, set_mode
 from .._objects.state import Snapshot, random_state_preserved
+from .._support import raise_if_from_change
 from .._torch_private.graphs import is_exported
 from .advice import with_way_out
 from .attempts import settled
@@ -76,6 +77,7 @@ class _Explorer:
             second, again = self._attempt(example, seeds, Policy(concrete=True))
             if again is None:
                 return second
+            raise_if_from_change(error)
             where = facts_of(error).raised_at or method_at(self.model, example.method)
             finding = codes.CONSTRUCT(f"this can't be recorded ({summary(error)})", where)
             trace.findings.append(with_way_out(finding, facts_of(error).stack))
