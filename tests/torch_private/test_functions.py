@@ -63,7 +63,8 @@ def test_apply_makes_ctx_and_then_looks_up_each_method(boxed):
 
         @staticmethod
         def backward(ctx, grad):
-            return 2 * (grad[0] if boxed else grad)
+            # An older torch has no such option.
+            return 2 * (grad[0] if isinstance(grad, list) else grad)
 
     def noting(name):
         return lambda real: lambda *args: events.append(name) or real(*args)

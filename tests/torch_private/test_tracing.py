@@ -118,3 +118,20 @@ def test_a_program_can_ask_for_the_flags_of_autograd():
     assert loaded(torch.ones(2, requires_grad=True)).tolist() == [True, True]
     with torch.no_grad():
         assert loaded(torch.ones(2)).tolist() == [False, False]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x[:3].reshape(-1) + 1,
+        lambda x: x[-4:-1:2, 1:] * 2,
+        lambda x: x.diagonal(1) * 2,
+        lambda x: torch.nn.functional.avg_pool2d(x[None], 2),
+    ],
+    ids=["first three", "from the end", "diagonal", "pooling"],
+)
+def test_shapes_stay_formulas_on_every_release(function):
+    program = export(function, 7, 9)
+    tracing.tidy(program)
+    for x in (torch.randn(8, 6), torch.randn(2, 5)):
+        assert torch.equal(program.module()(x), function(x))
