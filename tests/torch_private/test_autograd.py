@@ -136,6 +136,7 @@ def test_a_stand_in_scripts_as_the_built_in():
     undo()
 
 
+@pytest.mark.filterwarnings("ignore:Sparse invariant checks")
 def test_small_helpers():
     assert [norm.item() for norm in private.norms([torch.tensor([3.0, 4.0]), torch.zeros(1)])] == [5, 0]
     twice = torch.sparse_coo_tensor([[0, 0]], [1.0, 2.0], (2,), check_invariants=True)
