@@ -97,3 +97,12 @@ def test_a_singular_matrix_raises(tmp_path):
     assert run(torch.eye(2) * 2, torch.eye(2))[1].tolist() == [[-0.25, 0], [0, -0.25]]
     with pytest.raises(RuntimeError, match="singular"):
         run(torch.ones(2, 2), torch.eye(2))
+
+
+def test_the_backward_of_solve_is_the_one_that_later_releases_need():
+    """Torch 2.10 factors the transpose of a contiguous matrix, and its backward then asks for no adjoint."""
+    a, b = (rand(3, 3) + torch.eye(3) * 4).detach().requires_grad_(), torch.randn(3, 2)
+    program = gw.export(lambda a, b: torch.linalg.solve(a, b), (a, b), vjp=True)
+    (node,) = program.graph.find_nodes(op="call_function", target=torch.ops.aten.linalg_lu_solve.default)
+    assert node.kwargs["adjoint"]
+    assert_equal(program.module()(a, b, b)[1], torch.autograd.grad(torch.linalg.solve(a, b), a, b)[0])

@@ -150,3 +150,18 @@ def test_float64_stays_where_float32_could_be_wrong_and_ship_says_so(ship, expre
 
 def test_a_float64_model_gets_no_such_note(ship):
     assert ship(lambda x: x * 0.1, torch.rand(3).double()).notes == ship(lambda x: x * 0.1, torch.rand(3)).notes == ()
+
+
+def test_inlining_removes_the_float64_at_the_border_of_a_node(ship):
+    def forward(ctx, x, scale, share):
+        return x * scale + int(share * len(x))
+
+    apply = function(forward).apply
+
+    def model(x):
+        return apply(x, 1 / math.sqrt(len(x)), 0.7)
+
+    assert uses_float64(ship(model, torch.rand(5)).path)
+    path = ship(model, torch.rand(5), inline=True).path
+    assert not uses_float64(path)
+    assert_like_eager(runner(path), model, torch.rand(90))

@@ -8,6 +8,7 @@ import torch
 
 from ...._ir.interpret import call_aten
 from ...._objects.trees import leaves, tree_map
+from ...._torch_private.older import SOLVE_TRANSPOSES
 from ...._torch_private.operators import Formal, Overload, overloads, schema
 from .numbers import Held, hold
 
@@ -75,6 +76,9 @@ def _with_held(op: Overload, args: list[Any]) -> Any:
 
 def call(op: Overload, args: Sequence[Any]) -> Any:
     op = _ANY_STRIDES.get(op, op)
+    if SOLVE_TRANSPOSES and op in (aten.linalg_solve.default, aten.linalg_solve_ex.default):
+        # Every release factors a matrix alike if it lies by columns, so a backward in the graph then holds on each.
+        args = [args[0].mT.clone(memory_format=torch.contiguous_format).mT, *args[1:]]
     return _with_held(op, list(args)) if any(isinstance(arg, Held) for arg in leaves(args)) else call_aten(op, args)
 
 
