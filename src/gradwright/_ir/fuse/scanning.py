@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from ..counting import count_of
 from ..derive.trips import State, Trips, add_plain_loop
 from ..effects import has_effect, is_random
 from ..facts import asks_metadata
@@ -41,29 +42,14 @@ def _require(condition: object, otherwise: str) -> None:
         raise Untyped(otherwise)
 
 
-def _counting(loop: Loop) -> tuple[Prim, Value, Any] | None:
-    """For a loop that counts up to a fixed end: its test, its counter, and that end."""
-    body = loop.body
-    makers = {value: node for node in body.nodes for value in node.results if isinstance(node, Prim)}
-    if (test := makers.get(body.results[0])) is None or test.name not in ("gt", "lt"):
-        return None
-    end, following = test.args if test.name == "gt" else test.args[::-1]
-    if (step := makers.get(following)) is None or step.name != "add" or key_of(step.args[1]) != key_of(1):
-        return None
-    is_carried = (step.args[0], following) in zip(body.params, body.results, strict=True)
-    is_fixed = end not in {*body.params, *(value for node in walk(body) for value in node.results)}
-    return (test, step.args[0], end) if is_carried and is_fixed else None
-
-
 def _count(s: Specialiser, end: Any, start: Any) -> Any:
     return s.arg(end) if start == 0 else s.typed.number("sub", s.arg(end), start, kind=Kind.INT)
 
 
 def trip_count(s: Specialiser, loop: Loop) -> Any:
     """None if the loop doesn't count its trips."""
-    if (counting := _counting(loop)) is None:
-        return None
-    return _count(s, counting[2], s.arg(loop.args[loop.body.params.index(counting[1])]))
+    count = count_of(loop)
+    return None if count is None else _count(s, count.stop, s.arg(loop.args[count.position]))
 
 
 def _check_call(node: Call) -> None:
@@ -85,10 +71,10 @@ class Scanning:
         self.nexts = dict(zip(loop.body.params, loop.body.results, strict=True))
         self.read = set(used_in(replace(loop.body, results=[]))) | set(values_in(loop.body.results))
         self.read_later = set(used_in(s.root))
-        if (counting := _counting(loop)) is None:
+        if (count := count_of(loop)) is None:
             raise Untyped("the loop doesn't count its trips")
-        self.test, self.counter, end = counting
-        self.count = _count(s, end, self.firsts[self.counter])
+        self.test, self.counter = count.test, loop.body.params[count.position]
+        self.count = _count(s, count.stop, self.firsts[self.counter])
         self.typed.assume(args[0], "a loop runs")
         self.typed.assume(self.typed.number("gt", self.count, 1), "a loop has several trips")
 

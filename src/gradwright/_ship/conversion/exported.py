@@ -24,6 +24,7 @@ from ..._formats.exported.program import Exported, export_trace
 from ..._formats.exported.replay.attempts import Unexportable, unexportable
 from ..._formats.exported.replay.calls import CallSite
 from ..._ir.graph import Block, Kind, Loop, Prim, Value, guards, values_in, walk
+from ..._ir.passes.chunks import without_chunking
 from ..verify.interface import Interface
 from ..verify.oracle import Oracle
 from .attempts import Attempts, Candidate
@@ -71,8 +72,9 @@ class Source:
         self.examples = [example for example in examples if any(trace.example is example for trace in traces)]
         if not self.examples:
             raise unexportable("no example fits forward, the only method that it has", method_at(model))
-        self.captured.traces = [next(trace for trace in traces if trace.example is self.examples[0])]
-        self.trace: Trace = self.captured.traces[0]
+        first = next(trace for trace in traces if trace.example is self.examples[0])
+        self.trace: Trace = replace(first, block=without_chunking(first.block))
+        self.captured.traces = [self.trace]
         self._oracle: Oracle | None = None
 
     @property

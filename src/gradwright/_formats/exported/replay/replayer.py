@@ -14,7 +14,7 @@ from ...._findings.finding import Location
 from ...._ir.graph import GUARD_PREFIX, Aten, Block, Call, Guard, If, Loop, Node, Prim, Value
 from ...._objects.trees import leaves, tree_map
 from ...._torch_private.tracing import assert_true, assert_viewable, example_of, is_certain, is_inequality
-from . import control, saving
+from . import control, loops, saving
 from .attempts import Notes, Retry, unexportable
 from .draws import Draw
 from .flow import NEVER, Flow, joined
@@ -229,7 +229,7 @@ class Replayer:
             if isinstance(node, If):
                 return control.branch(self, node, args[0])
             if isinstance(node, Loop):
-                return control.loop(self, node, args)
+                return loops.loop(self, node, args)
             if isinstance(node, Call):
                 assert self.apply is not None
                 return self.apply(self, node, args)

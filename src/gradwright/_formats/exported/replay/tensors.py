@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ...._ir.counting import is_only_joined
 from ...._ir.effects import is_random, written
 from ...._ir.facts import is_elementwise
 from ...._ir.graph import Aten, Node
@@ -18,11 +19,11 @@ from ...._torch_private.operators import Overload, overloads, schema
 from ...._torch_private.tracing import example_of, is_certain, shares_memory
 from . import operators, rewrites, saving
 from .attempts import unexportable
-from .counting import Rows, is_only_joined, joined
 from .draws import WITH_DRAWS
 from .flow import NEVER, OWN_LEAF, Flow
 from .memory import Content, Ref, View
 from .numbers import Held, compute, is_symbolic
+from .rows import Rows, joined
 
 if TYPE_CHECKING:
     from .replayer import Replayer
