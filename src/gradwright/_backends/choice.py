@@ -1,5 +1,6 @@
 """Picks the back end of each Function."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -51,6 +52,11 @@ def check_backend(backend: str) -> None:
         raise GradwrightError(codes.USAGE(f"there is no back end {backend!r}", help=f"Use one of {BACKENDS}."))
 
 
+def uses_cuda(backend: str) -> bool:
+    """Whether it has CUDA kernels. They have yet to pass `make test-gpu` on a GPU, so the user must ask for them."""
+    return backend == "native"
+
+
 def _portable(programs: Sequence[Program], order: int, overwrites: Overwrites) -> Lowered:
     first = programs[0]
     if all(map(portable.always_raises, programs)):
@@ -72,20 +78,31 @@ def _portable(programs: Sequence[Program], order: int, overwrites: Overwrites) -
     return Lowered("portable", tuple(zip(programs, plans, strict=True)))
 
 
-def lower(programs: Sequence[Program], backend: str, order: int, overwrites: Overwrites | None = None) -> Lowered:
-    """Raises `Unsupported` if `backend` can't give the Function's derivatives up to `order`."""
+def lower(
+    programs: Sequence[Program],
+    backend: str,
+    order: int,
+    overwrites: Overwrites | None = None,
+    *,
+    is_named: bool = True,
+) -> Lowered:
+    """Raises `Unsupported` if `backend` can't give the Function's derivatives up to `order`.
+
+    It `is_named` if the user has asked for it.
+    """
     if programs[0].opaque is not None:
         return Lowered("python", ((programs[0], programs[0].opaque),))
+    write = functools.partial(generate, for_cuda=is_named and uses_cuda(backend))
     if order > 1 and any(program.nested_call for program in programs):
         made = [twice_differentiable(program, order) if program.nested_call else program for program in programs]
         if backend == "portable":
             where = next(program.nested_call for program in programs if program.nested_call)
             raise Unsupported(codes.NOT_PORTABLE("a second derivative passes through a Function in a backward", where))
-        return Lowered("native", tuple(zip(programs, map(generate, made), strict=True)), tuple(made))
+        return Lowered("native", tuple(zip(programs, map(write, made), strict=True)), tuple(made))
     if backend != "native":
         try:
             return _portable(programs, order, overwrites or Overwrites())
         except Unsupported:
             if backend == "portable":
                 raise
-    return Lowered("native", tuple((program, generate(program)) for program in programs))
+    return Lowered("native", tuple((program, write(program)) for program in programs))

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from .._backends.choice import lower
+from .._backends.choice import lower, uses_cuda
 from .._backends.native.host.generate import generate
 from .._backends.native.libraries import loading
 from .._backends.portable.plan import always_raises
@@ -196,7 +196,7 @@ class Op:
         values: list[Any] = []
         template = argument_template(args, _numpy_float, values)
         on_cpu = all(value.is_cpu for value in values if isinstance(value, torch.Tensor))
-        if is_tracing() or self._reads_late or (self._requested == "auto" and not on_cpu):
+        if is_tracing() or self._reads_late or (not on_cpu and (self._requested == "auto" or is_capturing())):
             return _EAGER, ()
         with self._lock:
             self._recordings += 1
@@ -262,7 +262,8 @@ class Op:
         entry.repeatable = repeatable
         entry.saves_alike = entry.backend == "native" and captured.saves_alike
         entry.follows_autocast = entry.backend == "native" and not any(map(_assumes_dtypes, captured.programs))
-        entry.run = _runner(captured, entry, values)
+        on_gpu = any(value.is_cuda for value in (*values, *captured.lifted) if isinstance(value, torch.Tensor))
+        entry.run = _runner(captured, entry, values, for_cuda=on_gpu and uses_cuda(self._requested))
         entry.watch = late_watch(captured, template, values, self._changed_late)
         return entry
 
@@ -299,6 +300,11 @@ class Op:
 
 # Past `__setattr__`, which is too slow for every call.
 _set_last = vars(Op)["_last"].__set__
+
+
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being captured. A recording reads tensors' values, which would spoil it."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def first_level_outside() -> int:
@@ -359,12 +365,12 @@ def check_general(captured: Captured, repeatable: bool) -> None:
             )
 
 
-def _runner(captured: Captured, entry: _Entry, example: list[Any]) -> Callable[..., Any]:
+def _runner(captured: Captured, entry: _Entry, example: list[Any], *, for_cuda: bool) -> Callable[..., Any]:
     programs, lifted, outputs = captured.programs, captured.lifted, captured.output_template
 
     @functools.cache
     def native(program: Program) -> Callable[..., Any]:
-        library = generate(program)
+        library = generate(program, for_cuda=for_cuda)
         entry.source = library.source
         return direct_call(loading.load(library))
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from .._backends.choice import uses_cuda
 from .._findings.text import neutral
 from .._torch_private.apply import INTERCEPTS_ALIASES, intercept_apply
 from .._torch_private.modes import is_observed, is_reentrant_checkpoint, pack_hook, wrap_recomputation
@@ -36,7 +37,7 @@ class Router:
         if self.backend == "portable":
             return self.run(call, *args, **kwargs)
         key = id(call) if isinstance(call, torch.nn.Module) else id(getattr(call, "__func__", call))
-        tree = self._trees.get(key) or self._trees.setdefault(key, Tree(call, self._note_plan))
+        tree = self._trees.get(key) or self._trees.setdefault(key, Tree(call, self._note_plan, uses_cuda(self.backend)))
         return tree.call(functools.partial(self.run, call), args, kwargs)
 
     def _note_plan(self, plan: Any) -> None:

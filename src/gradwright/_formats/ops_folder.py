@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from .._backends.native.cuda.embedding import cuda_files
 from .._backends.native.libraries import build, cache, loading
 from .._backends.native.libraries.build import BuildFailed
 from .._backends.native.libraries.flags import FUNCTION_FLAGS, RUNTIME_FLAGS, SYSTEMS
@@ -58,6 +59,7 @@ def contents(operators: Iterable[str]) -> dict[str, bytes]:
         found.append(library)
         files = {runtime.file_name: loaded.runtime_binary, **files, library.file_name: loaded.binary}
         files[f"{library.stem}.cpp"] = library.source.encode()
+        files.update(cuda_files(library))
         files.update({f"{runtime.name}/{name}": text.encode() for name, text in runtime.files})
         entries.append(
             {

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import torch
+
 from .._findings.finding import Location
 from .graph import Block, Node, Value
 
@@ -38,6 +40,8 @@ class Unit:
     tracked: frozenset[int]
     # The inputs whose values any gradient depends on.
     held: frozenset[int]
+    # That of all its tensors. A call with others runs `plain`.
+    device: torch.device
     # Whether no output can need a gradient, whatever the flags are.
     is_inert: bool = False
 

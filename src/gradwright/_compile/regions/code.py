@@ -40,8 +40,8 @@ class Code:
     libraries: dict[Node, Library]
 
 
-def _function_call(programs: Sequence[Program]) -> Callable[..., Any]:
-    native = functools.cache(lambda program: direct_call(loading.load(generate(program))))
+def _function_call(programs: Sequence[Program], for_cuda: bool) -> Callable[..., Any]:
+    native = functools.cache(lambda program: direct_call(loading.load(generate(program, for_cuda=for_cuda))))
     if len(programs) == 1 and not programs[0].needs:
         call: Callable[..., Any] = native(programs[0])
         return call
@@ -51,9 +51,11 @@ def _function_call(programs: Sequence[Program]) -> Callable[..., Any]:
 class _Writer:
     """No text of the user's goes into the source: every constant is passed in by a name of ours."""
 
-    def __init__(self, root: Block, libraries: dict[Node, Library], grad_enabled: bool, undone: Sequence[int]) -> None:
+    def __init__(
+        self, root: Block, libraries: dict[Node, Library], grad_enabled: bool, undone: Sequence[int], for_cuda: bool
+    ) -> None:
         self.undone = {index: root.params[index] for index in undone}
-        self.libraries, self.memory, self.out = libraries, Memory(root), Lines("    ")
+        self.libraries, self.memory, self.out, self.for_cuda = libraries, Memory(root), Lines("    "), for_cuda
         self.names: dict[Value, str] = {}
         self.constants: dict[str, Any] = {"set_grad": torch.set_grad_enabled, "Backup": TensorBackup}
         self.callers_mode = self.mode = grad_enabled
@@ -135,7 +137,7 @@ class _Writer:
         if isinstance(node, Prim):
             function = PRIMITIVES[node.name].run
         elif isinstance(node, Call):
-            function = _function_call(node.programs)
+            function = _function_call(node.programs, self.for_cuda)
         else:
             function = direct_call(loading.load(self.libraries[node]))
         return f"{self.constant(function)}({self.listed(node.args)})"
@@ -145,10 +147,12 @@ def libraries_of(block: Block) -> dict[Node, Library]:
     return {node: generate_unit(node.unit, for_this_cpu=True) for node in walk(block) if isinstance(node, Fused)}
 
 
-def code_for(block: Block, libraries: dict[Node, Library], grad_enabled: bool, undone: Sequence[int]) -> Code:
+def code_for(
+    block: Block, libraries: dict[Node, Library], grad_enabled: bool, undone: Sequence[int], for_cuda: bool
+) -> Code:
     """`undone` are the parameters that get a backup."""
     loading.load_all(libraries.values())
-    writer = _Writer(block, libraries, grad_enabled, undone)
+    writer = _Writer(block, libraries, grad_enabled, undone, for_cuda)
     with writer.out.nested(f"def region(backups, {writer.listed(block.params)}):"):
         writer.block(block)
         writer.out.add(f"return {writer.arg(block.results)}")

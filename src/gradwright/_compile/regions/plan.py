@@ -16,7 +16,7 @@ from ..._ir.effects import draws
 from ..._ir.facts import asks_shape_or_type, name_of
 from ..._ir.fuse.fuse import fuse
 from ..._ir.fuse.memory import Memory
-from ..._ir.graph import NUMBERS, Aten, Block, Kind, Value, values_in, walk
+from ..._ir.graph import NUMBERS, Aten, Block, Kind, Node, Value, uses, values_in, walk
 from ..._ir.interpret import GuardFailed
 from ..._ir.passes.aliases import overwritten_by
 from ..._ir.units import Fused
@@ -45,10 +45,25 @@ def _refusal(message: str, where: Any = None) -> Unsupported:
     return Unsupported(codes.CONSTRUCT(message, where))
 
 
-def _check_constants(block: Block) -> None:
+def _device_of(examples: Sequence[Any], with_cuda: bool) -> torch.device:
+    devices = {example.device for example in examples if isinstance(example, torch.Tensor)}
+    device = devices.pop() if devices else torch.device("cpu")
+    if devices or not (device.type == "cpu" or (device.type == "cuda" and with_cuda)):
+        raise _refusal(f"its tensors aren't all on {'one device' if with_cuda else 'the CPU'}")
+    return device
+
+
+def _makes_cpu_tensor(node: Node) -> bool:
+    if isinstance(node, Aten):
+        return node.named.get("device", True) is None and all(value.kind is not Kind.TENSOR for value in uses(node))
+    return name_of(node) in ("from_floats", "from_ints")
+
+
+def _check_constants(block: Block, device: torch.device) -> None:
     for node in walk(block):
         constants = [arg for arg in leaves(list(node.args)) if isinstance(arg, torch.Generator | torch.device)]
-        if isinstance(node, Aten) and any(arg != torch.device("cpu") for arg in constants):
+        is_elsewhere = isinstance(node, Aten) and any(arg != device for arg in constants)
+        if is_elsewhere or (device.type != "cpu" and _makes_cpu_tensor(node)):
             raise _refusal("this uses another device, or a generator of its own", node.location)
 
 
@@ -63,7 +78,9 @@ def _is_only_reset(param: Value, block: Block, memory: Memory) -> bool:
 
 
 class Plan:
-    def __init__(self, recorded: Recorded, budget: Budget, on_late_change: Callable[[], None]) -> None:
+    def __init__(
+        self, recorded: Recorded, budget: Budget, on_late_change: Callable[[], None], *, with_cuda: bool = False
+    ) -> None:
         """Raises `Unsupported`."""
         trace, recording = recorded.trace, recorded.recording
         self.grad_enabled = torch.is_grad_enabled()
@@ -72,14 +89,15 @@ class Plan:
         self.places = {path: (modules[path[:-1]], path[-1]) for path in (*states, *recording.loose)}
         members = [m if type(m) is not tuple else attribute_of(modules[m[:-1]], m[-1], MISSING) for m in trace.members]
         self.examples: list[Any] = [*trace.input_examples, *members]
-        _check_constants(trace.block)
+        self.device = _device_of(self.examples, with_cuda)
+        _check_constants(trace.block, self.device)
         self._check_examples(trace)
         self.match, taken = call_matcher(recorded, self.examples, self.undone)
         self._tensors = [index for index in taken if isinstance(self.examples[index], torch.Tensor)]
         self.watchlist = watchlist_of(recorded)
         if not self.watchlist.holds():
             raise _refusal("something that it reads is new each time")
-        fusion = fuse(trace.block, self.examples, grad_enabled=self.grad_enabled)
+        fusion = fuse(trace.block, self.examples, device=self.device, grad_enabled=self.grad_enabled)
         libraries = libraries_of(fusion.block)
         if not libraries:
             raise NothingToFuse(codes.CONSTRUCT("it has nothing to fuse"))
@@ -88,12 +106,13 @@ class Plan:
         # The runtime is built once for all models.
         with budget.charged(-1):
             build.runtime_binary(Runtime.current())
-        self.code, self.reasons = code_for(fusion.block, libraries, self.grad_enabled, self.undone), fusion.reasons
+        self.code = code_for(fusion.block, libraries, self.grad_enabled, self.undone, self.device.type == "cuda")
+        self.reasons = fusion.reasons
         self.operators = len([node for node in walk(fusion.block) if isinstance(node, Aten)])
         self.units = [node.unit for node in walk(fusion.block) if isinstance(node, Fused)]
         names = {loading.load(library).name().rpartition("::")[2] for library in libraries.values()}
         self._counters = [direct_call(getattr(torch.ops.gradwright, f"{name}_replays").default) for name in names]
-        self._draws = draws(trace.block)
+        self._generators = _generators(self.device) if draws(trace.block) else []
         self.functions = list(dict.fromkeys(use.captured.function for use in trace.uses.values()))
         has_backward = self.functions and self.grad_enabled
         self._late = LateCheck(late_watchlist_of(trace), self.functions, on_late_change) if has_backward else None
@@ -105,8 +124,8 @@ class Plan:
         self.undone = [index for index in self.written if not _is_only_reset(pairs[index][0], trace.block, memory)]
         for index, (param, example) in enumerate(pairs):
             kind = Kind.TENSOR if isinstance(example, torch.Tensor) else NUMBERS.get(type(example))
-            if kind is not param.kind or (kind is Kind.TENSOR and not example.is_cpu):
-                raise _refusal(f"`{param.name}` changes its type, or isn't on the CPU")
+            if kind is not param.kind:
+                raise _refusal(f"`{param.name}` changes its type")
             if index in self.undone and (not can_be_restored(example) or example.numel() > MAX_BACKUP):
                 raise _refusal(
                     f"it overwrites `{param.name or 'an argument'}`, which is large, a view or has a history"
@@ -124,7 +143,7 @@ class Plan:
         if self.is_aliased(values):
             raise GuardFailed("a tensor that is overwritten has no other name")
         backups: dict[int, TensorBackup] = {}
-        random_state = torch.default_generator.get_state() if self._draws else None
+        random_states = [(each, each.get_state()) for each in self._generators] if self._generators else ()
         try:
             return self.code.run(backups, *values)
         except BaseException as error:
@@ -132,8 +151,8 @@ class Plan:
             if isinstance(error, Exception):
                 for backup in backups.values():
                     backup.restore()
-                if random_state is not None:
-                    torch.default_generator.set_state(random_state)
+                for generator, state in random_states:
+                    generator.set_state(state)
             raise
 
     def finish(self, results: Sequence[Any], values: Sequence[Any]) -> Any:
@@ -162,6 +181,11 @@ def _shares_memory(values: Sequence[Any], tensors: Sequence[int], written: Seque
 
 def _maker(template: Any, recorded: Recorded) -> Callable[[Sequence[Any]], Any]:
     return maker(template, lambda value: not isinstance(value, tuple) and value in recorded.recording.world)
+
+
+def _generators(device: torch.device) -> list[torch.Generator]:
+    on_gpus = enumerate(torch.cuda.default_generators if device.type == "cuda" else ())
+    return [torch.default_generator, *(generator for index, generator in on_gpus if index == device.index)]
 
 
 def _assign(

@@ -119,8 +119,10 @@ class RegionRecording(ModelRecording):
     def _start(self) -> tuple[Any, Any]:
         example = self.trace.example
         given = [leaf for leaf in leaves([example.args, example.kwargs]) if not is_plain(leaf)]
-        if not all(is_ordinary(leaf) and leaf.is_cpu for leaf in given if isinstance(leaf, torch.Tensor)):
-            raise self.recorder.stop(codes.SIGNATURE, "an argument is not a plain tensor on the CPU")
+        if not all(
+            is_ordinary(leaf) and (leaf.is_cpu or leaf.is_cuda) for leaf in given if isinstance(leaf, torch.Tensor)
+        ):
+            raise self.recorder.stop(codes.SIGNATURE, "an argument is not a plain tensor on the CPU or a CUDA device")
         self.world.add([example.function, *(leaf for leaf in given if not isinstance(leaf, torch.Tensor))])
         self.world.ask(global_hooks, global_hooks())
         return super()._start()

@@ -9,14 +9,16 @@ import torch
 
 from ..._capture.traces import Example, State
 from ..._findings import codes
-from ..._findings.errors import GradwrightError, summary
+from ..._findings.errors import GradwrightError, Unsupported, summary
 from ..._findings.finding import Finding
 from ..._ir.graph import Kind
 from ..._ir.interpret import GuardFailed
 from ..._objects.members import modules_of
 from ..._objects.state import MISSING
+from ..._objects.trees import leaves
 from ..._torch_private.apply import intercept_apply
 from ..._torch_private.modules import TABLES
+from ..op import is_capturing
 from .budget import Budget
 from .code import EagerRaises
 from .plan import NothingToFuse, Plan
@@ -35,9 +37,9 @@ _FOLLOWED = {int: Kind.INT, float: Kind.FLOAT, torch.Tensor: Kind.TENSOR, torch.
 
 
 class Region:
-    def __init__(self, function: Callable[..., Any], model: torch.nn.Module, budget: Budget) -> None:
+    def __init__(self, function: Callable[..., Any], model: torch.nn.Module, budget: Budget, with_cuda: bool) -> None:
         """`model` has the modules whose attributes `function` may assign to."""
-        self.function, self.model, self.budget = function, model, budget
+        self.function, self.model, self.budget, self.with_cuda = function, model, budget, with_cuda
         self._followed = torch.nn.ModuleList([model])
         # The one that served last comes first.
         self.plans: list[Plan] = []
@@ -67,7 +69,7 @@ class Region:
         if sum(plan.served < 2 for plan in self.plans) >= MAX_UNREPAID:
             self.close("each call needs a recording of its own")
             return MISSING
-        if not (may_record and self.budget.has_room() and self._lock.acquire(blocking=False)):
+        if not (may_record and not is_capturing() and self.budget.has_room() and self._lock.acquire(blocking=False)):
             return MISSING
         try:
             for plan in stale:
@@ -127,8 +129,10 @@ class Region:
         self._recordings += 1
         self.is_closed = self._recordings >= MAX_RECORDINGS
         try:
+            if not self.with_cuda and any(torch.is_tensor(leaf) and leaf.is_cuda for leaf in leaves([args, kwargs])):
+                raise Unsupported(codes.SIGNATURE('an argument is on a GPU, where only backend="native" compiles'))
             recorded = record(self._followed, Example(args, kwargs, function=self.function), self._knowledge)
-            plan = Plan(recorded, self.budget, self._close_for_late_change)
+            plan = Plan(recorded, self.budget, self._close_for_late_change, with_cuda=self.with_cuda)
             try_out(plan, recorded.trace, self._followed)
             plan.examples = []
             return plan

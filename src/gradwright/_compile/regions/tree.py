@@ -63,9 +63,9 @@ class _Route:
 
 
 class Tree:
-    def __init__(self, function: Callable[..., Any], on_plan: Callable[[Any], None]) -> None:
+    def __init__(self, function: Callable[..., Any], on_plan: Callable[[Any], None], with_cuda: bool) -> None:
         self.budget, self.model, self.on_plan = Budget(), _modules_behind(function), on_plan
-        self.root = Region(function, self.model, self.budget)
+        self.root = Region(function, self.model, self.budget, with_cuda)
         self._parts: dict[str, Region] | None = None
         self._routes: list[tuple[torch.nn.Module, Any]] = []
         self._users, self._lock = 0, threading.Lock()
@@ -101,7 +101,9 @@ class Tree:
             return {}
         taken = [path for path, module in modules if call_route(module) or is_torch_compiled(module)]
         return {
-            ".".join(path): Region(types.MethodType(torch.nn.Module.__call__, module), module, self.budget)
+            ".".join(path): Region(
+                types.MethodType(torch.nn.Module.__call__, module), module, self.budget, self.root.with_cuda
+            )
             for path, module in modules
             if path and _may_be_a_region(module) and not any(path[: len(start)] == start for start in taken)
         }

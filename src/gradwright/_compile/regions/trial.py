@@ -68,7 +68,7 @@ def _gradients(run: Callable[[list[Any]], Sequence[Any]], examples: Sequence[Any
     with random_state_preserved():
         ends = [end for end in leaves(list(run(values))) if torch.is_tensor(end) and end.requires_grad]
     generator = torch.Generator().manual_seed(0)
-    seeds = [torch.randn(end.shape, dtype=end.dtype, generator=generator) for end in ends]
+    seeds = [torch.randn(end.shape, dtype=end.dtype, generator=generator).to(end.device) for end in ends]
     return list(torch.autograd.grad(ends, sources, seeds, allow_unused=True)) if ends and sources else []
 
 

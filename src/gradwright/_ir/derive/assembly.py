@@ -98,4 +98,5 @@ def assembled(
         tuple(derivative(draft) if draft else None for draft in drafts),
         frozenset(index for index, value in enumerate(inputs) if value in setting.active),
         frozenset(index for index, value in enumerate(inputs) if value in held or not is_tensor(value)),
+        setting.typed.device,
     )

@@ -27,7 +27,7 @@ MAX_UNSETTLED = 8
 
 def _filled(typed: Typed, dims: Dims, dtype: torch.dtype | None, value: Any = 0) -> Value:
     with typed.diverted(None):
-        return apply(typed, aten.full.default, dims, value, dtype=dtype, device=torch.device("cpu"))
+        return apply(typed, aten.full.default, dims, value, dtype=dtype, device=typed.device)
 
 
 class ReverseScan:

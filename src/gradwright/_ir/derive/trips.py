@@ -4,8 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
-
 from ..builder import Builder
 from ..facts import is_elementwise
 from ..graph import Block, Kind, Loop, Node, Prim, Value
@@ -88,7 +86,7 @@ def add_loop(
         fresh.discard(following)
         states.append(replace(state, next=following))
     for item, stack in zip(trips.items, stacks, strict=True):
-        outside.aten(aten.empty.memory_format, typed.shape(stack), dtype=stack.dtype, device=torch.device("cpu"))
+        outside.aten(aten.empty.memory_format, typed.shape(stack), dtype=stack.dtype, device=typed.device)
         outside.nodes[-1].results = [stack]
         loop.body.aten(aten.copy_.default, loop.select(stack, typed.like(item)), substituted(item, inner))
     typed.nodes += outside.nodes

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from ..._findings.finding import Location
 from ..facts import name_of
 from ..graph import Block, If, Loop, Node, Prim, Value, values_in
@@ -30,8 +32,8 @@ def _branches_on_state(loop: Loop) -> bool:
 
 
 class Control(Calls):
-    def __init__(self, root: Block, examples: Sequence[Any], **options: bool) -> None:
-        super().__init__(root, examples, **options)
+    def __init__(self, root: Block, examples: Sequence[Any], device: torch.device, **options: bool) -> None:
+        super().__init__(root, examples, device, **options)
         # The sizes that are known in each new block.
         self.dims_in: dict[Block, ChainMap[Value, Dims]] = {}
         # Why each loop that stays one does.

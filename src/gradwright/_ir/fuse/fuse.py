@@ -4,12 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from ..._findings.finding import Location
 from ..graph import Block
 from ..passes.dead_code import prune
 from .control import Control
 from .in_place import out_of_place
 from .partition import Partition, without_spare_copies
+
+_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -19,14 +23,25 @@ class Fusion:
     reasons: dict[Location, str]
 
 
-def fuse(block: Block, examples: Sequence[Any], *, grad_enabled: bool = True, is_certain: bool = True) -> Fusion:
-    """The result holds on the CPU with autocast off, in this grad mode. `examples` are for the block's parameters.
+def fuse(
+    block: Block,
+    examples: Sequence[Any],
+    *,
+    device: torch.device = _CPU,
+    grad_enabled: bool = True,
+    is_certain: bool = True,
+) -> Fusion:
+    """The result holds on `device` with autocast off, in this grad mode. `examples` are for the block's parameters.
 
     With `is_certain`, it also takes for granted that they have the examples' dtypes, ranks and `requires_grad` flags.
     Whatever else it assumes has a guard. No input that the block overwrites may share its memory with another.
     """
     s = Control(
-        out_of_place(block, under_autograd=grad_enabled), examples, grad_enabled=grad_enabled, is_certain=is_certain
+        out_of_place(block, under_autograd=grad_enabled),
+        examples,
+        device,
+        grad_enabled=grad_enabled,
+        is_certain=is_certain,
     )
     typed = s.specialised()
     without_spare_copies(typed)

@@ -212,7 +212,7 @@ class Scanning:
         s, typed, (tensor, *rest), pattern = self.s, self.typed, self.s.arg(node.args), node.results[0]
         batch, *dims = typed.shape(tensor)
         _require(len(dims) == int(node.name[-2]) + 1, f"{node.name} gets no batch")
-        item = s.op(aten.zeros.default, (1, *dims), tensor.dtype)
+        item = s.op(aten.zeros.default, (1, *dims), tensor.dtype, None, typed.device)
         trial = replace(
             node, args=(item, *rest), results=[replace(pattern, shape=(1, *pattern.shape[1:]))], grad_mode=False
         )

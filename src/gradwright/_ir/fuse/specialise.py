@@ -36,11 +36,13 @@ _OF_TYPES = ("dim", "dtype", "size", "sizes", "numel", "is_floating_point", "is_
 
 
 class Specialiser:
-    def __init__(self, root: Block, examples: Sequence[Any], *, grad_enabled: bool, is_certain: bool) -> None:
+    def __init__(
+        self, root: Block, examples: Sequence[Any], device: torch.device, *, grad_enabled: bool, is_certain: bool
+    ) -> None:
         """With `is_certain`, the caller sees to it that the inputs have the examples' dtypes, ranks and flags."""
         given = dict(zip(root.params, examples, strict=True))
         tensors = {value: example for value, example in given.items() if is_tensor(value)}
-        self.typed = Typed({value: example for value, example in given.items() if value not in tensors})
+        self.typed = Typed({value: example for value, example in given.items() if value not in tensors}, device)
         self.typed.certain.update(tensors if is_certain else ())
         self.root, self.memory, self.grad_enabled = root, Memory(root), grad_enabled
         # The new value, constant or tuple for each value of the trace.
@@ -157,7 +159,7 @@ class Specialiser:
                 return typed.product(dims)
             return {"dim": len(dims), "dtype": dtype, "sizes": dims}.get(name, getattr(dtype, name, None))
         if name == "device":
-            return torch.device("cpu")
+            return typed.device
         if name in ("autocast_enabled", "grad_enabled"):
             return name == "grad_enabled" and self.is_enabled(node)
         if name == "requires_grad" and not self.in_function and (args[0] in self.inert or args[0] in typed.certain):

@@ -93,7 +93,7 @@ class Stages:
             raise Untyped("a state is only a layer's result")
         for value in dict.fromkeys(self.wanted):
             if value in part and all(value is not state.next for state in own.states):
-                unread = apply(typed, aten.zeros.default, typed.shape(value), dtype=value.dtype)
+                unread = apply(typed, aten.zeros.default, typed.shape(value), dtype=value.dtype, device=typed.device)
                 s.inert.add(unread)
                 own.states.append(State(typed.like(value), unread, value))
         own.slices = {

@@ -48,7 +48,9 @@ def substituted(arg: Any, renamed: MutableMapping[Value, Any]) -> Any:
 
 
 class Typed:
-    def __init__(self, hints: dict[Value, Any]) -> None:
+    def __init__(self, hints: dict[Value, Any], device: torch.device) -> None:
+        # Every tensor is on it.
+        self.device = device
         # The example's value of each number for which it is known.
         self.hints = hints
         self.where: Location = NOWHERE
@@ -66,7 +68,7 @@ class Typed:
 
     def unchecked(self, dims: ChainMap[Value, Dims], where: Location) -> "Typed":
         """A builder for another block, over tensors with these sizes."""
-        other = Typed(self.hints)
+        other = Typed(self.hints, self.device)
         other.dims, other.where, other.checks = dims.new_child(), where, False
         return other
 

@@ -98,7 +98,7 @@ def _conversion(typed: Typed, node: Aten) -> Form:
     if other is not None:
         typed.shape(other)
         dtype = other.dtype
-    stays = named.get("device") in (None, torch.device("cpu")) and named.get("layout") in (None, torch.strided)
+    stays = named.get("device") in (None, typed.device) and named.get("layout") in (None, torch.strided)
     if not stays or named.get("pin_memory") or named.get("memory_format") not in (None, torch.preserve_format):
         raise Untyped("a tensor is moved")
     if dtype is tensor.dtype and named.get("copy"):
@@ -221,7 +221,10 @@ def _product(typed: Typed, node: Aten) -> Form:
 def _factory(typed: Typed, node: Aten) -> Form:
     named = node.named
     dims = tuple(map(typed.size, _sizes(named.get("size", ()))))
-    is_plain = named.get("device") in (None, torch.device("cpu")) and named.get("layout") in (None, torch.strided)
+    is_plain = (named.get("device") or torch.device("cpu")) == typed.device and named.get("layout") in (
+        None,
+        torch.strided,
+    )
     if not is_plain or named.get("names") or named.get("pin_memory"):
         raise Untyped("a tensor is made elsewhere")
     dtype = named.get("dtype") or node.results[0].dtype

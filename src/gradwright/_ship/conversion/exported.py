@@ -148,7 +148,7 @@ def _candidate(source: Source, example: Example, backend: str) -> Candidate:
             if backend != "auto" or function not in lowered or lowered[function].backend == "native":
                 raise
             assert function is not None
-            lowered[function] = lower(function.programs, "native", max(source.order, 1))
+            lowered[function] = lower(function.programs, "native", max(source.order, 1), is_named=False)
 
     def explain(reason: str) -> Finding:
         unstorable = unexportable(f"torch.export can't store it: {reason}", source.oracle.where)

@@ -6,15 +6,13 @@ from typing import Any
 
 import torch
 
-from ...._findings.text import Lines
 from ...._ir.graph import Value
-from ...._ir.text import Names
+from ..body import NAME, BodyWriter
+from ..fusion.elementwise import SCALINGS
 from ..fusion.groups import Level
-from ..syntax import ELEMENT_TYPES, HALVES, STORAGE_TYPES, dtype_name, half_function, literal, record, source_comment
-from .stages import Call, Cell, Compute, Pass, Plan, Repeat, Stage
+from ..fusion.stages import Call, Cell, Pass, Plan, Repeat, Stage, flattened
+from ..syntax import ELEMENT_TYPES, HALVES, STORAGE_TYPES, dtype_name, record
 
-# Stands for the kernel's name, so that equal kernels have equal text.
-NAME = "\0"
 _COUNTS = {Level.scalar: "1", Level.row: "rows", Level.element: "count"}
 _INDICES = {Level.scalar: "0", Level.row: "row", Level.element: "i"}
 # How many trips an element takes in one go, with its state in registers, and the most operators that such a trip has.
@@ -23,54 +21,27 @@ _BATCH, _SHORT_TRIP = 4, 24
 _STRIP = 256
 
 
-def _flattened(stages: Iterable[Stage]) -> Iterator[Pass | Call]:
-    for stage in stages:
-        if isinstance(stage, Repeat):
-            yield from _flattened(stage.stages)
-        else:
-            yield stage
-
-
-def _converted(text: str, source: torch.dtype, target: torch.dtype) -> str:
-    if source is target:
-        return text
-    if source is torch.bool:
-        return f"gw::from_mask<{ELEMENT_TYPES[target]}>({text})"
-    if ELEMENT_TYPES[source] != ELEMENT_TYPES[target]:
-        text = f"{ELEMENT_TYPES[target]}({text})"
-    return f"{half_function(target, 'round')}({text})" if target in HALVES else text
-
-
 def _braces(items: Iterable[Any]) -> str | None:
     text = ", ".join(map(str, items))
     return f"{{{text}}}" if text else None
 
 
-class _Writer:
+class _Writer(BodyWriter):
     def __init__(self, plan: Plan) -> None:
-        self.plan, self.out, self.names = plan, Lines("  "), Names()
-        self.cell_names: dict[Cell, str] = {}
-        stages = list(_flattened(plan.stages))
+        super().__init__(plan)
+        stages = list(flattened(plan.stages))
         self.routines = sum(isinstance(stage, Call) and not stage.is_fold for stage in stages)
         self.read = dict.fromkeys(cell for stage in stages for cell in stage.reads)
-        self.operands = [given.cell for given in plan.inputs] + [output.cell for output in plan.outputs]
-        self.sliced = [given.cell for given in plan.inputs if given.part]
-        self.sliced += [output.cell for output in plan.outputs if output.form == "stack"]
         written = [stage.target for stage in stages if isinstance(stage, Call)]
         written += [place for stage in stages if isinstance(stage, Pass) for place, _ in stage.stores]
         self.scratch = [cell for cell in dict.fromkeys([*self.read, *written]) if cell not in self.operands]
 
-    def name(self, cell: Cell) -> str:
-        if cell not in self.cell_names:
-            self.cell_names[cell] = self.names.fresh(cell.name)
-        return self.cell_names[cell]
+    def keeps_in_float(self, operator: str, other: Any) -> bool:
+        """A single number as a factor, whether or not it is a tensor."""
+        return operator in SCALINGS and not (isinstance(other, Cell) and other.level is not Level.scalar)
 
     def array(self, cell: Cell) -> str:
         return f"{self.name(cell)}_tile"
-
-    def is_narrow(self, cell: Cell) -> bool:
-        """Whether it lies in memory as 16 bits. In scratch memory, halves stay floats."""
-        return cell.dtype in HALVES and cell in self.operands
 
     def point_at(self, cells: Iterable[Cell]) -> None:
         for cell in cells:
@@ -120,7 +91,7 @@ class _Writer:
     def can_batch(self, loop: Repeat) -> bool:
         """Whether its trips differ in scalars only, and each takes an element through one short pass."""
         *before, last = loop.stages
-        levels = [stage.level if isinstance(stage, Pass) else stage.target.level for stage in _flattened(before)]
+        levels = [stage.level if isinstance(stage, Pass) else stage.target.level for stage in flattened(before)]
         return (
             isinstance(last, Pass)
             and len(last.computes) <= _SHORT_TRIP
@@ -147,7 +118,7 @@ class _Writer:
                 out.add(f"#pragma GCC unroll {_BATCH}")
                 with out.nested(each_trip, "}"):
                     out.add(*(f"{kind} {name} = {name}_batch[k];" for name, kind in scalars.items()))
-                    self.computes(last)
+                    self.computes(last.computes)
                     out.add(*(f"auto {self.name(state)}_next = {self.name(new)};" for state, new in states.items()))
                     out.add(*(f"{self.name(state)} = {self.name(state)}_next;" for state in states))
                 for state in states:
@@ -165,14 +136,10 @@ class _Writer:
     def load(self, cells: list[Cell], level: Level) -> None:
         for cell in cells:
             if cell.level is level:
-                text = f"{self.array(cell)}[{_INDICES[level]}]"
-                text = f"{half_function(cell.dtype, 'load')}({text})" if self.is_narrow(cell) else text
-                self.out.add(f"{ELEMENT_TYPES[cell.dtype]} {self.name(cell)} = {text};")
+                self.define(cell, f"{self.array(cell)}[{_INDICES[level]}]")
 
     def store(self, place: Cell, source: Cell) -> None:
-        text = self.name(source)
-        text = f"{half_function(place.dtype, 'store')}({text})" if self.is_narrow(place) else text
-        self.out.add(f"{self.array(place)}[{_INDICES[place.level]}] = {text};")
+        self.out.add(f"{self.array(place)}[{_INDICES[place.level]}] = {self.as_stored(place, source)};")
 
     def one_pass(self, stage: Pass) -> None:
         reads, levels = stage.reads, {stage.level, *(cell.level for cell in stage.reads)}
@@ -186,34 +153,10 @@ class _Writer:
                 opening = {Level.scalar: "{", Level.row: rows, Level.element: elements}[level]
                 scopes.enter_context(self.out.nested(opening, "}"))
                 self.load(reads, level)
-            self.computes(stage)
+            self.computes(stage.computes)
             kept = [(compute.target, compute.target) for compute in stage.computes if compute.target in self.read]
             for place, source in kept + stage.stores:
                 self.store(place, source)
-
-    def computes(self, stage: Pass) -> None:
-        location = None
-        for compute in stage.computes:
-            if compute.location != location:
-                self.out.add(source_comment(location := compute.location))
-            self.compute(compute)
-
-    def operand(self, arg: Any, dtype: torch.dtype) -> str:
-        if isinstance(arg, Cell):
-            return _converted(self.name(arg), arg.dtype, dtype)
-        if isinstance(arg, Value):
-            return _converted(self.names[arg], torch.float64, dtype)
-        text = f"{ELEMENT_TYPES[dtype]}({literal(arg)})"
-        return _converted(text, torch.float32, dtype) if dtype in HALVES else text
-
-    def compute(self, compute: Compute) -> None:
-        text = compute.expression.format(**{name: self.operand(*given) for name, given in compute.operands.items()})
-        if compute.dtype in HALVES and not compute.exact:
-            text = _converted(text, torch.float32, compute.dtype)
-        target = compute.target
-        self.out.add(
-            f"{ELEMENT_TYPES[target.dtype]} {self.name(target)} = {_converted(text, compute.dtype, target.dtype)};"
-        )
 
     def description(self, launcher: str) -> None:
         plan, out = self.plan, self.out
@@ -259,8 +202,8 @@ class _Writer:
 
     def largest_number(self) -> float | None:
         """The limit of the narrowest dtype that a number of the caller's is converted to."""
-        passes = (stage for stage in _flattened(self.plan.stages) if isinstance(stage, Pass))
-        operands = (pair for stage in passes for compute in stage.computes for pair in compute.operands.values())
+        passes = (stage for stage in flattened(self.plan.stages) if isinstance(stage, Pass))
+        operands = (pair for stage in passes for each in stage.computes for pair in self.taken_as(each).values())
         dtypes = (dtype for arg, dtype in operands if isinstance(arg, Value) and dtype.is_floating_point)
         return min((torch.finfo(dtype).max for dtype in dtypes), default=None)
 

@@ -1,7 +1,7 @@
 """The elementwise operators that a kernel can hold, each as a C++ expression.
 
 Arithmetic gives ATen's result bit for bit, except where ATen's `sqrt` isn't correctly rounded. A transcendental
-function is a routine of the runtime's, over a whole tile.
+function is a routine, which each device has its own way to call.
 """
 
 import re
@@ -75,8 +75,9 @@ _EXACT = frozenset(
     """neg negative relu sign sgn abs absolute floor ceil round trunc maximum max minimum min clamp_min clamp_max clamp
     clip hardtanh heaviside""".split()  # noqa: SIM905
 )
-# On halves, ATen takes the factor of these in float if it is a single number, and these parameters. It rounds all else.
-_SCALINGS = ("mul", "multiply", "div", "divide", "true_divide")
+DIVISIONS = ("div", "divide", "true_divide")
+SCALINGS = ("mul", "multiply", *DIVISIONS)
+# On halves, ATen takes these in float. Each device's writer says when it takes `other` so. It rounds all else.
 _UNROUNDED_PARAMETERS = ("negative_slope", "beta", "threshold")
 _COMPARISONS = _table(
     {
@@ -140,6 +141,8 @@ class Step:
     operands: dict[str, tuple[Any, torch.dtype]]
     # What must be true at run time: a dtype or device, or a tensor that only lends its dtype, is as in the example.
     conditions: list[tuple[Value, torch.dtype | None]] = field(default_factory=list)
+    # A device that it names. The kernel must run there.
+    device: torch.device | None = None
     # Tensors that must have the full shape of the loop, not just broadcast to it.
     whole: list[Value] = field(default_factory=list)
     # Applied one after another to `argument`. That gives the `{result}` in `expression`.
@@ -243,11 +246,15 @@ def as_step(node: Node) -> Step | None:
         return None
 
     conditions: list[tuple[Value, torch.dtype | None]] = []
+    # With no tensor to take after, a new one is on the CPU.
+    device = torch.device("cpu") if name == "scalar_tensor" and args["device"] is None else None
     for formal in [formal for formal in args if formal in ("dtype", "device", *_NEUTRAL)]:
         value = args.pop(formal)
         if formal in ("dtype", "device") and isinstance(value, Value):
             conditions.append((value, target.dtype))
-        elif value not in (_NEUTRAL.get(formal) or ((None, torch.device("cpu")) if formal == "device" else (value,))):
+        elif formal == "device" and isinstance(value, torch.device) and value.type in ("cpu", "cuda"):
+            device = value
+        elif value not in (_NEUTRAL.get(formal) or ((None,) if formal == "device" else (value,))):
             return None
     if name == "type_as":
         conditions.append((args.pop("other"), target.dtype))
@@ -261,7 +268,7 @@ def as_step(node: Node) -> Step | None:
         return None
     if dtype in HALVES and any(not t.dtype.is_floating_point and t.dtype is not torch.bool for t in tensors if t.dtype):
         return None
-    operands = {formal: (encoded(arg), _taken_as(name, formal, arg, dtype)) for formal, arg in args.items()}
+    operands = {formal: (encoded(arg), _taken_as(formal, dtype)) for formal, arg in args.items()}
     step = Step(
         node,
         target,
@@ -270,6 +277,7 @@ def as_step(node: Node) -> Step | None:
         name in _EXACT or name in _SELECTIONS,
         operands,
         conditions,
+        device,
         routines=routines,
         argument=argument,
     )
@@ -277,9 +285,7 @@ def as_step(node: Node) -> Step | None:
     return step if all(tensor.shape == target.shape for tensor in step.whole) else None
 
 
-def _taken_as(name: str, formal: str, arg: Any, dtype: torch.dtype) -> torch.dtype:
+def _taken_as(formal: str, dtype: torch.dtype) -> torch.dtype:
     if formal in ("mask", "condition"):
         return torch.bool
-    is_single = not (isinstance(arg, Value) and arg.shape)
-    unrounded = formal in _UNROUNDED_PARAMETERS or (formal == "other" and name in _SCALINGS and is_single)
-    return torch.float32 if dtype in HALVES and unrounded else dtype
+    return torch.float32 if dtype in HALVES and formal in _UNROUNDED_PARAMETERS else dtype

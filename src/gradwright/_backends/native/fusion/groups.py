@@ -62,6 +62,11 @@ class Group:
         found = (pair for member in self.members if not isinstance(member, Reduction) for pair in member.conditions)
         return [(value, dtype) for value, dtype in dict.fromkeys(found) if value not in self.defined]
 
+    @property
+    def devices(self) -> list[torch.device]:
+        """Those that its steps name. The kernel must run on each."""
+        return list(dict.fromkeys(step.device for step in self.steps if step.device))
+
     def level_of(self, step: Step) -> Level:
         if not step.target.shape:
             return Level.scalar

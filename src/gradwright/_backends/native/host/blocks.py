@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 from ...._findings.finding import Location
@@ -11,18 +10,15 @@ from ...._ir.effects import has_effect
 from ...._ir.graph import Aten, Block, Call, Guard, If, Kind, Loop, Node, Prim, Value, uses, values_in
 from ...._ir.passes.aliases import Aliases
 from ...._ir.primitives import MATH
-from ...._ir.program import Program
 from ...._ir.text import Names
-from ...._torch_private.operators import Overload, operator_name, schema
-from ..cpu.kernels import NAME, kernel_source
-from ..cpu.stages import Plan
+from ...._torch_private.operators import schema
 from ..fusion.gather import schedule
 from ..fusion.groups import Group
+from ..fusion.stages import Plan
 from ..fusion.sweeps import NOTE_TRIP, Sweep
 from ..syntax import SCALAR_TYPES, UNBOX, literal, source_comment, string
+from .declarations import Declarations
 
-# Each kernel adds to the time of the build, so a very long Function leaves its tail to ATen.
-MAX_KERNELS = 48
 _INFIX = {"add": "+", "sub": "-", "and": "&&", "or": "||"}
 _INFIX |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 # Any other primitive is the runtime's function of its name.
@@ -49,38 +45,6 @@ _LIST_PRIMITIVES["transposed"] = "Tensor"
 _GRADIENTS = ["Tensor", "Tensor", "Optional[Tensor]", "", ""]
 
 
-@dataclass
-class Declarations:
-    """What the functions of one file refer to."""
-
-    operators: dict[Overload, str] = field(default_factory=dict)
-    kernels: dict[str, str] = field(default_factory=dict)
-    callees: dict[Program, str] = field(default_factory=dict)
-    # The template that builds each kernel for its instruction sets.
-    launcher: str = "vectorised"
-    # Whether the code around the kernels is optimised. For a unit, that would take most of the time of the build.
-    is_optimised: bool = True
-
-    def operator(self, op: Overload) -> str:
-        name = "_".join(filter(None, [*operator_name(op).split("::"), schema(op).overload]))
-        return self.operators.setdefault(
-            op, name if name not in self.operators.values() else f"{name}_{len(self.operators)}"
-        )
-
-    def kernel(self, plan: Plan) -> str | None:
-        text = kernel_source(plan, self.launcher)
-        if text not in self.kernels and len(self.kernels) < MAX_KERNELS:
-            self.kernels[text] = f"kernel{len(self.kernels)}"
-        return self.kernels.get(text)
-
-    def __str__(self) -> str:
-        lines = [
-            f'const gw::Operator {name}("{operator_name(op)}", "{schema(op).overload}");'
-            for op, name in self.operators.items()
-        ]
-        return "\n".join([*lines, "", *(text.replace(NAME, name) for text, name in self.kernels.items())])
-
-
 def _reads(item: Node | Group) -> list[Value]:
     return [value for node in item.nodes for value in uses(node)] if isinstance(item, Group) else list(uses(item))
 
@@ -89,6 +53,14 @@ def _always_runs(item: Node | Group) -> bool:
     if isinstance(item, Group):
         return item.sweep is not None and has_effect(item.sweep.loop)
     return has_effect(item)
+
+
+def _fused(arguments: list[str]) -> str:
+    return f"gw::fused({', '.join(arguments)})"
+
+
+def _not_all(tests: list[str]) -> str:
+    return f"!({' && '.join(tests)})" if len(tests) > 1 else f"!{tests[0]}"
 
 
 class _Demand:
@@ -217,7 +189,6 @@ class FunctionWriter:
         self.declare(group.results)
         if kernel is None:
             return self.items(group.nodes, group.results, group)
-        tests = [self.condition(value, dtype) for value, dtype in group.conditions]
         lists = [
             [f"&{self.names[given.tensor]}" for given in plan.inputs],
             [f"double({self.names[value]})" for value in plan.numbers],
@@ -229,16 +200,38 @@ class FunctionWriter:
                 self.assign(value, literal(group.dtypes[value]))
         if group.sweep:
             arguments.append(f"&{self.count_trips(group.sweep, plan)}")
-        tests.append(f"gw::fused({', '.join(arguments)})")
-        test = f"!({' && '.join(tests)})" if len(tests) > 1 else f"!{tests[0]}"
-        self.location = None
-        with self.out.nested(f"if ({test}) {{", "}"):
+        tests, self.location = [self.condition(value, dtype) for value, dtype in group.conditions], None
+        if self.declarations.for_cuda:
+            return self.on_either_device(plan, arguments)
+        tests += [*(self.is_cpu(device) for device in group.devices if device.type != "cpu"), _fused(arguments)]
+        with self.out.nested(f"if ({_not_all(tests)}) {{", "}"):
             self.items(group.nodes, group.results, group)
+
+    def on_either_device(self, plan: Plan, arguments: list[str]) -> None:
+        """A CUDA kernel that has yet to prove itself runs, and then leaves the call to ATen and is compared with it."""
+        group, attempt = plan.group, self.names.fresh("attempt")
+        tests = [self.condition(value, dtype) for value, dtype in group.conditions if value.kind is not Kind.DEVICE]
+        # `type_as` takes the device of a tensor.
+        named = [*(value for value, _ in group.conditions if value.kind in (Kind.DEVICE, Kind.TENSOR)), *group.devices]
+        on_cpu = " && ".join([*map(self.is_cpu, named), _fused(arguments)])
+        on_cuda = f"{attempt}.fused({{{', '.join(map(self.device, named))}}}, {', '.join(arguments)})"
+        tests.append(f"({f'({on_cpu})' if named else on_cpu} || {on_cuda})")
+        start = f"gw::CudaAttempt {attempt}({self.declarations.cuda_kernel(plan)})"
+        with self.out.nested(f"if ({start}; {_not_all(tests)}) {{", "}"):
+            self.items(group.nodes, group.results, group)
+            self.out.add(f"{attempt}.compare();")
+
+    def device(self, named: Any) -> str:
+        is_tensor = isinstance(named, Value) and named.kind is Kind.TENSOR
+        return f"gw::device({self.arg(named)})" if is_tensor else self.arg(named)
+
+    def is_cpu(self, named: Any) -> str:
+        return f'gw::device_is({self.device(named)}, "cpu")'
 
     def condition(self, value: Value, dtype: Any) -> str:
         name = self.names[value]
         if value.kind is Kind.DEVICE:
-            return f'gw::device_is({name}, "cpu")'
+            return self.is_cpu(value)
         return f"{f'gw::dtype({name})' if value.kind is Kind.TENSOR else name} == {literal(dtype)}"
 
     def destination(self, value: Value, group: Group) -> str:

@@ -11,7 +11,8 @@ from ...._ir.program import Program
 from ...._ir.text import identifier
 from ..libraries.library import UNNAMED, Library, Runtime
 from ..syntax import KINDS, literal, record, string
-from .blocks import Declarations, FunctionWriter
+from .blocks import FunctionWriter
+from .declarations import Declarations
 from .saving import Keep, Lean, lean
 
 
@@ -93,19 +94,23 @@ def _lean_definitions(leaner: Lean, program: Program, declarations: Declarations
     return [*definitions, _description(leaner.program, "lean", "lean_", leaner.keep, more)]
 
 
-def generate(program: Program) -> Library:
-    """Raises `Unsupported` for anything that we fail to write, so that the caller can take another way."""
+def generate(program: Program, *, for_cuda: bool = False) -> Library:
+    """One that is `for_cuda` has kernels for that device too.
+
+    Raises `Unsupported` for anything that we fail to write, so that the caller can take another way.
+    """
     try:
-        return _library(program)
+        return _library(program, Declarations(for_cuda=for_cuda))
     except Exception as error:
         message = f"gradwright failed to write {program.name} as C++ ({summary(error)})"
         raise Unsupported(codes.CONSTRUCT(message, program.location)) from error
 
 
-def _library(program: Program) -> Library:
-    declarations = Declarations()
+def _library(program: Program, declarations: Declarations) -> Library:
     definitions, leaner = _functions(program.forward, program.backward, "", declarations), lean(program)
     if leaner:
+        # The runtime picks this version on the CPU only.
+        declarations.for_cuda = False
         definitions += _lean_definitions(leaner, program, declarations)
     more = [".lean = &lean,"] if leaner else []
     definitions.append(_description(program, "function", "", [Keep.whole] * len(program.saved), more))

@@ -10,7 +10,8 @@ from ...._ir.text import identifier
 from ...._ir.units import Unit
 from ..libraries.library import UNNAMED, Library
 from ..syntax import KINDS, literal, record, string
-from .blocks import Declarations, FunctionWriter
+from .blocks import FunctionWriter
+from .declarations import Declarations
 from .generate import as_library, callee_definitions
 
 _LAUNCHERS = {"AVX2": "with_avx2", "AVX512": "with_avx512"}
@@ -41,13 +42,17 @@ def _description(unit: Unit) -> str:
         if not unit.is_inert:
             calls = any(isinstance(node, Call) for node in walk(unit.plain))
             out.add(".plain = plain,", f".calls_functions = {literal(calls)},")
+        if unit.device.type == "cuda":
+            out.add(f".cuda_device = {unit.device.index},")
     return str(out)
 
 
 def generate_unit(unit: Unit, *, for_this_cpu: bool = False) -> Library:
     """One that is `for_this_cpu` builds sooner, and must not be shipped."""
     launcher = _LAUNCHERS.get(torch.backends.cpu.get_cpu_capability()) if for_this_cpu else None
-    declarations = Declarations(launcher=launcher or "vectorised", is_optimised=False)
+    declarations = Declarations(
+        launcher=launcher or "vectorised", is_optimised=False, for_cuda=unit.device.type == "cuda"
+    )
     definitions = [FunctionWriter(unit.forward, declarations).write("forward", is_backward=False)]
     for index, derivative in enumerate(unit.derivatives):
         if derivative is not None:

@@ -1,6 +1,7 @@
 """The folder of built libraries. Any number of processes may use it at once, and one may be killed at any point.
 
-An entry is `<runtime>/<library>.so`, with the hash of its bytes in `<library>.so.sha256`.
+An entry is `<runtime>/<library>.so`, with the hash of its bytes in `<library>.so.sha256`. The runtime adds
+CUDA's kernels itself, as `runtime/cuda_cubins.inl` describes.
 """
 
 import contextlib
@@ -43,7 +44,7 @@ def limit() -> int:
 def entries() -> list[tuple[Path, os.stat_result]]:
     """The libraries, the one that was used longest ago first."""
     found = []
-    for path in folder().glob(f"{_RUNTIMES}/lib*.so"):
+    for path in (*folder().glob(f"{_RUNTIMES}/lib*.so"), *folder().glob(f"{_RUNTIMES}/*.cubin")):
         with contextlib.suppress(FileNotFoundError):
             found.append((path, path.stat()))
     return sorted(found, key=lambda entry: entry[1].st_mtime)
@@ -92,7 +93,7 @@ def _prune() -> None:
         if excess <= 0 or status.st_mtime > time.time() - IN_USE_SECONDS:
             return
         excess -= status.st_size
-        for file in (path, _beside(path, "sha256"), _beside(path, "lock")):
+        for file in (path, *(_beside(path, suffix) for suffix in ("sha256", "lock", "sha1", "cu"))):
             file.unlink(missing_ok=True)
         with contextlib.suppress(OSError):
             path.parent.rmdir()

@@ -13,6 +13,8 @@ from ...._torch_private.operators import CXX11_ABI
 
 # Stands for the operator's name in a source, until that name has been worked out from it.
 UNNAMED = "\0"
+# What every CUDA kernel includes.
+CUDA_HEADER = "gradwright_cuda.h"
 
 
 @functools.cache
@@ -34,7 +36,10 @@ class Runtime:
     @functools.cache
     def current() -> "Runtime":
         paths = sorted((Path(__file__).parents[1] / "runtime").iterdir())
-        return Runtime(tuple((p.name, p.read_text("utf-8")) for p in paths if p.suffix in (".h", ".inl", ".cpp")))
+        files = {path.name: path.read_text("utf-8") for path in paths if path.suffix in (".h", ".inl", ".cpp")}
+        # The runtime hands that header to NVRTC, so it needs it as a string.
+        files["cuda_header.inl"] = f'R"header({files[CUDA_HEADER]})header"\n'
+        return Runtime(tuple(files.items()))
 
     @functools.cached_property
     def digest(self) -> str:

@@ -209,6 +209,43 @@ class Trips {
 bool fused(const Kernel& kernel, std::initializer_list<const Value*> inputs, std::initializer_list<double> numbers,
            std::initializer_list<Value*> results, const Trips* trips = nullptr);
 
+// The same loop as a `Kernel`, for CUDA.
+struct CudaKernel {
+  const char* where;
+  // It follows gradwright_cuda.h.
+  const char* source;
+  // For each input and then each result: whether what is written there must be ATen's, bit for bit.
+  std::initializer_list<bool> exact;
+  bool holds_under_autocast;
+};
+
+struct Trial;
+
+// One call of a CUDA kernel. Where `fused` returns false, the caller runs the operators, and then calls `compare`.
+class CudaAttempt {
+ public:
+  explicit CudaAttempt(const CudaKernel& kernel) : kernel_(kernel) {}
+  CudaAttempt(const CudaAttempt&) = delete;
+  ~CudaAttempt() {
+    if (trial_) forget();
+  }
+
+  // As `gw::fused`. The tensors must be on each of `devices`.
+  bool fused(std::initializer_list<Value> devices, const Kernel& description, std::initializer_list<const Value*> inputs,
+             std::initializer_list<double> numbers, std::initializer_list<Value*> results, const Trips* trips = nullptr);
+  // If the kernel has run on trial, this is where it is trusted or dropped.
+  void compare() {
+    if (trial_) judge();
+  }
+
+ private:
+  void judge();
+  void forget();
+
+  const CudaKernel& kernel_;
+  Trial* trial_ = nullptr;
+};
+
 // The widest vectors that this CPU has, as PyTorch sees it.
 enum class Isa : int8_t { baseline, avx2, avx512 };
 extern const Isa isa;
@@ -319,6 +356,8 @@ struct Unit {
   // output and then the residuals, any of which may be None.
   void (*plain)(const Value* in, Value* out) = nullptr;
   bool calls_functions = false;
+  // The GPU that it was derived for. Otherwise that is the CPU.
+  int cuda_device = -1;
 };
 
 // `tensor`, with the history of `token` if there is one and the loop doesn't go on.

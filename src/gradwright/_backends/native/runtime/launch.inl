@@ -1,4 +1,4 @@
-// Runs a kernel over its operands: tile by tile, and on several threads.
+// Runs a kernel over its operands on the CPU: tile by tile, and on several threads.
 
 namespace gw::inline abi3 {
 namespace {

@@ -10,9 +10,11 @@
 #include <ATen/autocast_mode.h>
 #include <ATen/FuncTorchTLS.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/DefaultDtype.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <c10/util/ScopeExit.h>
+#include <c10/util/hash.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/autograd/functions/basic_ops.h>
@@ -22,20 +24,26 @@
 
 #include <dlfcn.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/time.h>
 #include <unistd.h>
 #if defined(__x86_64__)
 #include <immintrin.h>
 #endif
 
 #include <algorithm>
+#include <array>
 #include <atomic>
+#include <bit>
 #include <cmath>
+#include <cstdio>
 #include <cstring>
 #include <memory>
 #include <mutex>
 #include <numeric>
 #include <string>
 #include <thread>
+#include <unordered_map>
 #include <utility>
 #include <vector>
 
@@ -49,6 +57,12 @@
 #include "streams.inl"
 #include "launch.inl"
 #include "fused.inl"
+#include "cpu_fused.inl"
+#include "cuda_driver.inl"
+#include "cuda_cubins.inl"
+#include "cuda_layout.inl"
+#include "cuda_fused.inl"
+#include "cuda_trust.inl"
 #include "kept.inl"
 #include "node.inl"
 #include "functional.inl"

@@ -3,6 +3,8 @@
 // Each difference is found from the declarations and not from a version number, which a nightly build has too early.
 #pragma once
 
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <dlfcn.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include <memory>
@@ -41,6 +43,20 @@ auto wrap_outputs(const Args&... args) {
     return torch::autograd::_wrap_outputs(args..., attached);
   } else {
     return torch::autograd::_wrap_outputs(args...);
+  }
+}
+
+// The driver's handle of this thread's stream on a GPU. Before 2.11, only AOTInductor's C interface gives it without CUDA's headers.
+template <class Stream = c10::Stream>
+void* current_stream(c10::Device device) {
+  if constexpr (requires(Stream stream) { stream.native_handle(); }) {
+    return Stream(c10::impl::VirtualGuardImpl(device.type()).getStream(device)).native_handle();
+  } else {
+    static void* library = dlopen("libtorch_cuda.so", RTLD_NOW | RTLD_NOLOAD);
+    static auto* ask = reinterpret_cast<int32_t (*)(int32_t, void**)>(dlsym(library, "aoti_torch_get_current_cuda_stream"));
+    void* stream = nullptr;
+    TORCH_CHECK(ask && ask(device.index(), &stream) == 0, "gradwright can't find the current CUDA stream");
+    return stream;
   }
 }
 

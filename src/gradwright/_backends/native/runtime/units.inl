@@ -8,6 +8,10 @@ namespace {
 
 constexpr uint64_t bit(size_t index) { return uint64_t{1} << index; }
 
+c10::Device device_of(const Unit& unit) {
+  return unit.cuda_device < 0 ? c10::Device(at::kCPU) : c10::Device(at::kCUDA, unit.cuda_device);
+}
+
 struct Registered {
   const Unit& unit;
   // How often a backward has had to run the original operators again.
@@ -102,7 +106,7 @@ class UnitNode : public versions::BaseNode {
     for (const IValue& residual : memory_->residuals) in.push_back(wrap(residual.isNone() ? (tensor++)->unpack() : residual));
     // A Function takes an absent gradient for zeros, and PyTorch's own operators pass it on.
     if (!grad.defined()) return unit().calls_functions ? replay(grad, in) : variable_list(num_outputs());
-    if (is_seen || c10::GradMode::is_enabled() || !is_plain_cpu(grad) || c10::impl::dispatch_mode_enabled() ||
+    if (is_seen || c10::GradMode::is_enabled() || !is_plain_on(grad, device_of(unit())) || c10::impl::dispatch_mode_enabled() ||
         autograd::isFwGradDefined(grad)) {
       ++registered_.replays;
       return replay(grad, in);
@@ -263,8 +267,8 @@ void attach(Registered& registered, c10::ArrayRef<IValue> inputs, Value* results
 void call_unit(Registered& registered, torch::jit::Stack& stack) {
   const Unit& unit = registered.unit;
   auto inputs = torch::jit::last(stack, unit.inputs.size());
-  auto is_usual = [](const IValue& input) {
-    return !input.isTensor() || (is_plain_cpu(input.toTensor()) && !autograd::isFwGradDefined(input.toTensor()));
+  auto is_usual = [&](const IValue& input) {
+    return !input.isTensor() || (is_plain_on(input.toTensor(), device_of(unit)) && !autograd::isFwGradDefined(input.toTensor()));
   };
   bool is_quick = can_run_directly(inputs) && std::all_of(inputs.begin(), inputs.end(), is_usual) && !autocast_enabled();
   bool is_recorded = c10::GradMode::is_enabled();

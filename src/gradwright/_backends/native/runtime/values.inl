@@ -36,6 +36,17 @@ constexpr c10::DispatchKeySet kPlainKeys =
 
 bool is_plain_cpu(const Tensor& tensor) { return (tensor.key_set() | kPlainKeys) == kPlainKeys; }
 
+bool is_plain_cuda(const Tensor& tensor) {
+  constexpr c10::DispatchKeySet kKeys =
+      c10::DispatchKeySet(c10::DispatchKey::CUDA) | c10::DispatchKeySet(c10::DispatchKey::AutogradCUDA) |
+      c10::DispatchKeySet(c10::DispatchKey::ADInplaceOrView) | c10::DispatchKeySet(c10::DispatchKey::AutocastCUDA);
+  return tensor.defined() && (tensor.key_set() | kKeys) == kKeys;
+}
+
+bool is_plain_on(const Tensor& tensor, c10::Device device) {
+  return device.is_cpu() ? is_plain_cpu(tensor) : is_plain_cuda(tensor) && tensor.device() == device;
+}
+
 // By their addresses, since `torch.from_numpy` gives each tensor a storage of its own.
 bool share_memory(const Tensor& first, const Tensor& second) {
   auto begin = [](const Tensor& tensor) { return reinterpret_cast<uintptr_t>(tensor.storage().data()); };

@@ -1,9 +1,10 @@
 """Turns a group into the stages of a kernel.
 
-A stage is one pass over a tile: a loop of arithmetic, a routine or a fold. Each value is a `Cell`, defined once.
-An in-place operator only changes which cell a tensor stands for.
+A stage is a run of arithmetic, a routine or a fold. The CPU makes a pass over a tile for each, and CUDA joins them up.
+Each value is a `Cell`, defined once. An in-place operator only changes which cell a tensor stands for.
 """
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,11 +12,11 @@ import torch
 
 from ...._findings.finding import Location
 from ...._ir.graph import Kind, Value
-from ..fusion.elementwise import Step
-from ..fusion.groups import Group, Level
-from ..fusion.reductions import Reduction
-from ..fusion.sweeps import Slice, Sweep
 from ..syntax import HALVES
+from .elementwise import Step
+from .groups import Group, Level
+from .reductions import Reduction
+from .sweeps import Slice, Sweep
 
 # In a span, it stands for a value with one element for each row.
 ROW_SPAN = 1 << 63
@@ -59,6 +60,12 @@ class Compute:
     dtype: torch.dtype
     exact: bool
     location: Location
+    # ATen's name for it, where it is an operator.
+    operator: str = ""
+
+    @property
+    def reads(self) -> list[Cell]:
+        return [arg for arg, _ in self.operands.values() if isinstance(arg, Cell)]
 
 
 @dataclass(eq=False)
@@ -73,9 +80,11 @@ class Pass:
     @property
     def reads(self) -> list[Cell]:
         """The cells that it takes from elsewhere."""
-        args = [arg for compute in self.computes for arg, _ in compute.operands.values()]
         own = {compute.target for compute in self.computes}
-        wanted = [*(arg for arg in args if isinstance(arg, Cell)), *(source for _, source in self.stores)]
+        wanted = [
+            *(cell for compute in self.computes for cell in compute.reads),
+            *(source for _, source in self.stores),
+        ]
         return [cell for cell in dict.fromkeys(wanted) if cell not in own]
 
 
@@ -86,6 +95,7 @@ class Call:
     target: Cell
     name: str
     source: Cell
+    location: Location
     is_fold: bool = False
 
     @property
@@ -99,6 +109,14 @@ class Repeat:
 
 
 Stage = Pass | Call | Repeat
+
+
+def flattened(stages: Iterable[Stage]) -> Iterator[Pass | Call]:
+    for stage in stages:
+        if isinstance(stage, Repeat):
+            yield from flattened(stage.stages)
+        else:
+            yield stage
 
 
 def _widened(dtype: torch.dtype) -> torch.dtype:
@@ -236,19 +254,19 @@ class Plan:
             result = self._in_memory(step.argument, operands, level, step.node.location)
             for routine in step.routines:
                 made = Cell(routine, _widened(step.dtype), level, target.span, target.like)
-                self.stages.append(Call(made, routine, result))
+                self.stages.append(Call(made, routine, result, step.node.location))
                 result = made
             if step.expression == "{result}" and result.dtype is target.dtype:
                 self._cells[self._place(step.target)] = result
                 return
             operands["result"] = result, result.dtype
-        self._compute(Compute(target, step.expression, operands, step.dtype, step.exact, step.node.location))
+        self._compute(Compute(target, step.expression, operands, step.dtype, step.exact, step.node.location, step.name))
 
     def _fold(self, reduction: Reduction) -> None:
         source, location = self._whole(self._cell(reduction.source)), reduction.node.location
         array = self._in_memory("{self}", {"self": (source, source.dtype)}, Level.element, location)
         result = Cell(reduction.fold, _widened(source.dtype), Level.row, ROW_SPAN)
-        self.stages.append(Call(result, reduction.fold, array, is_fold=True))
+        self.stages.append(Call(result, reduction.fold, array, location, is_fold=True))
         if reduction.is_mean or source.dtype in HALVES:
             target = Cell(reduction.target.name, source.dtype, Level.row, ROW_SPAN)
             expression = "{self} / columns" if reduction.is_mean else "{self}"

@@ -1,0 +1,1 @@
+"""Writes the kernels for NVIDIA GPUs."""
