@@ -106,11 +106,17 @@ bool compute_as_on_cuda(const std::string& name, torch::jit::Stack& args) {
   // What is on the device is rounded to the result's type, and a number is not.
   auto taken = [&](const Tensor& tensor) { return (tensor.is_cuda() ? on_host(tensor).to(type) : tensor).to(wide); };
   Tensor x = taken(a), y = taken(b);
-  out.copy_(name == "add" ? x.add(y) : name == "sub" ? x.sub(y) : name == "mul" ? x.mul(y) : b.is_cpu() ? x.mul(b.to(at::kDouble).reciprocal().to(wide)) : x.div(y));
+  if (name == "div") {
+    out.copy_(b.is_cpu() ? x.mul(b.to(at::kDouble).reciprocal().to(wide)) : x.div(y));
+  } else {
+    out.copy_(name == "add" ? x.add(y) : name == "sub" ? x.sub(y) : x.mul(y));
+  }
   return true;
 }
 
 void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  // A profile is to show only the operator that was called.
+  at::DisableRecordFunctionGuard unrecorded;
   const c10::FunctionSchema& schema = op.schema();
   const std::string name = schema.name().substr(strlen("aten::"));
   const c10::AliasInfo* aliasing = schema.returns().empty() ? nullptr : schema.returns()[0].alias_info();
@@ -142,6 +148,11 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   TORCH_CHECK(!has_host_tensor || name.find("index") != std::string::npos, "Expected all tensors to be on the same device");
   bool is_arithmetic = schema.overload_name() == "out" && (name == "add" || name == "sub" || name == "mul" || name == "div");
   if (is_arithmetic && compute_as_on_cuda(name, given)) return stack->push_back(given.back());
+  // The CPU's root of a float isn't always the nearest one, and CUDA's is.
+  if (name == "sqrt" && args.size() == 2 && args[1].toTensor().scalar_type() == at::kFloat) {
+    args[1].toTensor().copy_(args[0].toTensor().to(at::kDouble).sqrt());
+    return stack->push_back(given.back());
+  }
   op.callBoxed(args);
   for (size_t i = 0; i < args.size(); ++i) {
     c10::IValue& result = stack->emplace_back(args[i]);

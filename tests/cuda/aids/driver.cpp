@@ -29,6 +29,8 @@ long capturing, reversed;
 long launches, last_stream, last_device;
 
 int cuInit(unsigned) { return 0; }
+// NVRTC looks for the driver's own cache through this.
+int cuGetExportTable(const void** table, const void*) { return *table = nullptr, kNotFound; }
 int cuDriverGetVersion(int* version) { return *version = 13000, 0; }
 int cuGetErrorString(int, const char** text) { return *text = "the stand-in refuses", 0; }
 int cuDeviceGet(int* device, int ordinal) { return *device = ordinal, 0; }

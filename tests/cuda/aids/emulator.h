@@ -100,6 +100,12 @@ static void convert(const char* instruction, float& value, unsigned short& bits)
 
 }  // namespace emulator
 
+// What the stand-in driver calls.
+#define EXPORT(kernel)                                                                                      \
+  extern "C" [[gnu::visibility("default")]] bool run(const void* argument, unsigned blocks, bool reversed) { \
+    return emulator::run(kernel, argument, blocks, reversed);                                               \
+  }
+
 #define asm(...) emulator::convert(#__VA_ARGS__, value, bits)
 
 static void __syncthreads() { emulator::wait(emulator::block_barrier, emulator::kThreads); }

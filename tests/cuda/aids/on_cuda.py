@@ -37,5 +37,6 @@ def assert_fused(apply, eager, *args, leaving=frozenset(), **tolerance):
     """The first call is the kernels' trial, and the second is theirs alone."""
     for _ in range(2):
         assert_same(apply, eager, *args, **tolerance)
+    # Its own gradient has another layout than that of `assert_same`, and so a trial too.
     left_to_aten(apply, *args)
-    assert left_to_aten(apply, *args) <= leaving
+    assert (left := left_to_aten(apply, *args)) <= leaving, left

@@ -1,11 +1,14 @@
-"""Gives this process CUDA devices in host memory, and a driver that runs kernels on the CPU. There is no way back.
+"""Gives a process CUDA devices in host memory, and a driver that runs kernels on the CPU.
 
 gradwright is told nothing. It compiles with the real NVRTC, and launches as it would on a GPU.
+Run this file with pytest's arguments to run some of the tests in on_device/.
 """
 
 import ctypes
 import hashlib
+import os
 import subprocess
+import sys
 import traceback
 from pathlib import Path
 
@@ -19,6 +22,8 @@ _FLAGS = ["-std=c++20", "-shared", "-fPIC", "-w", "-pipe", "-ffp-contract=off"]
 # A load or store that a GPU would refuse ends the process.
 _CHECKS = ["-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error", "-fno-strict-aliasing"]
 _Builder = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)
+# This process's, if it has one.
+running = None
 
 
 def _built(source, *flags):
@@ -44,23 +49,37 @@ class _Variables:
         ctypes.c_long.in_dll(self.library, name).value = value
 
 
+def _clone(storage):
+    """This build's own constructor of storages knows no CUDA."""
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).clone().untyped_storage()
+
+
+def environment():
+    """For a process that is to have the stand-in."""
+    flags = [*build._torch_flags(), *(f"-Wl,-rpath,{folder}" for folder in build._torch_folders()[1])]
+    # The runtime looks for it under this name on torch 2.10.
+    flags += ["-ltorch_cpu", "-lc10", "-Wl,-soname,libtorch_cuda.so"]
+    device = _built((HERE / "device.cpp").read_text("utf-8"), *flags)
+    path = os.pathsep.join([str(HERE), str(HERE.parents[1]), os.environ.get("PYTHONPATH", "")])
+    return os.environ | {"GRADWRIGHT_TEST_DEVICE": device, "PYTHONPATH": path}
+
+
 class StandIn:
-    def __init__(self, *, with_driver=True, with_nvrtc=True):
-        # The runtime would look for it under this name on torch 2.10.
-        flags = [*build._torch_flags(), "-ltorch_cpu", "-lc10", "-Wl,-soname,libtorch_cuda.so"]
-        self.device = _Variables(ctypes.CDLL(_built((HERE / "device.cpp").read_text("utf-8"), *flags)))
+    def __init__(self, device, without=None):
+        """It can be `without` a "driver" or "nvrtc"."""
+        self.device = _Variables(device)
         torch.cuda._lazy_init = lambda: None
+        torch.cuda.is_current_stream_capturing = lambda: without != "driver" and bool(self.driver.capturing)
+        torch.UntypedStorage.clone = _clone
         # Pairs of a kernel's text and what to put in its place, to plant a fault.
         self.faults = []
-        # The source of each variant that has been loaded.
-        self.sources = []
         self._builder = _Builder(self._build)
-        if with_driver:
+        if without != "driver":
             path = _built((HERE / "driver.cpp").read_text("utf-8"), "-Wl,-soname,libcuda.so.1")
             self.driver = _Variables(ctypes.CDLL(path))
             self.driver.build = ctypes.cast(self._builder, ctypes.c_void_p).value
         # Beside torch, the runtime must find it on its own.
-        if with_nvrtc and nvrtc.find().parents[3] != Path(torch.__file__).parents[1]:
+        if without != "nvrtc" and nvrtc.find().parents[3] != Path(torch.__file__).parents[1]:
             ctypes.CDLL(str(nvrtc.find()))
 
     def set_stream(self, device, stream):
@@ -69,16 +88,15 @@ class StandIn:
     def _build(self, entry):
         try:
             source = (cache.folder() / "gradwright_runtime_cuda" / f"{entry.decode()}.cubin.cu").read_text("utf-8")
-            self.sources.append(source)
             for right, wrong in self.faults:
                 source = source.replace(right, wrong)
-            launcher = (
-                'extern "C" [[gnu::visibility("default")]] bool run(void* argument, unsigned blocks, bool reversed)'
-            )
-            launcher += f" {{ return emulator::run({entry.decode()}, argument, blocks, reversed); }}"
-            text = "\n".join([(HERE / "emulator.h").read_text("utf-8"), source, launcher])
+            text = "\n".join([(HERE / "emulator.h").read_text("utf-8"), source, f"EXPORT({entry.decode()})"])
             library = ctypes.CDLL(_built(text, "-fvisibility=hidden", *_CHECKS))
             return ctypes.cast(library.run, ctypes.c_void_p).value
         except Exception:
             traceback.print_exc()
             return None
+
+
+if __name__ == "__main__":
+    os.execve(sys.executable, [sys.executable, "-m", "pytest", *sys.argv[1:]], environment())

@@ -1,18 +1,27 @@
-import pytest
-import torch
-from on_cuda import IS_REAL
-from stand_in import StandIn
+import os
 
-# PyTorch counts its devices at the first backward.
-_stand_in = None if IS_REAL else StandIn()
-assert not IS_REAL or torch.cuda.is_available(), "PyTorch sees no GPU"
+import pytest
+import stand_in as aid
+import torch
+
+if aid.running:
+    # The processes that `ship` starts need it too.
+    os.environ["PYTHONPATH"] = os.pathsep.join([str(aid.HERE), os.environ["PYTHONPATH"]])
+assert aid.running or torch.cuda.is_available(), "PyTorch sees no GPU"
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_dropped(capfd):
+    """A dropped kernel gives eager's results. Outside backward, PyTorch prints the warning and Python doesn't see it."""
+    yield
+    assert "has dropped" not in (printed := capfd.readouterr().err), printed
 
 
 @pytest.fixture
 def stand_in():
-    if _stand_in is None:
+    if not aid.running:
         pytest.skip("it looks inside the stand-in device")
-    yield _stand_in
-    _stand_in.faults.clear()
-    _stand_in.driver.capturing = _stand_in.driver.reversed = 0
-    _stand_in.set_stream(0, 0)
+    yield aid.running
+    aid.running.faults.clear()
+    aid.running.driver.capturing = aid.running.driver.reversed = 0
+    aid.running.set_stream(0, 0)

@@ -1,7 +1,6 @@
 """Streams, devices, graphs and autocast, and what makes the runtime trust a kernel or drop it."""
 
 import contextlib
-import warnings
 
 import pytest
 import torch
@@ -68,6 +67,14 @@ def test_a_move_to_another_device_is_not_fused_away(cast):
 def test_a_cast_that_names_the_tensors_own_device_is_fused():
     fn = from_text("x", "return (x > 0).to(x.device, x.dtype) + (x < 1).to('cuda', torch.float32)")
     assert_fused(gw.compile(fn, backend="native"), fn.apply, *cuda(torch.randn(8)), **EXACT)
+
+
+def test_a_number_in_a_cpu_tensor_is_fused_as_long_as_it_stays_a_number():
+    (x,) = cuda(torch.randn(64).half())
+    fn = from_text("x", "return (x * 1).mul_(0.3) + torch.tensor(0.1, device=x.device), torch.div(3, x)")
+    assert_fused(recorded(fn, "native", x), fn.apply, x, **EXACT)
+    fn = from_text("x", "number = torch.tensor(0.3).double() * 2\nreturn x * number + 1, number")
+    assert_same(recorded(fn, "native", x), fn.apply, x, **EXACT)
 
 
 def quantiser():
@@ -163,18 +170,15 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("name", FAULTS)
-def test_a_kernel_with_a_planted_fault_is_dropped_with_one_warning(name, stand_in):
+def test_a_kernel_with_a_planted_fault_is_dropped_with_one_warning(name, stand_in, capfd):
     forward, *fault = FAULTS[name]
     fn, args = from_text("x, y", forward), cuda(torch.randn(4, 4096), torch.randn(4, 4096))
     apply = recorded(fn, "native", *(arg.clone() for arg in args))
     stand_in.faults.append(fault)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(3):
-            assert_same(apply, fn.apply, *args, **EXACT)
-            stand_in.faults.clear()
-    (warning,) = caught
-    assert "has dropped its CUDA kernel for <generated function" in str(warning.message)
+    for _ in range(3):
+        assert_same(apply, fn.apply, *args, **EXACT)
+        stand_in.faults.clear()
+    assert capfd.readouterr().err.count("has dropped its CUDA kernel for <generated function") == 1
 
 
 def test_a_result_that_is_all_rounding_error_raises_no_false_alarm():

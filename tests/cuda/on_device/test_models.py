@@ -3,7 +3,7 @@
 import pytest
 import torch
 from fusing import aten_calls
-from on_cuda import cuda, needs_gpu
+from on_cuda import cuda
 from support import Net, Spike, assert_equal, function, observe, rand, run_python
 
 import gradwright as gw
@@ -71,7 +71,7 @@ def test_a_file_that_was_shipped_on_the_cpu_runs_its_kernels_on_cuda(tmp_path):
     assert operators_in_a_step(loaded, x).isdisjoint({"aten::gt", "aten::abs"})
 
 
-@needs_gpu
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "backend"), [("net.pt", "auto"), ("net.pt", "native"), ("net.pt2", "native")])
 def test_ship_from_a_gpu(name, backend, tmp_path):
     model, (x,) = Net().to("cuda:0"), cuda(torch.randn(5, 4))
@@ -100,7 +100,6 @@ def wrong(ctx, grad):
     return 3 * grad * ctx.saved_tensors[0]
 
 
-@needs_gpu
 def test_check_on_a_gpu():
     (x,) = cuda(rand(6))
     assert gw.check(function(square, right), (x,)).ok

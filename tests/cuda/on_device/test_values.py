@@ -27,7 +27,7 @@ def compare_each(text, dtype, **tolerance):
     args = cuda(x, x[torch.randperm(len(x))], torch.tensor(0.7), 1.1)
     apply = recorded(fn, "native", args[0][:9], args[1][:9], *args[2:])
     left_over = {"to", "view_as", *["erf"] * (dtype.itemsize == 2)}
-    assert left_to_aten(apply, *args) <= left_over
+    assert (left := left_to_aten(apply, *args)) <= left_over, left
     for part, actual, expected in zip(parts, apply(*args), fn.apply(*args), strict=True):
         torch.testing.assert_close(
             actual.cpu(), expected.cpu(), equal_nan=True, msg=lambda m, p=part: f"{p}: {m}", **tolerance

@@ -187,7 +187,7 @@ class Scanning:
         _require(node.name in _DRAWING and not s.is_volatile(node), f"{node.name} draws in the loop")
         dims, dtype = typed.shape(tensor) if is_tensor(tensor) else tensor, node.results[0].dtype
         _require(isinstance(dims, tuple) and dtype in DTYPES, f"{node.name} draws in the loop")
-        given = s.op(aten.ones.default, dims, tensor.dtype) if is_tensor(tensor) else dims
+        given = s.op(aten.ones.default, dims, tensor.dtype, None, s.typed.device) if is_tensor(tensor) else dims
         item = typed.tensor(dtype, tuple(map(typed.size, dims)))
         self.draws.nodes.append(replace(node, args=(given, *rest), results=[item], grad_mode=None, region=None))
         self.draws.items.append(item)

@@ -13,6 +13,7 @@ import torch
 
 from ...._ir.graph import Value
 from ..body import NAME, BodyWriter
+from ..fusion.elementwise import DIVISIONS
 from ..fusion.groups import Level
 from ..fusion.stages import Call, Cell, Compute, Pass, Plan, Repeat, Stage, flattened
 from ..syntax import ELEMENT_TYPES, STORAGE_TYPES
@@ -39,7 +40,7 @@ def _definitions(stages: Iterable[Stage]) -> list[Compute | Call]:
         elif stage.is_fold:
             found.append(stage)
         else:
-            text, dtype = f"gw::nudged(launch, gw::{stage.name}({{self}}))", stage.target.dtype
+            text, dtype = f"gw::{stage.name}({{self}})", stage.target.dtype
             found.append(Compute(stage.target, text, {"self": (stage.source, dtype)}, dtype, True, stage.location))
     return found
 
@@ -65,7 +66,7 @@ def _reads(definitions: Iterable[Compute | Call], stores: Iterable[_Store] = ())
 def _exact_operands(plan: Plan, operands: list[Cell]) -> tuple[bool, ...]:
     rough = {output.cell for output in plan.outputs if output.form in ("sum", "mean")}
     calls = (stage for stage in flattened(plan.stages) if isinstance(stage, Call))
-    rough |= {call.target for call in calls if call.name not in ("max", "min")}
+    rough |= {call.target for call in calls if call.name == "sum"}
     definitions = _definitions(plan.stages)
     rough |= {each.target for each in definitions if isinstance(each, Compute) and rounding.is_approximate(each)}
     flows = [(each.target, cell) for each in definitions for cell in each.reads] + _stores(plan.stages)
@@ -84,21 +85,31 @@ class _Writer(BodyWriter):
         self.fixed = {given.cell for given in plan.inputs if given.tensor not in overwritten}
         # The cells whose pack is in scope.
         self.packed: set[Cell] = set()
+        computes = (each for each in _definitions(plan.stages) if isinstance(each, Compute))
+        self.host_numbers = {compute.target for compute in computes if rounding.is_host_number(compute)}
+        # A number for each value that a trial nudges.
+        self.sites: dict[Cell, int] = {}
 
     def keeps_in_float(self, operator: str, other: Any) -> bool:
-        return rounding.keeps_in_float(operator, other)
+        return operator in rounding.UNROUNDED and self.is_number(other)
+
+    def is_number(self, arg: Any) -> bool:
+        return not isinstance(arg, Cell) or arg in self.host_numbers
+
+    def site(self, cell: Cell) -> int:
+        return self.sites.setdefault(cell, len(self.sites))
 
     def operand(self, arg: Any, dtype: torch.dtype) -> str:
         return super().operand(arg, dtype).replace("gw::inf", "gw::inf()").replace("gw::nan", "gw::nan()")
 
     def expression(self, compute: Compute) -> str:
         operands = self.operand_texts(compute)
-        if rounding.divides_by_number(compute):
+        if compute.operator in DIVISIONS and self.is_number(compute.operands["other"][0]):
             number, dtype = compute.operands["other"]
             inverse = f"gw::inverse<{ELEMENT_TYPES[dtype]}>({self.operand(number, torch.float64)})"
             return f"gw::mul({operands['self']}, {inverse})"
         text = rounding.spelled(compute.expression).format(**operands)
-        return f"gw::nudged(launch, {text})" if rounding.is_approximate(compute) else text
+        return f"gw::nudged<{self.site(compute.target)}>(launch, {text})" if rounding.is_approximate(compute) else text
 
     def pack(self, cell: Cell) -> str:
         return f"{self.name(cell)}_pack"
@@ -172,7 +183,7 @@ class _Writer(BodyWriter):
 
     def fold(self, call: Call, computes: list[Compute]) -> None:
         name, terms = self.name(call.target), Cell("terms", call.target.dtype, Level.element)
-        self.out.add(f"gw::Total<gw::Fold::{call.name}, {self.kind(terms)}> {name}_total;")
+        self.out.add(f"gw::Total<gw::Fold::{call.name}, {self.kind(terms)}, {self.site(call.target)}> {name}_total;")
         with self.over_columns():
             self.elements(computes, [(terms, call.source)])
             self.out.add(f"{name}_total.take(launch, {self.pack(terms)});")
@@ -215,7 +226,9 @@ class _Writer(BodyWriter):
                     writer = "leads_row" if place.level is Level.row else "leads_all"
                     store = self.access("store_one", place, "team.origin", self.as_stored(place, source))
                     out.add(f"if (team.{writer}()) {store};")
-            out.add(*(f"gw::Sum<{self.operands.index(c)}, {self.kind(c)}> {self.name(c)}_sum;" for c in self.sums))
+            for cell in self.sums:
+                details = f"{self.operands.index(cell)}, {self.kind(cell)}, {self.site(cell)}"
+                out.add(f"gw::Sum<{details}> {self.name(cell)}_sum;")
             if loop is not None or any(place.level is Level.element for place, _ in stores):
                 with self.over_columns():
                     self.columns(loop)

@@ -1,15 +1,19 @@
 """Where ATen's arithmetic on CUDA differs from that on the CPU, as its sources have it."""
 
 import re
-from typing import Any
+from collections.abc import Collection
 
-from ..fusion.elementwise import DIVISIONS, SCALINGS, Step
+import torch
+
+from ...._ir.graph import Kind, Value
+from ..fusion.elementwise import ROUTINES, SCALINGS, Step
 from ..fusion.groups import Group
 from ..fusion.reductions import Reduction
-from ..fusion.stages import Cell, Compute
+from ..fusion.stages import Compute
 from ..syntax import HALVES
 
-_ADDITIONS = ("add", "sub", "subtract", "rsub")
+# On halves, these take a number in float. A tensor on the GPU is always rounded, even one with no dimensions.
+UNROUNDED = ("add", "sub", "subtract", "rsub", *SCALINGS)
 _TERM = r"(\{\w+\}|\d+|gw::\w+\([^()]*\))"
 # A compiler would merge a product and a sum into one instruction that rounds once. It leaves these functions apart.
 _SEPARATE = {"*": "mul", "+": "add", "-": "sub"}
@@ -18,14 +22,27 @@ _WIDENED = ("pow", "square", "reciprocal", "rsqrt")
 _NOT_WIDENED = ("atan", "arctan", "cos", "sin", "tanh", "sigmoid", "special_expit", "silu", "erf")
 
 
-def keeps_in_float(operator: str, other: Any) -> bool:
-    """A tensor is always rounded, even one with no dimensions."""
-    return operator in (*_ADDITIONS, *SCALINGS) and not isinstance(other, Cell)
+def is_host_number(step: Step | Compute) -> bool:
+    """Whether it makes a CPU tensor of a number, as capture does for `x.mul_(0.5)`. ATen takes that like the number."""
+    name = step.name if isinstance(step, Step) else step.operator
+    return name == "scalar_tensor" and step.device is not None and step.device.type == "cpu"
 
 
-def divides_by_number(compute: Compute) -> bool:
-    """ATen then multiplies by the reciprocal."""
-    return compute.operator in DIVISIONS and not isinstance(compute.operands["other"][0], Cell)
+def _takes_as_number(step: Step, formal: str, numbers: Collection[Value]) -> bool:
+    if step.name == "to":
+        return step.device is not None or any(value.kind is Kind.DEVICE for value, _ in step.conditions)
+    has_tensor = any(tensor not in numbers for tensor in step.tensors)
+    needs_no_rounding = formal == "other" or step.operands[formal][0].dtype is step.dtype
+    return step.name in UNROUNDED and has_tensor and needs_no_rounding
+
+
+def named_devices(group: Group) -> list[torch.device]:
+    """Those that the kernel must run on. A number's tensor doesn't count, if it is only ever used as a number."""
+    numbers = {step.target for step in group.steps if is_host_number(step)}
+    uses = [(step, formal) for step in group.steps for formal, (arg, _) in step.operands.items() if arg in numbers]
+    if numbers.isdisjoint(group.results) and all(_takes_as_number(*use, numbers) for use in uses):
+        return list(dict.fromkeys(step.device for step in group.steps if step.device and not is_host_number(step)))
+    return group.devices
 
 
 def spelled(expression: str) -> str:
@@ -41,7 +58,7 @@ def spelled(expression: str) -> str:
 
 def is_approximate(compute: Compute) -> bool:
     """Whether it calls CUDA's maths library, whose last bits may change with the release."""
-    return any(f"gw::{name}(" in spelled(compute.expression) for name in ("pow", "rsqrt"))
+    return any(f"gw::{name}(" in spelled(compute.expression) for name in ("pow", "rsqrt", *ROUTINES))
 
 
 def _is_widened(step: Step) -> bool:

@@ -70,6 +70,7 @@ _TRANSCENDENTAL |= {
     ),
 }
 _TRANSCENDENTAL["special_expit"] = _TRANSCENDENTAL["sigmoid"]
+ROUTINES = frozenset(name for _, routines, _ in _TRANSCENDENTAL.values() for name in routines)
 # On halves, these give a number that needs no rounding.
 _EXACT = frozenset(
     """neg negative relu sign sgn abs absolute floor ceil round trunc maximum max minimum min clamp_min clamp_max clamp

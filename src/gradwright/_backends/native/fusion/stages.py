@@ -60,8 +60,9 @@ class Compute:
     dtype: torch.dtype
     exact: bool
     location: Location
-    # ATen's name for it, where it is an operator.
+    # As its step's, if it is one.
     operator: str = ""
+    device: torch.device | None = None
 
     @property
     def reads(self) -> list[Cell]:
@@ -260,7 +261,11 @@ class Plan:
                 self._cells[self._place(step.target)] = result
                 return
             operands["result"] = result, result.dtype
-        self._compute(Compute(target, step.expression, operands, step.dtype, step.exact, step.node.location, step.name))
+        self._compute(
+            Compute(
+                target, step.expression, operands, step.dtype, step.exact, step.node.location, step.name, step.device
+            )
+        )
 
     def _fold(self, reduction: Reduction) -> None:
         source, location = self._whole(self._cell(reduction.source)), reduction.node.location

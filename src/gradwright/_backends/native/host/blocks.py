@@ -12,6 +12,7 @@ from ...._ir.passes.aliases import Aliases
 from ...._ir.primitives import MATH
 from ...._ir.text import Names
 from ...._torch_private.operators import schema
+from ..cuda.rounding import named_devices
 from ..fusion.gather import schedule
 from ..fusion.groups import Group
 from ..fusion.stages import Plan
@@ -212,10 +213,10 @@ class FunctionWriter:
         group, attempt = plan.group, self.names.fresh("attempt")
         tests = [self.condition(value, dtype) for value, dtype in group.conditions if value.kind is not Kind.DEVICE]
         # `type_as` takes the device of a tensor.
-        named = [*(value for value, _ in group.conditions if value.kind in (Kind.DEVICE, Kind.TENSOR)), *group.devices]
-        on_cpu = " && ".join([*map(self.is_cpu, named), _fused(arguments)])
-        on_cuda = f"{attempt}.fused({{{', '.join(map(self.device, named))}}}, {', '.join(arguments)})"
-        tests.append(f"({f'({on_cpu})' if named else on_cpu} || {on_cuda})")
+        named = [value for value, _ in group.conditions if value.kind in (Kind.DEVICE, Kind.TENSOR)]
+        on_cpu = " && ".join([*map(self.is_cpu, [*named, *group.devices]), _fused(arguments)])
+        devices = ", ".join(map(self.device, [*named, *named_devices(group)]))
+        tests.append(f"({on_cpu} || {attempt}.fused({{{devices}}}, {', '.join(arguments)}))")
         start = f"gw::CudaAttempt {attempt}({self.declarations.cuda_kernel(plan)})"
         with self.out.nested(f"if ({start}; {_not_all(tests)}) {{", "}"):
             self.items(group.nodes, group.results, group)

@@ -93,10 +93,8 @@ class CudaLayout {
 
   using Argument = c10::SmallVector<int64_t, 128>;
 
-  // The values that needn't be ATen's grow by `nudge` times their size.
   Argument argument(float nudge) const {
-    std::array<float, 2> factors{1 + nudge, 1 - nudge};
-    Argument all{rows_, columns_, parts, lane_bits_, trips_, std::bit_cast<int64_t>(factors)};
+    Argument all{rows_, columns_, parts, lane_bits_, trips_, std::bit_cast<uint32_t>(nudge)};
     all.append(sizes_);
     for (const CudaPort& port : ports) {
       all.append({reinterpret_cast<int64_t>(port.data), port.step, port.listed});

@@ -48,7 +48,7 @@ GW_RARE double epsilon(Dtype dtype) {
 
 // The kernel's results, until ATen has made its own.
 struct Trial {
-  // In units of a float's last bit, it is more than the maths library or the order of a sum should change.
+  // As a share of a float, it is more than the maths library or the order of a sum should change.
   static constexpr float kNudge = 16 * 0x1p-23f;
   // Of the elements that needn't be exact, this share may be far off: a last bit can flip a spike.
   static constexpr double kFlipped = 0.01;

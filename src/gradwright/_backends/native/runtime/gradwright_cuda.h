@@ -49,7 +49,7 @@ constexpr int kBlock = 256, kRank = GW_COLUMN_RANK + GW_ROW_RANK;
 GW_DEVICE double inf() { return __uint_as_float(0x7f800000); }
 GW_DEVICE double nan() { return __uint_as_float(0x7fc00000); }
 
-// The argument. All its members have 64 bits, and the runtime writes them in this order.
+// The argument. Each number in it takes up 64 bits, and the runtime writes them in this order.
 
 struct Port {
   char* data;
@@ -68,8 +68,8 @@ template <int ports, int count>
 struct Launch {
   // A row has `parts` teams, and a team has `1 << lane_bits` threads.
   int64_t rows, columns, parts, lane_bits, trips;
-  // Both are 1, except in a kernel's trial. See `nudged`.
-  float positive_factor, negative_factor;
+  // It is zero, except in a kernel's trial. See `nudged`.
+  alignas(8) float nudge;
   // The dimensions of a row and then those that count the rows, each with the innermost first.
   int64_t sizes[kRank];
   Port port[ports];
@@ -254,13 +254,14 @@ GW_DEVICE T sign(T a) { return where(a > 0, T(1), where(a < 0, T(-1), T(0))); }
 template <class T>
 GW_DEVICE T inverse(double number) { return GW_INVERTS_IN_DOUBLE ? T(1 / number) : 1 / T(number); }
 
-// A value whose last bits needn't be ATen's. A trial moves those a little, to see how much each result depends on them.
-template <class L, class T>
+// A value whose last bits needn't be ATen's. A trial raises or lowers each, to see how much the results depend on them.
+// Every `site` moves by an amount of its own, or two might cancel.
+template <int site, class L, class T>
 GW_DEVICE T nudged(const L& launch, T a) {
-  const float factor = a > 0 ? launch.positive_factor : launch.negative_factor;
-  if constexpr (sizeof(T) == sizeof(float)) return mul(a, factor);
   // A double has 29 bits more.
-  return mul(a, T(1 + (factor - 1) * 0x1p-29));
+  constexpr T kWeight = (1 + site * 618 % 1000 / T(333)) * (sizeof(T) == sizeof(float) ? 1 : 0x1p-29);
+  const T step = mul(T(launch.nudge), kWeight);
+  return mul(a, where(a > 0, add(T(1), step), sub(T(1), step)));
 }
 
 // ATen computes on the 16-bit types in float, and rounds after each operator.
@@ -302,7 +303,7 @@ GW_DEVICE float round(float value) {
 
 enum class Fold { sum, max, min };
 
-template <Fold fold, class T>
+template <Fold fold, class T, int site>
 class Total {
  public:
   template <class L>
@@ -336,7 +337,7 @@ class Total {
   static constexpr int kWarp = 32;
 
   template <class L>
-  static GW_DEVICE T term(const L& launch, T a) { return fold == Fold::sum ? nudged(launch, a) : a; }
+  static GW_DEVICE T term(const L& launch, T a) { return fold == Fold::sum ? nudged<site>(launch, a) : a; }
   static GW_DEVICE T combined(T a, T b) {
     return fold == Fold::sum ? add(a, b) : fold == Fold::max ? maximum(a, b) : minimum(a, b);
   }
@@ -346,7 +347,7 @@ class Total {
 
 // A sum that is a result. The runtime adds up what is left in its port: the teams' totals if it is over the columns,
 // and otherwise all its terms.
-template <int port, class T>
+template <int port, class T, int site>
 class Sum {
  public:
   template <class L>
@@ -354,7 +355,7 @@ class Sum {
     if constexpr (kAccess<port> == 't') {
       total_.take(launch, terms);
     } else {
-      GW_EACH(k) terms[k] = nudged(launch, terms[k]);
+      GW_EACH(k) terms[k] = nudged<site>(launch, terms[k]);
       store<port, T>(launch, at, terms);
     }
   }
@@ -368,7 +369,7 @@ class Sum {
   }
 
  private:
-  Total<Fold::sum, T> total_;
+  Total<Fold::sum, T, site> total_;
 };
 
 }  // namespace gw

@@ -32,7 +32,6 @@
 #endif
 
 #include <algorithm>
-#include <array>
 #include <atomic>
 #include <bit>
 #include <cmath>
