@@ -1,7 +1,7 @@
 # Each target makes its own virtual environment, and remakes it when the dependencies change.
 PYTHON ?= python3
 
-.PHONY: demo test test-slow test-torch test-toolchains test-arm test-sanitized bench bench-doctor bench-check bench-scale clean
+.PHONY: demo test test-slow test-torch test-toolchains test-arm test-sanitized test-gpu bench bench-gpu bench-doctor bench-check bench-scale clean
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/spiking_digits/demo.py
@@ -41,6 +41,14 @@ test-sanitized: .venv-test/installed
 	GRADWRIGHT_CACHE_DIR=$$cache CXX="g++ -fsanitize=address" ASAN_OPTIONS=detect_leaks=0 OMP_NUM_THREADS=1 \
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 	.venv-test/bin/pytest --capture=sys $(NATIVE_TESTS)
+
+# These two use the Python that has the GPU's torch, and install nothing. It needs our dependencies, NumPy and pytest.
+# GPU_TOOL runs the tests under a tool, as in `make test-gpu GPU_TOOL="compute-sanitizer --error-exitcode 1"`.
+test-gpu:
+	GRADWRIGHT_TEST_DEVICE=gpu PYTHONPATH=$(CURDIR)/src:$$PYTHONPATH $(GPU_TOOL) $(PYTHON) -m pytest tests/cuda/on_device
+
+bench-gpu:
+	PYTHONPATH=$(CURDIR)/src:$$PYTHONPATH $(PYTHON) benchmarks/gpu.py
 
 bench: .venv-test/installed
 	.venv-test/bin/python benchmarks/speed/run.py --write

@@ -11,7 +11,7 @@ IS_REAL = os.environ.get("GRADWRIGHT_TEST_DEVICE") == "gpu"
 EXACT = {"rtol": 0, "atol": 0}
 FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 # What a sum's last step runs: it adds up the teams' totals.
-FINISHING = {"sum", "div_", "to", "_to_copy", "copy_", "fill_"}
+FINISHING = {"sum", "div_", "div", "to", "_to_copy", "copy_", "fill_", "resize_"}
 
 needs_gpu = pytest.mark.skipif(not IS_REAL, reason="it needs a real GPU")
 

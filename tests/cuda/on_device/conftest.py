@@ -12,7 +12,7 @@ assert aid.running or torch.cuda.is_available(), "PyTorch sees no GPU"
 
 @pytest.fixture(autouse=True)
 def nothing_is_dropped(capfd):
-    """A dropped kernel gives eager's results. Outside backward, PyTorch prints the warning and Python doesn't see it."""
+    """A dropped kernel gives eager's results. In forward, PyTorch prints the warning and Python doesn't see it."""
     yield
     assert "has dropped" not in (printed := capfd.readouterr().err), printed
 

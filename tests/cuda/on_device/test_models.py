@@ -8,6 +8,9 @@ from support import Net, Spike, assert_equal, function, observe, rand, run_pytho
 
 import gradwright as gw
 
+# From eager itself, in the first backward of a process.
+pytestmark = pytest.mark.filterwarnings("ignore:Attempting to run cuBLAS")
+
 
 class Spiking(torch.nn.Module):
     def __init__(self):

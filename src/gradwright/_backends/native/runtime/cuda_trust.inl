@@ -55,23 +55,34 @@ struct Trial {
   // Elements are compared this many at a time, since the GPU may have little memory to spare.
   static constexpr int64_t kPiece = 1 << 22;
 
-  // Leaves the stored inputs as they were.
+  // What one launch writes to each port. The stored inputs are left as they were.
   GW_RARE std::vector<Tensor> outcome(CudaFusion& fusion, float nudge) const {
     std::vector<Tensor> before;
     for (const Tensor& tensor : stored) before.push_back(tensor.defined() ? tensor.clone() : tensor);
-    fusion.launch(function, nudge);
-    std::vector<Tensor> all = fusion.written();
-    for (size_t i = 0; i < all.size(); ++i) {
-      bool is_stored = i < stored.size();
-      if (!all[i].defined()) continue;
-      // The last launch's results can stay where they are.
-      if (nudge || is_stored) all[i] = nudge && kernel.exact.begin()[i] ? Tensor() : all[i].clone();
-      if (is_stored) stored[i].variable_data().copy_(before[i]);
+    auto restore = [&] {
+      for (size_t i = 0; i < stored.size(); ++i) {
+        if (stored[i].defined()) stored[i].variable_data().copy_(before[i]);
+      }
+    };
+    std::vector<Tensor> all;
+    try {
+      fusion.launch(function, nudge);
+      all = fusion.written();
+      for (size_t i = 0; i < all.size(); ++i) {
+        // The last launch's results can stay where they are.
+        if (all[i].defined() && (nudge || i < stored.size())) all[i] = nudge && kernel.exact.begin()[i] ? Tensor() : all[i].clone();
+      }
+    } catch (...) {
+      restore();
+      throw;
     }
+    restore();
     return all;
   }
 
-  GW_RARE void run(CudaFusion& fusion) {
+  GW_RARE void run(const Gpu& gpu, CudaFusion& fusion) {
+    std::string inverts = c10::str("#define GW_INVERTS_IN_DOUBLE ", inverts_in_double(gpu.device), "\n");
+    function = load_kernel(gpu, fusion.variant().definitions() + inverts, kernel.source);
     stored = fusion.written();
     stored.resize(description.inputs.size());
     if (std::find(kernel.exact.begin(), kernel.exact.end(), false) != kernel.exact.end()) {
@@ -132,7 +143,13 @@ struct Trial {
 
   GW_RARE void judge() {
     Record& record = Record::of(kernel);
-    if (std::string reason = difference(); !reason.empty()) return record.drop(kernel, reason);
+    std::string reason;
+    try {
+      reason = difference();
+    } catch (const c10::Error& error) {
+      reason = error.msg();
+    }
+    if (!reason.empty()) return record.drop(kernel, reason);
     // The caller gets the kernel's own last bits, as it will in every later call.
     for (size_t port = 0; port < results.size(); ++port) {
       if (!results[port].defined()) continue;
@@ -149,8 +166,8 @@ struct Trial {
   const CudaKernel& kernel;
   const Kernel& description;
   std::string key;
-  void* function;
   std::vector<Value*> wanted;
+  void* function = nullptr;
   // For each input: the caller's tensor, if the kernel overwrites it.
   std::vector<Tensor> stored = {};
   // For each port: what the kernel wrote as it is, and when nudged.
@@ -161,17 +178,6 @@ namespace {
 
 // The operators of a loop over time have kernels of their own, and a trial is against ATen alone.
 thread_local bool is_on_trial = false;
-
-// Null if it can't be had.
-GW_RARE void* compiled(const CudaKernel& kernel, const Gpu& gpu, const Variant& variant) {
-  std::string definitions = c10::str(variant.definitions(), "#define GW_INVERTS_IN_DOUBLE ", inverts_in_double(gpu.device), "\n");
-  try {
-    return load_kernel(gpu, definitions, kernel.source);
-  } catch (const c10::Error& error) {
-    Record::of(kernel).drop(kernel, error.msg());
-    return nullptr;
-  }
-}
 
 bool are_all(std::initializer_list<Value> devices, c10::Device own) {
   return std::all_of(devices.begin(), devices.end(), [&](const Value& each) {
@@ -200,11 +206,16 @@ bool CudaAttempt::fused(std::initializer_list<Value> devices, const Kernel& desc
     return true;
   }
   // A trial waits for the device, which would spoil a graph that is being captured.
-  void* function = fusion.is_captured() ? nullptr : compiled(kernel_, *gpu, fusion.variant());
-  if (!function) return false;
-  trial_ = new Trial{kernel_, description, key, function, results};
+  if (fusion.is_captured()) return false;
+  trial_ = new Trial{kernel_, description, key, results};
   is_on_trial = true;
-  trial_->run(fusion);
+  try {
+    trial_->run(*gpu, fusion);
+  } catch (const c10::Error& error) {
+    // It doesn't compile, load or start, or there is no memory for the trial. ATen may well do.
+    forget();
+    record.drop(kernel_, error.msg());
+  }
   return false;
 }
 
@@ -212,7 +223,7 @@ void CudaAttempt::judge() { trial_->judge(); }
 
 void CudaAttempt::forget() {
   is_on_trial = false;
-  delete trial_;
+  delete std::exchange(trial_, nullptr);
 }
 
 }  // namespace gw::inline abi3
