@@ -107,7 +107,7 @@ bool compute_as_on_cuda(const std::string& name, torch::jit::Stack& args) {
   auto taken = [&](const Tensor& tensor) { return (tensor.is_cuda() ? on_host(tensor).to(type) : tensor).to(wide); };
   Tensor x = taken(a), y = taken(b);
   if (name == "div") {
-    out.copy_(b.is_cpu() ? x.mul(b.to(at::kDouble).reciprocal().to(wide)) : x.div(y));
+    out.copy_(b.is_cpu() ? x.mul(1 / b.item<double>()) : x.div(y));
   } else {
     out.copy_(name == "add" ? x.add(y) : name == "sub" ? x.sub(y) : x.mul(y));
   }
@@ -148,9 +148,11 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   TORCH_CHECK(!has_host_tensor || name.find("index") != std::string::npos, "Expected all tensors to be on the same device");
   bool is_arithmetic = schema.overload_name() == "out" && (name == "add" || name == "sub" || name == "mul" || name == "div");
   if (is_arithmetic && compute_as_on_cuda(name, given)) return stack->push_back(given.back());
-  // The CPU's root of a float isn't always the nearest one, and CUDA's is.
-  if (name == "sqrt" && args.size() == 2 && args[1].toTensor().scalar_type() == at::kFloat) {
-    args[1].toTensor().copy_(args[0].toTensor().to(at::kDouble).sqrt());
+  // The CPU's root isn't always the nearest one, and CUDA's is.
+  if (name == "sqrt" && args.size() == 2) {
+    Tensor roots = args[0].toTensor().to(at::kDouble).clone(at::MemoryFormat::Contiguous);
+    std::for_each_n(static_cast<double*>(roots.data_ptr()), roots.numel(), [](double& each) { each = std::sqrt(each); });
+    args[1].toTensor().copy_(roots);
     return stack->push_back(given.back());
   }
   op.callBoxed(args);

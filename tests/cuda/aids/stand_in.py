@@ -54,6 +54,12 @@ def _clone(storage):
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).clone().untyped_storage()
 
 
+def _restore(storage, location):
+    """For `torch.load`, which would ask whether CUDA is available."""
+    if location.startswith("cuda"):
+        return torch.empty(0, dtype=torch.uint8).set_(storage).to(location).untyped_storage()
+
+
 def environment():
     """For a process that is to have the stand-in."""
     flags = [*build._torch_flags(), *(f"-Wl,-rpath,{folder}" for folder in build._torch_folders()[1])]
@@ -69,6 +75,7 @@ class StandIn:
         """It can be `without` a "driver" or "nvrtc"."""
         self.device = _Variables(device)
         torch.cuda._lazy_init = lambda: None
+        torch.serialization.register_package(0, lambda storage: None, _restore)
         torch.cuda.is_current_stream_capturing = lambda: without != "driver" and bool(self.driver.capturing)
         torch.UntypedStorage.clone = _clone
         # Pairs of a kernel's text and what to put in its place, to plant a fault.

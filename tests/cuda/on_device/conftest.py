@@ -4,10 +4,13 @@ import pytest
 import stand_in as aid
 import torch
 
-if aid.running:
-    # The processes that `ship` starts need it too.
-    os.environ["PYTHONPATH"] = os.pathsep.join([str(aid.HERE), os.environ["PYTHONPATH"]])
 assert aid.running or torch.cuda.is_available(), "PyTorch sees no GPU"
+
+
+@pytest.fixture(autouse=True)
+def other_processes_have_the_device_too(monkeypatch):
+    if aid.running:
+        monkeypatch.setenv("PYTHONPATH", str(aid.HERE), prepend=os.pathsep)
 
 
 @pytest.fixture(autouse=True)
