@@ -6,7 +6,7 @@ import pytest
 import torch
 from backends.test_kernels import QUANTISE
 from fusing import assert_same, from_text, left_to_aten
-from on_cuda import EXACT, FINISHING, assert_fused, cuda, moved, needs_gpu
+from on_cuda import EXACT, FINISHING, assert_fused, cuda, few, moved, needs_gpu
 from support import Spike, assert_equal, rand, recorded
 
 import gradwright as gw
@@ -57,7 +57,10 @@ def test_tensors_on_two_devices_are_left_to_aten(stand_in):
     assert_same(recorded(fn, "native", x, torch.tensor(2.0)), fn.apply, x, torch.tensor(2.0))
 
 
-@pytest.mark.parametrize("cast", ["to('cpu', torch.float64)", "type_as(y)", "to(y.device, torch.float64)"])
+MOVES = ["to('cpu', torch.float64)", "type_as(y)", "to(y.device, torch.float64)"]
+
+
+@pytest.mark.parametrize("cast", few(MOVES, MOVES[:2]))
 def test_a_move_to_another_device_is_not_fused_away(cast):
     fn, y = from_text("x, y", f"return (x * 2).{cast} + 1"), torch.ones(3).double()
     for args in [(*cuda(torch.ones(3)), y), (torch.ones(3), *cuda(y))]:
@@ -149,7 +152,10 @@ def autocast():
         torch.set_autocast_enabled("cuda", False)
 
 
-@pytest.mark.parametrize("result", ["x.sigmoid() * 2", "x.exp() * 2", "x.square() + 1", "(x * 2).sum(0)"])
+UNDER_AUTOCAST = ["x.sigmoid() * 2", "x.exp() * 2", "x.square() + 1", "(x * 2).sum(0)"]
+
+
+@pytest.mark.parametrize("result", few(UNDER_AUTOCAST, UNDER_AUTOCAST[:2]))
 def test_autocast_widens_what_it_does_in_eager(result):
     fn, (x,) = from_text("x", f"return {result}"), cuda(torch.randn(4, 8).half())
     apply = recorded(fn, "native", x)
@@ -169,7 +175,7 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.parametrize("name", few(FAULTS, ["a last bit", "a sum", "a barrier", "no loading"]))
 def test_a_kernel_with_a_planted_fault_is_dropped_with_one_warning(name, stand_in, capfd):
     forward, *fault = FAULTS[name]
     fn, args = from_text("x, y", forward), cuda(torch.randn(4, 4096), torch.randn(4, 4096))

@@ -58,7 +58,7 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("name", few(LAYOUTS, ["packed", "channels last", "out of line"]))
+@pytest.mark.parametrize("name", few(LAYOUTS, ["channels last", "out of line"]))
 def test_broadcasts_and_channel_sums_in_any_layout(name):
     x, step = cuda(LAYOUTS[name](), (torch.rand(1, 5, 1, 1) + 0.2).requires_grad_())
     apply = recorded(QUANTISE, "native", *cuda(rand(2, 5, 3, 3)), step)
@@ -151,7 +151,7 @@ def test_more_elements_than_32_bits_count():
     assert apply(x)[-4:].tolist() == [False, True, True, True]
 
 
-@pytest.mark.parametrize("seed", few(range(12), [1, 2]))
+@pytest.mark.parametrize("seed", few(range(12), [1]))
 @pytest.mark.parametrize("form", ["straight", "looping"])
 def test_random_functions(form, seed):
     writer = Writer(seed)
