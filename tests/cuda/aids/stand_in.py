@@ -62,7 +62,9 @@ def _restore(storage, location):
 
 def environment():
     """For a process that is to have the stand-in."""
-    flags = [*build._torch_flags(), *(f"-Wl,-rpath,{folder}" for folder in build._torch_folders()[1])]
+    # It is loaded before torch, and conda's torch needs conda's C++ library.
+    folders = [*build._torch_folders()[1], Path(sys.prefix, "lib")]
+    flags = [*build._torch_flags(), *(f"-Wl,-rpath,{folder}" for folder in folders)]
     # The runtime looks for it under this name on torch 2.10.
     flags += ["-ltorch_cpu", "-lc10", "-Wl,-soname,libtorch_cuda.so"]
     device = _built((HERE / "device.cpp").read_text("utf-8"), *flags)
