@@ -47,6 +47,20 @@ def test_transcendental_functions_are_within_rounding_of_eagers(dtype):
     compare_each(TRANSCENDENTAL, dtype, rtol=info.eps * (1 if dtype.itemsize == 2 else 4), atol=info.tiny)
 
 
+MIXED = """
+    x.to(torch.int8); (x * 2).long(); i * 0.5; x * i; ~b & (x > 0); b + b; b * True; torch.where(b, b, x > 1); b / 3
+    x ** 3; x ** -2; x.isnan(); x * 2**40; b.half() + 1; torch.logical_and(x, i); x.to(torch.bool); -x.sign()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int64])
+def test_integers_and_masks(dtype):
+    fn, x = from_text("x, i, b", f"return {', '.join(expressions(MIXED))}"), torch.randn(64) * 9
+    args = cuda(x, torch.randint(5, (64,), dtype=dtype), torch.randn(64) > 0)
+    assert_fused(recorded(fn, "native", *args), fn.apply, *args, **EXACT)
+
+
 LAYOUTS = {
     "odd": lambda: rand(3, 5, 3, 7),
     "packed": lambda: rand(40, 5, 20, 20),
