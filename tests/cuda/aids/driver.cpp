@@ -24,14 +24,14 @@ extern "C" {
 
 // The tests set these,
 Run (*build)(const char* entry);
-long capturing, reversed;
+long capturing, reversed, release = 13000;
 // and read these.
 long launches, last_stream, last_device;
 
 int cuInit(unsigned) { return 0; }
 // NVRTC looks for the driver's own cache through this.
 int cuGetExportTable(const void** table, const void*) { return *table = nullptr, kNotFound; }
-int cuDriverGetVersion(int* version) { return *version = 13000, 0; }
+int cuDriverGetVersion(int* version) { return *version = release, 0; }
 int cuGetErrorString(int, const char** text) { return *text = "the stand-in refuses", 0; }
 int cuDeviceGet(int* device, int ordinal) { return *device = ordinal, 0; }
 int cuDeviceGetAttribute(int* value, int attribute, int) { return *value = attribute == 75 ? 9 : 0, 0; }

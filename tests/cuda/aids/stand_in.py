@@ -87,8 +87,11 @@ class StandIn:
             path = _built((HERE / "driver.cpp").read_text("utf-8"), "-Wl,-soname,libcuda.so.1")
             self.driver = _Variables(ctypes.CDLL(path))
             self.driver.build = ctypes.cast(self._builder, ctypes.c_void_p).value
+        if without == "nvrtc":
+            # None is old enough for this driver.
+            self.driver.release = 10000
         # Beside torch, the runtime must find it on its own.
-        if without != "nvrtc" and nvrtc.find().parents[3] != Path(torch.__file__).parents[1]:
+        if nvrtc.find().parents[3] != Path(torch.__file__).parents[1]:
             ctypes.CDLL(str(nvrtc.find()))
 
     def set_stream(self, device, stream):

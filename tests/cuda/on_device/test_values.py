@@ -48,7 +48,7 @@ def test_transcendental_functions_are_within_rounding_of_eagers(dtype):
 
 
 MIXED = """
-    x.to(torch.int8); (x * 2).long(); i * 0.5; x * i; ~b & (x > 0); b + b; b * True; torch.where(b, b, x > 1); b / 3
+    x.to(torch.int8); (x * 2).long(); i * 0.5; x * i; ~b & (x > 0); b + b; b * True; torch.where(b, b, x > 1); b / 1.1
     x ** 3; x ** -2; x.isnan(); x * 2**40; b.half() + 1; torch.logical_and(x, i); x.to(torch.bool); -x.sign()
 """
 
