@@ -35,6 +35,7 @@ from . import stand_ins
 from .attributes import Attributes, present, python_method
 from .builtin_calls import HANDLERS, numpy_on_symbols
 from .cached import call_cached, is_cached
+from .extensions import through_extension
 from .operators import as_python
 from .overrides import hand_over, overriders
 from .source import Source, source_of
@@ -321,6 +322,9 @@ class Calls(Attributes):
             # Whether a tensor is inside `torch.func`, where a file's own operators take care of it.
             return function(*self.recorder.example(args))
         if any(isinstance(leaf, torch.Tensor) for leaf in leaves([args, kwargs])):
+            is_extension = type(function) is types.BuiltinFunctionType and not is_library(home) and self.is_shipping
+            if is_extension and (result := through_extension(self, function, args, kwargs)) is not NotImplemented:
+                return result
             return self._opaque(function, args, kwargs, f"{name}() takes a tensor's data out of PyTorch")
         if home.partition(".")[0] == "torch" and not (function in _TORCH_VALUES or _TORCH_QUERY.search(name)):
             raise self.recorder.stop(codes.CONSTRUCT, f"{name}() acts on PyTorch's global state, and can't be recorded")
