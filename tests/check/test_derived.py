@@ -86,9 +86,7 @@ def advice(forward, args, **options):
     return gw.check(function(forward, backward), args, **options).findings[0].help
 
 
-@pytest.mark.parametrize("forward", CASES)
-def test_the_written_backward_is_right_for_other_sizes_and_values(forward):
-    text = advice(forward, arguments(CASES[forward]))
+def pasted(forward, text):
     before, _, code = text.partition("    def backward")
     scope = {"torch": torch, "math": math}
     exec(textwrap.dedent(f"    def backward{code}"), scope)
@@ -99,7 +97,13 @@ def test_the_written_backward_is_right_for_other_sizes_and_values(forward):
             exec(line, dict(zip(forward.__code__.co_varnames, (ctx, *args), strict=False)))
         return result
 
-    assert torch.autograd.gradcheck(function(with_additions, scope["backward"]).apply, arguments(CASES[forward], 1))
+    return function(with_additions, scope["backward"])
+
+
+@pytest.mark.parametrize("forward", CASES)
+def test_the_written_backward_is_right_for_other_sizes_and_values(forward):
+    mended = pasted(forward, advice(forward, arguments(CASES[forward])))
+    assert torch.autograd.gradcheck(mended.apply, arguments(CASES[forward], 1))
 
 
 def test_it_reads_as_the_user_would_write_it():
@@ -132,3 +136,37 @@ def written_through_a_view(ctx, x):
 @pytest.mark.parametrize("forward", [through_numpy, written_through_a_view])
 def test_nothing_is_offered_that_has_not_passed_the_check(forward):
     assert "def backward" not in advice(forward, arguments([(3, 2)]))
+
+
+def saves_a_clamp(ctx, x):
+    y = x.clamp(-50, 50)
+    ctx.save_for_backward(y)
+    return y * y
+
+
+def saves_a_product(ctx, x, alpha):
+    scaled = alpha * x
+    ctx.save_for_backward(scaled)
+    return scaled.sin()
+
+
+def centres(ctx, x):
+    return x - x.square().mean(0, keepdim=True)
+
+
+@pytest.mark.parametrize(
+    ("forward", "example", "other"),
+    [
+        (saves_a_clamp, [(4,)], [torch.tensor([60.0, 2.0])]),
+        (saves_a_product, [(4,), 1.0], [torch.tensor([0.3, 2.0]), 3.0]),
+        (centres, [(1, 3)], [torch.arange(6.0).view(2, 3)]),
+    ],
+)
+def test_a_coincidence_of_the_example_is_not_written_into_the_backward(forward, example, other):
+    args = [arg.double().requires_grad_() if torch.is_tensor(arg) else arg for arg in other]
+    assert torch.autograd.gradcheck(pasted(forward, advice(forward, arguments(example))).apply, args)
+
+
+def test_an_input_whose_gradient_is_left_out_is_named():
+    x, weight, bias = arguments(CASES[affine])
+    assert "It has None for `x`" in advice(affine, [x.detach(), weight, bias])

@@ -290,3 +290,23 @@ def test_an_input_that_requires_no_gradient_is_not_asked_for_one():
     layer, loss = nn.Linear(3, 3), function(forward, lambda ctx, grad: (2 * grad * ctx.saved_tensors[0], None))
     for model in (lambda x, y: loss.apply(layer(x), y), lambda x, y: loss.apply(x, y)):
         assert gw.check(model, (torch.randn(2, 3), torch.randn(2, 3))).ok
+
+
+NORM = nn.BatchNorm1d(3)
+
+
+def normalised(x):
+    return NORM(x)
+
+
+def test_a_module_that_a_helper_finds_in_a_global_is_left_as_it_was():
+    gw.check(lambda x: Scale.apply(normalised(x), torch.tensor(2.0), False), (rand(4, 3),))
+    assert NORM.num_batches_tracked == 0 and not NORM.running_mean.any()
+
+
+def test_the_model_gets_a_leaf_as_a_leaf_and_one_tensor_as_one():
+    def model(a, b):
+        assert a is b and a.is_leaf
+        return Scale.apply(a, torch.tensor(2.0), False)
+
+    assert "checked Scale" in str(gw.check(model, (x := rand(3), x)))

@@ -260,3 +260,24 @@ def test_a_finding_that_was_told_to_a_captured_stream_is_shown_at_the_end(folder
         """
     )
     assert "sqrt(0)" in folder.doctor("train.py").stderr
+
+
+def test_a_wrapper_of_a_torch_function_runs_once(monkeypatch):
+    backward, softsign = torch.Tensor.backward, nn.functional.softsign
+    monkeypatch.setattr(torch.Tensor, "backward", lambda loss, **options: backward(loss / 4, **options))
+    monkeypatch.setattr(nn.functional, "softsign", lambda x: softsign(x * 3))
+    x = torch.zeros(1, requires_grad=True)
+    with gw.watch():
+        nn.functional.softsign(x).sum().backward()
+    assert x.grad == 0.75
+
+
+def test_an_ignored_nan_elsewhere_hides_no_missing_zero_grad():
+    model = nn.Linear(3, 1)
+    optimiser = torch.optim.SGD(model.parameters(), 0.01)
+    with gw.watch(ignore=["GW321"]) as report:
+        torch.zeros(1, requires_grad=True).sqrt().backward()
+        for _ in range(8):
+            model(torch.randn(4, 3)).square().mean().backward()
+            optimiser.step()
+    assert [finding.code for finding in report.findings if finding.severity != "note"] == ["GW371"]

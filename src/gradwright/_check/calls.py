@@ -1,8 +1,10 @@
 """The check of the calls that a model, a training run or a test was seen to make."""
 
+import contextlib
 import sys
+import threading
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -136,21 +138,35 @@ def _caller() -> Location | None:
     return None
 
 
+@contextlib.contextmanager
+def _modules_preserved(roots: list[Any]) -> Iterator[None]:
+    """Also puts back each module that is called and isn't among `roots`, as one that a helper finds in a global."""
+    known, thread = [Snapshot().add(*roots)], threading.get_ident()
+
+    def preserve(module: torch.nn.Module, args: Any) -> None:
+        if threading.get_ident() == thread and not any(module in each for each in known):
+            known.append(Snapshot().add(module))
+            if not any(map(torch.nn.parameter.is_lazy, known[-1].tensors)):
+                stack.enter_context(preserved(module))
+
+    with contextlib.ExitStack() as stack, torch.nn.modules.module.register_module_forward_pre_hook(preserve):
+        yield
+
+
 def _record(model: Any, inputs: tuple[Any, ...], roots: list[Any], *, in_graph: bool) -> list[Recorded]:
     """Runs the model once, on copies of its inputs, and puts back all that it changes."""
+
+    copies: dict[int, torch.Tensor] = {}
 
     def copied(value: Any) -> Any:
         if not isinstance(value, torch.Tensor) or isinstance(value, torch.nn.Parameter):
             return value
-        return (
-            value.detach()
-            .clone()
-            .requires_grad_(value.requires_grad or (in_graph and is_differentiable(value)))
-            .clone()
-        )
+        leaf = value.detach().clone().requires_grad_(value.requires_grad or (in_graph and is_differentiable(value)))
+        return copies.setdefault(id(value), leaf if value.is_leaf and value.requires_grad else leaf.clone())
 
     recorder = Recorder(_caller)
-    with neutral_context(own_hooks=False), preserved(*roots), observing(Quiet(), recorder=recorder):
+    watching = observing(Quiet(), recorder=recorder)
+    with neutral_context(own_hooks=False), preserved(*roots), _modules_preserved(roots), watching:
         model(*tree_map(copied, inputs))
     return recorder.calls()
 

@@ -139,3 +139,10 @@ def test_the_command_takes_the_option(tmp_path, monkeypatch):
 def test_wrong_uses_of_the_option(tmp_path, name, inline, message):
     with pytest.raises(gw.GradwrightError, match=message):
         gw.ship(Net(), rand(2, 4), tmp_path / name, inline=inline)
+
+
+def test_a_square_weight_is_not_confused_with_its_transpose(in_openvino, tmp_path):
+    model, x, cotangent = torch.nn.Linear(4, 4), rand(3, 4), torch.randn(3, 4)
+    gw.ship(model, (x,), tmp_path / "model.onnx", vjp=True, inline=True)
+    expected = [model(x).detach(), cotangent @ model.weight.detach()]
+    torch.testing.assert_close(in_openvino(tmp_path / "model.onnx")(x, cotangent), expected)

@@ -11,7 +11,7 @@ import torch
 from ..._capture.function import capture_function
 from ..._capture.function_recording import Request
 from ..._capture.signature import argument_template, fill
-from ..._contract.call import as_tuple
+from ..._contract.call import as_tuple, is_differentiable
 from ..._contract.observe import ForwardCall, observing
 from ..._ir.graph import Block, Value
 from ..._ir.passes.dead_code import prune
@@ -34,6 +34,7 @@ class _Keeps(Watch):
 
     def forward_ended(self, call: ForwardCall) -> None:
         self.saved, self.attributes = to_be_saved(call.ctx), dict(vars(call.ctx))
+        self.args = call.args
 
 
 def _subclass(function: Any, **members: Any) -> Any:
@@ -63,7 +64,7 @@ class _Writer:
         backward, count = backward_of(subject.function), len(subject.args)
         with observing(keeps := _Keeps(subject.function), also=subject.function):
             results = subject.survey()
-        self._saved, self._attributes = keeps.saved, keeps.attributes
+        self._saved, self._attributes, self._given = keeps.saved, keeps.attributes, keeps.args
         self.ctx, *grad_names = parameter_names(backward, 1 + len(results), 0)
         if not all(name.isidentifier() for name in (self.ctx, *grad_names)):
             self.ctx, grad_names = "ctx", [f"grad{index}" for index in range(len(results))]
@@ -105,19 +106,20 @@ class _Writer:
         for value, grad in sorted(self._grads.items(), key=lambda item: item[0] not in self.arguments.values()):
             grad.label = grad.label or (f"grad_{value.label}" if value.is_users else "")
 
+    def _which(self, value: Any) -> Expression | None:
+        """What forward has kept as `value`. None if the example can't tell, as where a clamp has changed nothing."""
+        given = [each for position, each in self.arguments.items() if self._given[position] is value]
+        others = [each for each in self._forward if each not in self.arguments.values()]
+        for group in (given, [] if isinstance(value, float) else others):
+            if alike := [each for each in group if _is_equal(each.value, value)]:
+                return alike[0] if len(alike) == 1 else None
+        return None
+
     def _on_ctx(self) -> tuple[dict[Expression, int], dict[Expression, str]]:
         """The values that forward keeps already: by their place among the saved tensors, and by their attribute."""
-        saved: dict[Expression, int] = {}
-        for index, tensor in enumerate(self._saved):
-            alike = [each for each in self._forward if _is_equal(each.value, tensor) and each not in saved]
-            saved.update(dict.fromkeys(alike[:1], index))
-        attributes = {
-            each: name
-            for name, value in self._attributes.items()
-            for each in self._forward
-            if _is_equal(each.value, value) and (each.label == name or not isinstance(value, float))
-        }
-        return saved, {each: name for each, name in attributes.items() if each not in saved}
+        saved = {each: index for index, tensor in enumerate(self._saved) if (each := self._which(tensor)) is not None}
+        kept = ((self._which(value), name) for name, value in self._attributes.items())
+        return saved, {each: name for each, name in kept if each is not None and each not in saved}
 
     def draft(self, *, reuse: bool) -> _Draft | None:
         """With `reuse`, from the tensors that forward saves now, if those are enough."""
@@ -213,10 +215,13 @@ def _introduction(subject: Subject, writer: _Writer, draft: _Draft) -> str:
     options = [
         f"{name}={arg!r}"
         for i, (name, arg) in enumerate(zip(names, subject.args, strict=True))
-        if isinstance(arg, bool | int | str) and i not in writer.arguments
+        if isinstance(arg, bool | int | str | tuple | None) and i not in writer.arguments
     ]
     text = "This backward is derived from forward" + (f" for {', '.join(options)}" if options else "")
     text += ", and passes the check on your example."
+    unasked = [i for i, arg in enumerate(subject.args) if is_differentiable(arg) and i not in subject.sources]
+    if unasked:
+        text += f" It has None for {', '.join(f'`{names[i]}`' for i in unasked)}, which needed no gradient there."
     keeps = [f"{ctx}.{name} = {names[position]}" for name, position in draft.sets.items()]
     if draft.saves:
         keeps.insert(0, f"{ctx}.save_for_backward({', '.join(names[position] for position in draft.saves)})")

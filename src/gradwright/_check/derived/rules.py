@@ -161,9 +161,10 @@ def _operands(step: Step) -> list[Expression]:
     return [item for group in groups for item in group if isinstance(item, Expression)]
 
 
-def _summed_to(term: T, target: Expression) -> Expression:
+def _summed_to(term: T, target: Expression, may_broadcast: bool) -> Expression:
     shape, own = target.value.shape, term.value.shape
-    if shape == own:
+    # A size of 1 may be broadcast in another call.
+    if shape == own and not (may_broadcast and 1 in shape):
         return term  # type: ignore[no-any-return]
     return term.sum() if not shape else term.sum_to_size(_of_its_shape(target).shape)  # type: ignore[no-any-return]
 
@@ -185,13 +186,13 @@ def gradients(
             flowing.append(step)
     grads: dict[Expression, T] = {}
 
-    def add(terms: Sequence[tuple[Expression, T]]) -> None:
+    def add(terms: Sequence[tuple[Expression, T]], may_broadcast: bool = False) -> None:
         for target, term in terms:
-            summed = _summed_to(term, target)
+            summed = _summed_to(term, target, may_broadcast)
             grads[target] = grads[target] + summed if target in grads else summed
 
     add(seeds)
     for step in reversed(flowing):
         if step.result in grads:
-            add(_terms(step, grads[step.result], active))
+            add(_terms(step, grads[step.result], active), sum(map(_is_tensor, _operands(step))) > 1)
     return grads

@@ -76,7 +76,7 @@ class _Loss:
             if not (cut.how == "no_grad" and operation(node) != "add" and not cut.is_sample):
                 yield self._at(cut, "a term of the loss is a constant, and trains nothing", node, "it is added here")
         for cut, users in self._users.items():
-            if cut.is_derivative and self._matters(cut) and any(map(self._is_penalised, users)):
+            if cut.is_derivative and self._matters(cut) and any(self._is_penalised(u, cut) for u in users):
                 subject = "the loss treats this derivative as a constant, so its part of the gradient is missing"
                 yield self._at(cut, subject, users[0], "it enters the loss here")
             elif cut.is_sample and self._matters(cut) and (user := self._decoder(cut, users)):
@@ -108,8 +108,12 @@ class _Loss:
             finding.message, finding.cause, related=places(None, used if is_elsewhere else None), help=finding.help
         )
 
-    def _is_penalised(self, user: Node) -> bool:
+    def _is_penalised(self, user: Node, cut: Cut) -> bool:
         """A gradient that moves an input or a weight goes through layers next. One that is fed back stays linear."""
+        trained = self._cuts.sources_of(user) & self._weights
+        if trained and not trained & cut.sources and operation(user) in (*_PENALTIES, "sub"):
+            # It is the target of other layers.
+            return False
         names = set(map(operation, self._graph.above([user])))
         return bool(names & _PENALTIES) and names <= _PENALTIES | _ARITHMETIC
 

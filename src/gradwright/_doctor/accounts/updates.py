@@ -43,6 +43,8 @@ class _Contribution:
     applied: set[Optimiser] = field(default_factory=set)
     # Whether the weights were moved by hand after it, as in sharpness-aware training.
     used: bool = False
+    # Whether it was added to gradients of which a part had been applied by then.
+    follows_an_update: bool = False
 
 
 @dataclass(frozen=True)
@@ -146,6 +148,7 @@ class Updates:
                     fed.add(key)
                     account = book.accounts.setdefault(key, _Account(reading))
                     account.reading, account.stale = reading, account.applied
+                    contribution.follows_an_update |= any(each.applied for each in account.contributions)
                     account.contributions = [*account.contributions[-_MOST_PASSES:], contribution]
             if fed:
                 contribution.reached.add(optimiser)
@@ -201,7 +204,8 @@ class Updates:
 
     def _count(self, book: _Book, symptom: object, finding: Callable[[], Finding | None]) -> None:
         book.symptoms[symptom] += 1
-        if book.symptoms[symptom] == _OFTEN and not self._run.ledger.has("nonfinite") and (found := finding()):
+        is_spoiled = not all(math.isfinite(account.reading.norm) for account in book.accounts.values())
+        if book.symptoms[symptom] == _OFTEN and not is_spoiled and (found := finding()):
             self._run.ledger.add(found, self._run.step - 1, counted=False)
 
     def _judge_strangers(self, optimiser: Optimiser, book: _Book) -> None:
@@ -213,7 +217,13 @@ class Updates:
             loss = self._losses.get(first.record.stack)
             passes_through = loss is not None and loss.nearest == optimiser.number
             is_own = not last.applied and last.reached.isdisjoint(first.applied)
-            if passes_through and first.applied and is_own and first.record.stack != last.record.stack:
+            if (
+                passes_through
+                and first.applied
+                and last.follows_an_update
+                and is_own
+                and first.record.stack != last.record.stack
+            ):
                 arguments = self._run, optimiser, min(first.applied, key=lambda o: o.number), first.record, last.record
                 self._count(book, "stranger", functools.partial(clearing.of_another_loss, *arguments))
                 return

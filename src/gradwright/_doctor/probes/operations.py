@@ -7,6 +7,7 @@ import contextlib
 import functools
 import sys
 import threading
+import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import FrameType
@@ -17,6 +18,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from ..._findings.errors import drop_own_frame
+from ..._objects.functions import in_torch, is_ours
 from ..._torch_private import autograd as private
 from ..._torch_private.functions import never_compile
 from ..evidence.values import tensors_among
@@ -29,6 +31,7 @@ _ALIASES = {
     **{"arccos": "acos", "arcsin": "asin", "arctanh": "atanh", "arccosh": "acosh", "arctan2": "atan2"},
 }
 _REVERSED = {"__rtruediv__", "__rdiv__", "__rpow__", "__rsub__"}
+_BUILT_IN = frozenset((types.BuiltinFunctionType, types.MethodDescriptorType, types.MethodWrapperType))
 # The only properties that give a tensor's values.
 _VALUE_PROPERTIES = {"data", "T", "mT"}
 
@@ -91,6 +94,28 @@ def _spelling(function: Any) -> str | None:
     return attribute if attribute in _VALUE_PROPERTIES else None
 
 
+def _function_of(frame: FrameType) -> types.FunctionType:
+    """One with the frame's code, whose defaults are the arguments of that call."""
+    code, given = frame.f_code, frame.f_locals
+    defaults = tuple(given[name] for name in code.co_varnames[: code.co_argcount])
+    cells = tuple(types.CellType(given[name]) for name in code.co_freevars)
+    function = types.FunctionType(code, frame.f_globals, None, defaults, cells)
+    function.__kwdefaults__ = dict(given)
+    return function
+
+
+def _unpatched(function: Any, frame: FrameType) -> Any:
+    """Torch's Python functions hand themselves over by name. A wrapper under that name has run already."""
+    caller = frame.f_back
+    if frame.f_code is not torch.overrides.handle_torch_function.__code__ or caller is None:
+        return function
+    code = function.__code__ if type(function) is types.FunctionType else None
+    if code is caller.f_code or (code and (in_torch(code) or is_ours(code))) or not in_torch(caller.f_code):
+        return function
+    is_torchs = code is None and type(function).__module__.partition(".")[0] in ("torch", "builtins")
+    return function if is_torchs else _function_of(caller)
+
+
 class _Thread(threading.local):
     pushed = False
     # Torch takes a mode off the stack while its handler runs, and then puts it back.
@@ -106,6 +131,8 @@ class Operations(TorchFunctionMode):
         kwargs = kwargs or {}
         if is_dynamo_compiling():
             return func(*args, **kwargs)
+        if type(func) not in _BUILT_IN:
+            func = _unpatched(func, sys._getframe(1))
         operation, spelling = None, _spelling(func) if self._wanted else None
         if spelling and self._observer.wants(spelling) and not private.is_recording():
             with self._guarded():

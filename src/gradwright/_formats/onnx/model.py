@@ -40,6 +40,7 @@ from .graph import (
 from .marks import Marks, Named
 from .named import imports
 from .operators import writes
+from .orientations import keep_apart
 from .symbolic import Served
 from .translate import Frame, Job
 
@@ -181,6 +182,8 @@ def build(exported: Exported, calls: Sequence[Named], own_bodies: frozenset[Any]
     g.scope.checks += [Tensor(g, check.name, check.dtype) for check in checks.scope.checks]
     body = finished(g, results, names)
     rename(body, passed)
+    if inline:
+        keep_apart(body, weights, taken)
     body = pruned([*checks.scope.nodes, *body], names)
     read = {name for node in every_node(body) for name in node.input}
 
