@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from .._findings.ignoring import Ignored
 from .._report.report import Report
-from .._support import require_torch
+from .._support import changes_explained, require_torch
 from .attendant import Attendant, current_ledger
 from .ledger import Ledger
 from .settings import Settings
@@ -38,7 +38,8 @@ def _watching(settings: Settings) -> Iterator[Report]:
         yield outer.report
         return
     # A torch that we can't watch raises here, and not as a finding when the block is over.
-    importlib.import_module(f"{__package__}.session")
+    with changes_explained():
+        importlib.import_module(f"{__package__}.session")
     require_torch("doctor")
     attendant, interrupted = Attendant(Ledger("training", settings), settings), False
     try:

@@ -25,7 +25,9 @@ def _training_loop(stack: Stack) -> Statement | None:
 
 def _is_outside(made: Stack, backward: Stack, inside: Statement) -> bool:
     """False if the stack isn't known in whole, as outside a deep step."""
-    statements = list(map(source.statement_at, made))
+    # A caller of both that has no source, such as a worker's start-up code, says nothing.
+    callers = {site.code for site in backward}
+    statements = [s for site in made if (s := source.statement_at(site)) is not None or site.code not in callers]
     if not made or made[-1].code is not backward[-1].code:
         return False
     return not any(s is None or s.node is inside.loop or inside.loop in s.around for s in statements)
