@@ -30,6 +30,7 @@ std::vector<Tensor> gate_backward(Tensor grad, Tensor x, Tensor weight, Tensor o
 void halve(Tensor x) { x.mul_(0.5); }
 Tensor by_size(Tensor x) { return x.sym_size(0) > 5 ? x * 2 : x * 3; }
 Tensor peek(Tensor x) { return x * *static_cast<const float*>(x.const_data_ptr()); }
+int64_t address(Tensor x) { return reinterpret_cast<int64_t>(x.const_data_ptr()); }
 struct Reverse : autograd::Function<Reverse> {
   static Tensor forward(autograd::AutogradContext*, Tensor x) { return x * 1; }
   static autograd::variable_list backward(autograd::AutogradContext*, autograd::variable_list grads) {
@@ -40,7 +41,7 @@ Tensor reverse(Tensor x) { return Reverse::apply(x); }
 
 PYBIND11_MODULE(gates, m) {
   m.def("gate", &gate).def("gate_backward", &gate_backward).def("halve", &halve).def("by_size", &by_size);
-  m.def("peek", &peek).def("reverse", &reverse);
+  m.def("peek", &peek).def("address", &address).def("reverse", &reverse);
 }
 """
 SERVE = """
@@ -103,7 +104,7 @@ def test_a_branch_on_a_size_is_guarded(gates):
         scripted(torch.ones(6))
 
 
-@pytest.mark.parametrize("name", ["peek", "reverse"])
+@pytest.mark.parametrize("name", ["peek", "address", "reverse"])
 def test_other_code_is_refused(gates, name):
     function = getattr(gates, name)
     with pytest.raises(gw.Unsupported, match=rf"{name}\(\) takes a tensor's data"):

@@ -322,8 +322,12 @@ class Calls(Attributes):
             # Whether a tensor is inside `torch.func`, where a file's own operators take care of it.
             return function(*self.recorder.example(args))
         if any(isinstance(leaf, torch.Tensor) for leaf in leaves([args, kwargs])):
-            is_extension = type(function) is types.BuiltinFunctionType and not is_library(home) and self.is_shipping
-            if is_extension and (result := through_extension(self, function, args, kwargs)) is not NotImplemented:
+            is_extension = type(function) is types.BuiltinFunctionType and not is_library(function.__module__ or home)
+            if (
+                is_extension
+                and self.is_shipping
+                and (result := through_extension(self, function, args, kwargs)) is not NotImplemented
+            ):
                 return result
             return self._opaque(function, args, kwargs, f"{name}() takes a tensor's data out of PyTorch")
         if home.partition(".")[0] == "torch" and not (function in _TORCH_VALUES or _TORCH_QUERY.search(name)):

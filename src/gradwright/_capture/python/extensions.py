@@ -45,6 +45,9 @@ def _survives(work: Callable[[], Any]) -> bool:
 
 
 def _is_plain(node: Any) -> bool:
+    if node.op == "output":
+        # A number that doesn't come from the graph may be an address.
+        return all(isinstance(result, torch.fx.Node | None) for result in node.args[0])
     if node.op != "call_function":
         return bool(node.op != "get_attr")
     return bool(
