@@ -85,7 +85,7 @@ def test_the_layers_in_a_loop_over_time_take_all_its_steps_at_once():
     assert_alike(lambda m: (trained(m), m.hidden.membrane, m.last.charged), (compiled, model))
     assert "with Spike" in repr(compiled)
     assert compiled.unused.weight.grad is None
-    with torch.profiler.profile() as profile:
+    with torch.profiler.profile(acc_events=True) as profile:
         trained(compiled, 40, 3, 4)
     assert sum(event.count for event in profile.key_averages() if event.key in ("aten::mm", "aten::addmm")) <= 10
 
@@ -250,7 +250,7 @@ def test_it_keeps_no_more_than_eager_and_frees_it_in_backward():
         """The bytes that a call leaves allocated, before its backward and after."""
         found = []
         for goes_back in (False, True):
-            with torch.profiler.profile(profile_memory=True) as profile:
+            with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
                 loss = model(frames).sum()
                 found.append(goes_back and loss.backward())
             found[-1] = sum(event.self_cpu_memory_usage for event in profile.key_averages())
@@ -404,7 +404,7 @@ def test_a_recurrent_weight_gets_its_gradient_in_one_product():
     assert "not fused" not in repr(compiled)
     counts = []
     for each in (compiled, model):
-        with torch.profiler.profile() as profile:
+        with torch.profiler.profile(acc_events=True) as profile:
             trained(each, 20, 3, 4)
         counts.append({event.key: event.count for event in profile.key_averages()})
     assert counts[0]["aten::mm"] <= 22 < counts[1]["aten::mm"] and counts[0]["aten::convolution_backward"] == 2

@@ -226,7 +226,8 @@ def test_sharded_models(folder):
         """
     )
     done = folder.python("train.py", env={"GLOO_SOCKET_IFNAME": "lo"})
-    found = [re.sub(r", (True|False)\)", ")", line) for line in done.stdout.splitlines()]
+    lines = [line for line in done.stdout.splitlines() if not line.startswith("[Gloo]")]
+    found = [re.sub(r", (True|False)\)", ")", line) for line in lines]
     expected = [
         "[]",
         "[('GW341', 'hidden = hidden')]",
@@ -234,7 +235,7 @@ def test_sharded_models(folder):
         "[('GW371', 'net(torch.randn')]",
     ]
     assert found == 2 * expected, done.stderr
-    assert "True" in done.stdout.splitlines()[1]
+    assert "True" in lines[1]
 
 
 @pytest.mark.filterwarnings("ignore:The .grad attribute")
