@@ -68,3 +68,10 @@ def test_nothing_is_compiled_while_we_ship():
 
 def test_the_questions_about_functorch():
     assert library.is_functorch_query(torch._C._functorch.is_batchedtensor) and not library.is_functorch_query(len)
+
+
+def test_the_compilers_wrappers_of_module():
+    torch.compile(doubled, backend="eager")(torch.ones(1))
+    for method in (torch.nn.Module.__init__, torch.nn.Module.__setstate__):
+        assert method.__module__ == "torch._dynamo.mutation_guard"
+        assert library.without_dynamo(method).__module__ == "torch.nn.modules.module"

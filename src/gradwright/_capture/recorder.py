@@ -23,6 +23,7 @@ from .errors import facts_of
 from .examples import Examples
 from .policy import Fork, Outdated, Policy
 from .sequences import SymList, SymSeq
+from .surroundings import active_modes
 from .symbols import ACTIVE, NAMELESS, Maybe, Sym, Symbolic, plain_number
 from .tensors.foreign import WriteWatch
 
@@ -96,6 +97,7 @@ class Recorder:
         self._unwritten: list[tuple[torch.Tensor, Callable[[], BaseException]]] = []
         self._count = 0
         self._epoch = 0
+        self._modes = active_modes()
 
     # What a Function's capture and a model's do differently.
 
@@ -278,6 +280,8 @@ class Recorder:
 
     def run(self, node: Node) -> list[Any]:
         """Append `node`, and return its results on the example."""
+        for mode in (mode for mode in active_modes() if mode not in self._modes):
+            raise self.stop(codes.CONSTRUCT, f"this runs under {mode}, which can't be recorded")
         node.grad_mode = self.grad_mode
         evaluator = Evaluator(self.examples, self._before_write, 1000 if self.speculating else None)
         try:

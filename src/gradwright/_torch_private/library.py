@@ -123,11 +123,16 @@ def loaded_libraries() -> list[str]:
 
 
 def without_dynamo(function: Any) -> Any:
-    """The function that `torch.compile` or `torch.compiler.disable` has wrapped, or else `function`."""
+    """The function that `torch.compile` or `torch.compiler.disable` has wrapped, or else `function`.
+
+    Its first use in a process also wraps two methods of `nn.Module`, to keep a table of all new modules.
+    """
     own = vars(function) if type(function) is types.FunctionType else {}
     # A decorator around the wrapper may have copied that attribute.
     if "_torchdynamo_orig_callable" in own and function.__globals__.get("__name__") == "torch._dynamo.eval_frame":
         return own["_torchdynamo_orig_callable"]
+    if type(function) is types.FunctionType and function.__qualname__.startswith("install_generation_tagging_init."):
+        return inspect.getclosurevars(function).nonlocals[function.__name__.removeprefix("patched_")]
     is_lazy = "__wrapped__" in own and function.__globals__.get("__name__") in (
         "torch._compile",
         "torch._dynamo.external_utils",

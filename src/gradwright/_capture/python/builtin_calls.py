@@ -5,6 +5,7 @@ Each takes the machine first. One that returns `NotImplemented` leaves the call 
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import math
@@ -21,6 +22,7 @@ from ..._ir.graph import Kind
 from ..._ir.primitives import MATH
 from ..._objects.state import MISSING
 from ..._objects.trees import leaves
+from ..._torch_private.library import without_dynamo
 from ..._torch_private.modes import CONTEXT_QUERIES, is_enabled
 from ..sequences import SymSeq
 from ..symbols import Sym, Symbolic, common_kind, compute, convert, extreme, negate, number_kind
@@ -155,11 +157,18 @@ def _variable(m: Attributes, tensor: torch.Tensor, requires_grad: bool = False) 
     return creation.with_grad(m.recorder, m.tensor_method("detach", tensor), requires_grad)
 
 
-def _checkpoint(m: Attributes, function: Any, *args: Any, **options: Any) -> Any:
+def _checkpoint(m: Attributes, function: Any = None, *args: Any, **options: Any) -> Any:
+    if function is None:
+        # From torch 2.14 on, this gives a decorator.
+        return functools.partial(functools.partial, torch.utils.checkpoint.checkpoint, **options)
+    if (contexts := options.pop("context_fn", None)) is not None:
+        kind = type(m.natively(contexts)[0])
+        if kind is not contextlib.nullcontext and kind.__module__ != "torch.utils.checkpoint":
+            m.recorder.refuse(codes.CONSTRUCT, "this checkpoint's context_fn may change what is computed")
     if options.pop("use_reentrant", True) is not False:
         m.recorder.refuse(codes.CONSTRUCT, "a reentrant checkpoint can't be recorded", "Pass use_reentrant=False.")
     m.leave_out(torch.utils.checkpoint.checkpoint, "checkpointed code keeps its activations")
-    own = ("preserve_rng_state", "determinism_check", "debug", "early_stop")
+    own = ("preserve_rng_state", "determinism_check", "debug", "early_stop", "respect_saved_tensors_hooks")
     return m.call(function, args, {key: value for key, value in options.items() if key not in own})
 
 
@@ -236,4 +245,4 @@ _TABLE: list[tuple[Any, Handler]] = [
     (torch.Tensor, functools.partial(_legacy_tensor, None)),
     *((getattr(torch, f"{name}Tensor"), functools.partial(_legacy_tensor, dtype)) for name, dtype in _LEGACY.items()),
 ]
-HANDLERS = {id(function): handler for function, handler in _TABLE}
+HANDLERS = {id(without_dynamo(function)): handler for function, handler in _TABLE}

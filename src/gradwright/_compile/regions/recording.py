@@ -45,7 +45,7 @@ from ..._objects.state import MISSING, Slot, random_state_preserved
 from ..._objects.state.slots import attributes_of, content
 from ..._objects.trees import is_sequence, is_table, leaves, rebuild
 from ..._torch_private.library import is_compiled_by_dynamo
-from ..._torch_private.modes import tracing_state
+from ..._torch_private.modes import pack_hook, tracing_state
 from ..._torch_private.modules import BARE_ATTRIBUTES, call_route, global_hooks, is_torch_compiled, module_parts
 from ..op import check_general
 from .results import Rebuilt
@@ -105,6 +105,8 @@ class RegionRecording(ModelRecording):
         name, stop = getattr(node, "name", ""), self.recorder.stop
         if name in _USING_AUTOGRAD or (self.recorder.grad_mode and not self.grad_enabled):
             raise stop(codes.CONSTRUCT, "this uses autograd itself")
+        if pack_hook() is not None:
+            raise stop(codes.CONSTRUCT, "this runs under hooks for saved tensors")
         if changes_view(node) and name != "detach_":
             raise stop(codes.SIDE_EFFECT, f"{name} changes a tensor's shape or memory in place")
         if is_random(node) and isinstance(node, Aten) and len(self.recorder.scopes) > 1:
@@ -151,6 +153,8 @@ class RegionRecording(ModelRecording):
             is_module and is_torch_compiled(function)
         ):
             raise self.recorder.stop(codes.CONSTRUCT, "this is left to torch.compile")
+        if type(function) is types.FunctionType and function.__module__ == "torch.utils.checkpoint":
+            raise self.recorder.stop(codes.CONSTRUCT, "a checkpoint needs eager's graph")
         return super().call(function, args, kwargs)
 
     def _call_tensor(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], *, method: bool) -> Any:
