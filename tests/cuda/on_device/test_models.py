@@ -3,7 +3,7 @@
 import pytest
 import torch
 from fusing import aten_calls
-from on_cuda import cuda
+from on_cuda import cuda, few
 from support import Net, Spike, assert_equal, function, observe, rand, run_python
 
 import gradwright as gw
@@ -116,3 +116,62 @@ def test_the_doctor_finds_an_overwritten_tensor():
         y += 1
         y.sum().backward()
     assert [finding.cause.text for finding in report.findings] == ["y += 1"]
+
+
+def in_loop(change):
+    def model(x, tau):
+        v, spikes = torch.zeros_like(x[0]), []
+        for current in x:
+            v = change(v + current, tau)
+            spikes.append(Spike.apply(v - 0.25))
+        return torch.stack(spikes), v
+
+    return model
+
+
+class Halved(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: (x + 1).mul_(0.5))
+    backward = staticmethod(lambda ctx, grad: grad * torch.tensor(0.5))
+
+
+NUMBERS = {
+    "in place": lambda v, tau: v.mul_(0.3),
+    "made here": lambda v, tau: v * torch.tensor(0.3),
+    "moved": lambda v, tau: v * torch.tensor(0.3, device=v.device),
+    "given": lambda v, tau: v * tau,
+    "divisor": lambda v, tau: v / tau,
+    "in a Function": lambda v, tau: Halved.apply(v),
+}
+
+
+@pytest.mark.parametrize("name", few(NUMBERS, ["made here", "divisor"]))
+def test_a_number_in_a_cpu_tensor_keeps_a_loop_fused(name):
+    model = in_loop(NUMBERS[name])
+    compiled = gw.compile(model, backend="native")
+    for tau in (1.1, 1.1, 1.7):
+        args = (*cuda(rand(6, 5, 4)), torch.tensor(tau))
+        assert_equal(observe(compiled, args), observe(model, args))
+        assert torch.equal(compiled(*args)[1], model(*args)[1])
+    assert "aten::gt" not in aten_calls(lambda: compiled(*args))
+
+
+MIXED = {
+    "state that starts on the CPU": lambda x, tau: sum(x * 2 + 1, torch.tensor(0.5)),
+    "a gradient for the CPU": lambda x, tau: (x * tau * 2 + 1).tanh(),
+    "there and back": lambda x, tau: ((x * 2 + 1).cpu() * 3 + tau).sin().to(x.device) * x + 1,
+    "a device with no index": lambda x, tau: (torch.ones(4, device="cuda") * 2 + x).sin() + 1,
+    "the device of a number": lambda x, tau: torch.ones(3, device=(tau * 2).device) * 2 + 1,
+    "indices": lambda x, tau: (x[torch.tensor([2, 0])] * 2 + 1).sin(),
+}
+
+
+@pytest.mark.parametrize("name", few(MIXED, ["there and back"]))
+def test_a_region_with_tensors_on_the_cpu_too(name):
+    def model(x, tau):
+        return Spike.apply(x * 2 + 1), MIXED[name](x, tau)
+
+    compiled = gw.compile(model, backend="native")
+    for _ in range(2):
+        args = (*cuda(rand(6, 4)), torch.tensor(1.1, requires_grad=True))
+        assert_equal(observe(compiled, args), observe(model, args))
+    assert "the whole call: compiled as" in repr(compiled)

@@ -16,7 +16,7 @@ from ..._ir.effects import draws
 from ..._ir.facts import asks_shape_or_type, name_of
 from ..._ir.fuse.fuse import fuse
 from ..._ir.fuse.memory import Memory
-from ..._ir.graph import NUMBERS, Aten, Block, Kind, Node, Value, uses, values_in, walk
+from ..._ir.graph import NUMBERS, Aten, Block, Kind, Value, values_in, walk
 from ..._ir.interpret import GuardFailed
 from ..._ir.passes.aliases import overwritten_by
 from ..._ir.units import Fused
@@ -46,24 +46,19 @@ def _refusal(message: str, where: Any = None) -> Unsupported:
 
 
 def _device_of(examples: Sequence[Any], with_cuda: bool) -> torch.device:
-    devices = {example.device for example in examples if isinstance(example, torch.Tensor)}
-    device = devices.pop() if devices else torch.device("cpu")
-    if devices or not (device.type == "cpu" or (device.type == "cuda" and with_cuda)):
-        raise _refusal(f"its tensors aren't all on {'one device' if with_cuda else 'the CPU'}")
-    return device
-
-
-def _makes_cpu_tensor(node: Node) -> bool:
-    if isinstance(node, Aten):
-        return node.named.get("device", True) is None and all(value.kind is not Kind.TENSOR for value in uses(node))
-    return name_of(node) in ("from_floats", "from_ints")
+    gpus = {example.device for example in examples if isinstance(example, torch.Tensor) and not example.is_cpu}
+    if gpus and not with_cuda:
+        raise _refusal("its tensors aren't all on the CPU")
+    if len(gpus) > 1 or any(gpu.type != "cuda" for gpu in gpus):
+        raise _refusal("its tensors aren't all on the CPU and one NVIDIA GPU")
+    return gpus.pop() if gpus else torch.device("cpu")
 
 
 def _check_constants(block: Block, device: torch.device) -> None:
+    allowed = (device, torch.device(device.type), torch.device("cpu"))
     for node in walk(block):
         constants = [arg for arg in leaves(list(node.args)) if isinstance(arg, torch.Generator | torch.device)]
-        is_elsewhere = isinstance(node, Aten) and any(arg != device for arg in constants)
-        if is_elsewhere or (device.type != "cpu" and _makes_cpu_tensor(node)):
+        if isinstance(node, Aten) and any(arg not in allowed for arg in constants):
             raise _refusal("this uses another device, or a generator of its own", node.location)
 
 
@@ -184,8 +179,8 @@ def _maker(template: Any, recorded: Recorded) -> Callable[[Sequence[Any]], Any]:
 
 
 def _generators(device: torch.device) -> list[torch.Generator]:
-    on_gpus = enumerate(torch.cuda.default_generators if device.type == "cuda" else ())
-    return [torch.default_generator, *(generator for index, generator in on_gpus if index == device.index)]
+    """A plain "cuda" may be another GPU than `device`."""
+    return [torch.default_generator, *(torch.cuda.default_generators if device.type == "cuda" else ())]
 
 
 def _assign(

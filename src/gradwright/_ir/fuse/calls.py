@@ -4,6 +4,8 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from ..derive.residuals import free_in, needed_for
 from ..graph import Block, Call, Node, Value
 from ..passes.aliases import overwritten_inputs
@@ -12,13 +14,17 @@ from ..program import Program
 from ..typed.builder import Untyped, is_float, is_tensor
 from ..typed.nodes import Inlined, Known
 from ..typed.operators import aten, base_of
+from .devices import Elsewhere, with_numbers_moved
 from .in_place import out_of_place
 from .specialise import Specialiser
 
 
 @functools.lru_cache(maxsize=256)
-def _pure_blocks(program: Program) -> tuple[Block, Block]:
-    return out_of_place(program.forward, under_autograd=False), out_of_place(program.backward, under_autograd=False)
+def _pure_blocks(program: Program, device: torch.device) -> list[Block]:
+    """Forward and backward. There are none if a tensor in them may be on another device."""
+    blocks = (out_of_place(block, under_autograd=False) for block in (program.forward, program.backward))
+    moved = [with_numbers_moved(block, device) for block in blocks]
+    return [] if any(Elsewhere(block, device).values for block in moved) else moved
 
 
 @functools.lru_cache(maxsize=256)
@@ -53,10 +59,12 @@ class Calls(Specialiser):
         if (
             not (fitting and _can_open(node.programs))
             or self.is_volatile(node)
+            or self.elsewhere.has(node.args)
+            or not _pure_blocks(fitting[0], typed.device)
             or any(isinstance(a, tuple) for a in args)
         ):
             raise Untyped(f"{node.programs[0].name} is called as a whole")
-        program, (forward, backward) = fitting[0], _pure_blocks(fitting[0])
+        program, (forward, backward) = fitting[0], _pure_blocks(fitting[0], typed.device)
         steps: list[Any] = []
         output, *residuals = self._inside(forward, args, steps)
         tracked = [args[index] for index in sorted(program.tracked)]

@@ -10,6 +10,7 @@ from ..._findings.finding import Location
 from ..graph import Block
 from ..passes.dead_code import prune
 from .control import Control
+from .devices import with_numbers_moved
 from .in_place import out_of_place
 from .partition import Partition, without_spare_copies
 
@@ -36,8 +37,11 @@ def fuse(
     With `is_certain`, it also takes for granted that they have the examples' dtypes, ranks and `requires_grad` flags.
     Whatever else it assumes has a guard. No input that the block overwrites may share its memory with another.
     """
+    pairs = zip(block.params, examples, strict=True)
+    on_cpu = {value: example for value, example in pairs if torch.is_tensor(example) and example.is_cpu}
+    numbers = [value for value, t in on_cpu.items() if t.is_floating_point() and not (t.dim() or t.requires_grad)]
     s = Control(
-        out_of_place(block, under_autograd=grad_enabled),
+        with_numbers_moved(out_of_place(block, under_autograd=grad_enabled), device, on_cpu, numbers),
         examples,
         device,
         grad_enabled=grad_enabled,

@@ -29,6 +29,7 @@ from ..typed.operators import (
     typed_node,
     with_defaults,
 )
+from .devices import Elsewhere
 from .memory import Memory, shared
 
 _LISTS = (Kind.INTS, Kind.TENSORS)
@@ -45,6 +46,7 @@ class Specialiser:
         self.typed = Typed({value: example for value, example in given.items() if value not in tensors}, device)
         self.typed.certain.update(tensors if is_certain else ())
         self.root, self.memory, self.grad_enabled = root, Memory(root), grad_enabled
+        self.elsewhere = Elsewhere(root, device, (v for v, example in tensors.items() if example.device != device))
         # The new value, constant or tuple for each value of the trace.
         self.renamed: dict[Value, Any] = {}
         # The tensors that should need a gradient, which each unit checks. And those that certainly need none.
@@ -159,7 +161,7 @@ class Specialiser:
                 return typed.product(dims)
             return {"dim": len(dims), "dtype": dtype, "sizes": dims}.get(name, getattr(dtype, name, None))
         if name == "device":
-            return typed.device
+            return NotImplemented if self.elsewhere.has(node.args) else typed.device
         if name in ("autocast_enabled", "grad_enabled"):
             return name == "grad_enabled" and self.is_enabled(node)
         if name == "requires_grad" and not self.in_function and (args[0] in self.inert or args[0] in typed.certain):
@@ -191,6 +193,8 @@ class Specialiser:
 
     def _operator(self, node: Aten) -> None:
         args = self.arg(node.args)
+        if self.elsewhere.has([node.args, node.results]):
+            return self.keep(node)
         if not self.is_volatile(node) and len(node.results) == 1:
             try:
                 with self.typed.attempt():
