@@ -1,11 +1,13 @@
 """Many processes, with one cache or one path between them."""
 
+import gc
 import hashlib
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from support import Clip, Net, Spike, assert_equal, rand, run_python
 
@@ -131,3 +133,15 @@ def test_ddp_trains_compiled_and_shipped_models_to_eager_s_weights(cache, compil
         assert_equal((first[name], second[name]), (first["eager"], first["eager"]))
     builds = log.read_text().splitlines()
     assert builds and len(builds) == len(set(builds))
+
+
+def test_the_garbage_collector_is_left_as_it_was():
+    before = gc.get_threshold()
+    gc.set_threshold(900, 11, 12)
+    try:
+        gw.script(Net(), rand(2, 4))
+        with pytest.raises(gw.Unsupported):
+            gw.script(lambda x: torch.from_numpy(x.numpy()), torch.ones(3))
+        assert gc.get_threshold() == (900, 11, 12)
+    finally:
+        gc.set_threshold(*before)

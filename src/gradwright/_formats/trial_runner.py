@@ -12,12 +12,14 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import gc
 import importlib
 import io
 import json
 import os
 import random
 import sys
+import typing
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -237,8 +239,24 @@ def why_unloadable(error: Exception, path: str = "the file") -> str:
     return f"{type(error).__name__}: {reason}"
 
 
+def _hurry() -> None:
+    """A third of the time of loading a `.pt2` goes into reading the annotations of the same few classes."""
+    gc.set_threshold(50_000)
+    read = typing.get_type_hints
+    known: dict[tuple[type, int], Any] = {}
+
+    def remembered(subject: Any, *args: Any, **options: Any) -> Any:
+        if args or options.keys() != {"globalns"} or not subject.__module__.startswith("torch."):
+            return read(subject, *args, **options)
+        key = subject, id(options["globalns"])
+        return known.get(key) or known.setdefault(key, read(subject, **options))
+
+    typing.get_type_hints = remembered  # type: ignore[assignment]
+
+
 def main(path: str, trials_path: str, call_path: str) -> None:
     warnings.simplefilter("ignore")
+    _hurry()
     with contextlib.suppress(FileNotFoundError), open(f"{path}.ops/manifest.json", encoding="utf-8") as file:
         for name in json.load(file)["libraries"]:
             torch.ops.load_library(os.path.join(f"{path}.ops", name))
@@ -272,3 +290,5 @@ def main(path: str, trials_path: str, call_path: str) -> None:
 
 if __name__ == "__main__":
     main(*sys.argv[1:])
+    # Python would spend a second on freeing them.
+    gc.freeze()

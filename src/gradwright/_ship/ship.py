@@ -1,9 +1,11 @@
 """`gw.ship`, `gw.script` and `gw.export`."""
 
+import contextlib
 import dataclasses
 import functools
+import gc
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -27,6 +29,8 @@ from .conversion.attempts import Attempts, Candidate
 from .conversion.common import WRONG_STAND_IN
 from .files import RECORDS, serialised, target_path, write
 from .shipment import Shipment, to_record
+
+_COLLECT_EVERY = 50_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,6 +82,20 @@ class Options:
             raise GradwrightError(codes.USAGE(message, help="Give a dict or a tuple, as torch.export.export takes."))
 
 
+@contextlib.contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    """Converting makes millions of small objects, and Python would search all of them for cycles again and again."""
+    first, *others = gc.get_threshold()
+    if not 0 < first < _COLLECT_EVERY:
+        yield
+        return
+    gc.set_threshold(_COLLECT_EVERY, *others)
+    try:
+        yield
+    finally:
+        gc.set_threshold(first, *others)
+
+
 @changes_explained()
 def _convert(
     model: Any, inputs: Any, kind: Format, options: Options, verify: Callable[[Candidate], Shipment]
@@ -86,7 +104,7 @@ def _convert(
     options.check(kind)
     require_torch("ship")
     model, purpose, attempts = model_as_written(model), options.purpose(kind), Attempts(verify)
-    with neutral_context(own_hooks=False), never_compiling(), caches_kept_empty():
+    with neutral_context(own_hooks=False), never_compiling(), caches_kept_empty(), _collecting_rarely():
         examples = examples_from(model, inputs, options.kwargs)
         if kind is TORCHSCRIPT:
             from .conversion.scripted import to_script
