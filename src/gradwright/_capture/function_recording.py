@@ -37,6 +37,7 @@ from .signature import (
     is_ordinary,
     is_plain,
 )
+from .steady import origins
 from .symbols import Maybe, concrete, negate, usable
 from .tensors.tape import Tape
 from .unseen import note_call
@@ -62,6 +63,8 @@ class Request:
     purpose: Purpose | None = None
     # The keys of its stand-ins that have been met.
     replaced: set[Any] = field(default_factory=set)
+    # Says whether the value of a hole is the same in each call of that model.
+    is_steady: Callable[[int], bool] = lambda index: False
 
     @property
     def needs_backward(self) -> bool:
@@ -90,6 +93,7 @@ def _changeable(arg: Any) -> list[Any]:
 
 class _FunctionRecorder(Recorder):
     tape: Tape
+    is_steady_input: Callable[[int], bool]
     may_stay_python, is_shipped = True, False
 
     def __init__(
@@ -126,6 +130,13 @@ class _FunctionRecorder(Recorder):
     def note_lost_handler(self) -> None:
         self.note(f"{UNHANDLED}, in backward" if self.in_backward else UNHANDLED)
         (self.lost_in_backward if self.in_backward else self.lost_in_forward).append(self.notes[-1])
+
+    def stays(self, params: set[Value]) -> bool:
+        inputs, found = self.forward.block.params[: len(self.arguments)], set()
+        for param in params:
+            sources = origins(self.origin(param), [self.forward.block])
+            found |= {param} if sources is None else sources
+        return bool(found) and all(value in inputs and self.is_steady_input(inputs.index(value)) for value in found)
 
     def add_lifted(self, tensor: torch.Tensor) -> Value:
         value = Value(Kind.TENSOR)
@@ -225,6 +236,7 @@ class FunctionRecording(ItemReads):
         world = World()
         super().__init__(_FunctionRecorder(policy, world, flags, identities, request.arguments), world)
         self.request, self.recorder.attributes = request, request.attributes
+        self.recorder.is_steady_input = request.is_steady
         self.suspect = defined_at(request.function.forward)
         self.prove = prove
         if request.purpose is not None:

@@ -10,7 +10,8 @@ import torch
 
 from .._findings import codes
 from .._findings.finding import NOWHERE, Finding, Location, defined_at, method_at
-from .._ir.graph import NUMBERS, Call, Depends, Kind, Node, Value, used_in
+from .._ir.graph import NUMBERS, Call, Depends, Kind, Node, Value, used_in, walk
+from .._ir.passes.aliases import Aliases, overwritten_by
 from .._ir.passes.dead_code import without_unread_writes
 from .._objects.members import Path, attribute_of, has_mode, identity, item_name, modules_of, tensors_of
 from .._objects.state import MISSING, Snapshot
@@ -82,6 +83,9 @@ class _ModelRecorder(Recorder):
         # Whether the first finding ends the recording. Otherwise it goes on, to find them all.
         self.stops_at_once = False
         self.has_read_identity = False
+        # Whether a member is likely to keep its value. And those that were relied on, with the line that did so.
+        self.is_at_rest: Callable[[Path | torch.Tensor], bool] = lambda member: False
+        self.taken_as_steady: dict[Value, tuple[Path | torch.Tensor, Location]] = {}
         # Sees each operator before it runs.
         self.before_run: Callable[[Node], None] = lambda node: None
 
@@ -121,6 +125,15 @@ class _ModelRecorder(Recorder):
         self._lifted[value] = tensor
         return value
 
+    def stays(self, params: set[Value]) -> bool:
+        inputs = self.scopes[0].block.params[len(self.trace.input_examples) :]
+        members = dict(zip(inputs, self.trace.members, strict=True))
+        if not (params and all(param in members and self.is_at_rest(members[param]) for param in params)):
+            return False
+        for param in params:
+            self.taken_as_steady.setdefault(param, (members[param], self.locate()))
+        return True
+
     def original(self, holder: Any) -> Any:
         """The object that eager would have in place of `holder`, in the example."""
         value = self.known_value(holder)
@@ -145,6 +158,7 @@ class ModelRecording(ModelWrites):
         world = World()
         super().__init__(_ModelRecorder(policy, world, model, trace, knowledge.states), world, model)
         self.recorder.stack, self.recorder.on_hook = self.stack, self._add_hook
+        self.recorder.is_at_rest = self._is_at_rest
         self.stand_ins, self.replaced = knowledge.purpose.stand_ins, knowledge.replaced
         self.model, self.trace, self.knowledge, self.seeds = world.add(model), trace, knowledge, seeds
         self.modules = dict(modules_of(model))
@@ -162,6 +176,24 @@ class ModelRecording(ModelWrites):
 
     def _real(self, path: Path) -> Any:
         return attribute_of(self.modules[path[:-1]], path[-1], MISSING)
+
+    def _is_at_rest(self, member: Path | torch.Tensor) -> bool:
+        """A file is of no use for training if an optimizer's step breaks it."""
+        is_training = not isinstance(member, tuple) or getattr(self.modules[member[:-1]], "training", True)
+        held = self._real(member) if isinstance(member, tuple) else member
+        return self.is_shipping and not (is_training and getattr(held, "requires_grad", False))
+
+    def _unsteady(self) -> list[Finding]:
+        """For the members that were taken as steady, and that the call itself changes."""
+        if not self.recorder.taken_as_steady:
+            return []
+        block = self.recorder.scopes[0].block
+        aliases, written = Aliases(block), [value for node in walk(block) for value in overwritten_by(node)]
+        return [
+            codes.ESCAPE("a tensor's data leaves PyTorch here, and each call of the model changes that data", where)
+            for param, (member, where) in self.recorder.taken_as_steady.items()
+            if (isinstance(member, tuple) and member in self._touched) or aliases.overlap(param, written)
+        ]
 
     def is_followed(self, module: torch.nn.Module, name: str) -> bool:
         path = (*self.paths[identity(module)], name)
@@ -334,6 +366,10 @@ class ModelRecording(ModelWrites):
             level = use.captured.specific_to
             if level < Depends.DATA and specifics(use.examples, level) == specifics(examples, level):
                 return use
+
+        def is_steady(holder: Any) -> bool:
+            return not isinstance(self.recorder.arg(holder), Value) or self.recorder.is_steady(holder)
+
         use = Use(
             self.knowledge.capture(
                 Request(
@@ -346,6 +382,7 @@ class ModelRecording(ModelWrites):
                     originals=[*map(self.recorder.original, holders)],
                     purpose=self.knowledge.purpose,
                     replaced=self.replaced,
+                    is_steady=lambda index: is_steady(holders[index]),
                 )
             ),
             list(map(outline, examples)),
@@ -447,7 +484,7 @@ class ModelRecording(ModelWrites):
         trace.ran_unseen = self.world.ran_unseen
         if self.world.ran_unseen:
             trace.training = {path: m.training for path, m in self.modules.items() if has_mode(m)}
-        recorder.findings += hooks.bypasses(block)
+        recorder.findings += hooks.bypasses(block) + self._unsteady()
         recorder.findings += self.read_by([use.captured for use in trace.uses.values()])
         trace.block, trace.departs = without_unread_writes(block), trace.departs or bool(self.stand_ins)
         _drop_unused_outsiders(trace)

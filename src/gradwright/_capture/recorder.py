@@ -23,6 +23,7 @@ from .errors import facts_of
 from .examples import Examples
 from .policy import Fork, Outdated, Policy
 from .sequences import SymList, SymSeq
+from .steady import origins
 from .surroundings import active_modes
 from .symbols import ACTIVE, NAMELESS, Maybe, Sym, Symbolic, plain_number
 from .tensors.foreign import WriteWatch
@@ -108,6 +109,15 @@ class Recorder:
     def import_value(self, value: Value) -> Value | None:
         """A stand-in for a value of a block that has been closed, if there can be one."""
         return None
+
+    def is_steady(self, holder: Any) -> bool:
+        """Whether a tensor or number should be the same in every call. If so, the caller fixes it. See `steady.py`."""
+        found = origins(self.arg(holder), [scope.block for scope in self.scopes])
+        is_sure = not (self.may_be_off_path or self._is_in_loop())
+        return is_sure and found is not None and self.stays(found)
+
+    def stays(self, params: set[Value]) -> bool:
+        return False
 
     def requires_grad(self, tensor: torch.Tensor) -> Any:
         return self.fact("requires_grad", tensor)

@@ -11,7 +11,7 @@ from ..._ir.graph import Kind
 from ..._torch_private.operators import overloads
 from ..recorder import Recorder
 from ..sequences import SymIter
-from ..symbols import DeviceType, convert, number_kind, plain_number
+from ..symbols import DeviceType, concrete, convert, number_kind, plain_number
 from . import autograd, creation, leaving
 from .binding import call, item, no_overload, try_call
 from .indexing import get_item, set_item
@@ -145,6 +145,18 @@ def _number_first(recorder: Recorder, name: str, number: Any, tensor: torch.Tens
     return call(recorder, name, call(recorder, "scalar_tensor", number, dtype=dtype), tensor, **kwargs)
 
 
+def _fixed_as_it_is(recorder: Recorder, tensor: torch.Tensor) -> bool:
+    """Guards the values of a tensor that follows from the model's weights. False for any other."""
+    example = recorder.example(tensor).detach()
+    if example.numel() > creation.MAX_LITERAL or example.isnan().any() or not recorder.is_steady(tensor):
+        return False
+    concrete([recorder.fact("dtype", tensor), recorder.fact("sizes", tensor)])
+    fixed = creation.from_data(recorder, example.tolist(), example.dtype, recorder.fact("device", tensor))
+    same = recorder.fact("item_bool", call(recorder, "all", call(recorder, "eq", tensor, fixed)))
+    recorder.guard(same, "the weights behind this tensor keep their values, since its data leaves PyTorch")
+    return True
+
+
 def call_function(recorder: Recorder, name: str, args: Sequence[Any], kwargs: dict[str, Any], *, method: bool) -> Any:
     """Record `torch.name(*args)`, or with `method`, `args[0].name(*args[1:])`."""
     args = [plain_number(arg) for arg in args]
@@ -153,12 +165,12 @@ def call_function(recorder: Recorder, name: str, args: Sequence[Any], kwargs: di
     if name in _HOOKS:
         recorder.refuse(codes.HOOK, "a gradient hook is Python code, which a shipped file can't carry")
         return None
-    if name == "tolist" and recorder.arg(args[0]) in recorder.constants:
-        return recorder.example(args[0]).tolist()
-    if name in ("numpy", "__array__") and len(args) == 1 and recorder.arg(args[0]) in recorder.constants:
-        return recorder.lend(args[0])
-    if name == "tolist" and _is_few_integers(recorder.example(args[0])):
-        return _integers(recorder, args[0])
+    if name in ("tolist", "numpy", "__array__") and len(args) == 1:
+        is_constant = recorder.arg(args[0]) in recorder.constants
+        if name == "tolist" and not is_constant and _is_few_integers(recorder.example(args[0])):
+            return _integers(recorder, args[0])
+        if is_constant or _fixed_as_it_is(recorder, args[0]):
+            return recorder.example(args[0]).tolist() if name == "tolist" else recorder.lend(args[0])
     if name not in HANDLERS and complex in map(type, args) and (tensors := list(filter(torch.is_tensor, args))):
         args = [creation.complex_operand(recorder, a, tensors[-1]) if type(a) is complex else a for a in args]
     if name in leaving.ADDRESSES:
