@@ -5,7 +5,7 @@ import functools
 
 import pytest
 import torch
-from support import Net, assert_equal, assert_matches, observe, rand
+from support import Net, Spike, assert_equal, assert_matches, observe, rand
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
@@ -122,3 +122,41 @@ def test_a_model_that_makes_a_module_ships_after_torch_compile_has_run(tmp_path)
     model = Sliced()
     gw.ship(model, rand(5, 4), tmp_path / "model.pt")
     assert_matches(gw.load(tmp_path / "model.pt"), model, rand(7, 4))
+
+
+@contextlib.contextmanager
+def frozen(wanted, log):
+    log.append("in")
+    try:
+        if wanted:
+            with torch.no_grad():
+                yield 2
+        else:
+            yield 3
+    except KeyError:
+        log.append("caught")
+    finally:
+        log.append("out")
+
+
+class Freezing(nn.Linear):
+    def side(self, x, log):
+        with frozen(x.shape[1] > 3, log) as factor:
+            return super().forward(x).tanh() * factor
+
+    def forward(self, x):
+        log = []
+        y = self.side(x, log)
+        with frozen(False, log) as factor:
+            y = y + Spike.apply(super().forward(x) * factor + 1) * 2
+            raise KeyError
+        return y * len(log)
+
+
+def test_a_contextmanager_that_turns_gradients_off(tmp_path):
+    model = Freezing(4, 3)
+    gw.ship(model, rand(5, 4), tmp_path / "model.pt")
+    compiled = gw.compile(model)
+    for made in (gw.load(tmp_path / "model.pt"), compiled):
+        assert_matches(made, model, rand(7, 4))
+    assert "the whole call: compiled as" in repr(compiled)

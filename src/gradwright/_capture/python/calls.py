@@ -36,6 +36,7 @@ from .attributes import Attributes, present, python_method
 from .builtin_calls import HANDLERS, numpy_on_symbols
 from .cached import call_cached, is_cached
 from .extensions import through_extension
+from .iterators import Consumer
 from .operators import as_python
 from .overrides import hand_over, overriders
 from .source import Source, source_of
@@ -64,8 +65,14 @@ class Calls(Attributes):
     names_calls = False
 
     def interpret(
-        self, function: types.FunctionType, source: Source, args: Sequence[Any], kwargs: dict[str, Any]
+        self,
+        function: types.FunctionType,
+        source: Source,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        consume: Consumer | None = None,
     ) -> Any:
+        """With `consume`, a generator runs to its end at once, and hands its items to that."""
         raise NotImplementedError
 
     def interpret_stand_in(self, function: Any, *args: Any, **kwargs: Any) -> Any:

@@ -4,6 +4,7 @@ import ast
 import builtins
 import contextlib
 import functools
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,7 +14,10 @@ from ..policy import Outdated, Restart
 from ..recorder import Refused
 from .builtin_calls import Mode, as_mode
 from .catching import catches_operators, jumps, only_raises, suppressed_by
+from .source import Source, context_source_of
 from .statements import Signal, Statements
+
+_FROM_GENERATOR: type = type(contextlib.contextmanager(iter)(()))
 
 
 def _is_abort(error: BaseException) -> bool:
@@ -73,6 +77,9 @@ class Handlers(Statements):
             finally:
                 recorder.grad_mode = before if manager.sets_grad else recorder.grad_mode
         kind = type(manager)
+        function = getattr(manager, "func", None) if kind is _FROM_GENERATOR else None
+        if type(function) is types.FunctionType and (source := context_source_of(function)) is not None:
+            return self._at_the_yield(manager, source, body)
         if not (hasattr(kind, "__enter__") and hasattr(kind, "__exit__")):
             raise TypeError(f"{kind.__name__!r} object does not support the context manager protocol")
 
@@ -95,6 +102,25 @@ class Handlers(Statements):
             return None
         leave(None)
         return signal
+
+    def _at_the_yield(self, manager: Any, source: Source, body: Callable[[Any], Signal | None]) -> Signal | None:
+        """Runs the generator of a `contextmanager`, with the `body` of the statement in the place of its `yield`."""
+        outer, scopes, signals = self.frame, len(self.recorder.scopes), list[Signal | None]()
+
+        def consume(entered: Any) -> None:
+            for scope in self.recorder.scopes[scopes:]:
+                assert scope.fork is not None
+                raise self.recorder.policy.give_up(scope.fork, entirely=True)
+            if signals:
+                raise RuntimeError("generator didn't stop")
+            signals.append(None)
+            with self.entered(outer):
+                signals[0] = body(entered)
+
+        self.interpret(manager.func, source, manager.args, manager.kwds, consume)
+        if not signals:
+            raise RuntimeError("generator didn't yield")
+        return signals[0]
 
     def _Try(self, node: ast.Try) -> Signal | None:
         try:

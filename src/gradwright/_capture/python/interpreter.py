@@ -8,6 +8,7 @@ from typing import Any
 from ..recorder import Recorder
 from ..world import World
 from .calls import bind_arguments
+from .iterators import Consumer
 from .machine import Frame
 from .matching import Matching
 from .source import Source
@@ -21,7 +22,12 @@ class Interpreter(Matching):
         recorder.before_fixing = functools.partial(request_split, self)
 
     def interpret(
-        self, function: types.FunctionType, source: Source, args: Sequence[Any], kwargs: dict[str, Any]
+        self,
+        function: types.FunctionType,
+        source: Source,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        consume: Consumer | None = None,
     ) -> Any:
         code = function.__code__
         if function not in self.made:
@@ -32,7 +38,10 @@ class Interpreter(Matching):
         for name, value in arguments.items():
             self.name_value(value, name)
             cells[name] = types.CellType(value)
-        frame = Frame(function, cells, source.globals, source.node.lineno)
+        frame = Frame(function, cells, source.globals, source.node.lineno, consume)
+        if consume is not None:
+            with self.entered(frame):
+                return self.execute(source.body, END_OF_FUNCTION)
         if source.is_generator:
             return self.generator(frame, source.node, source.body, list(cells.values()))
         frame.definition, frame.arguments = source.node, list(arguments.values())

@@ -132,8 +132,8 @@ class _AsLoops(ast.NodeTransformer):
         return node
 
 
-def describe(node: Definition) -> Source | None:
-    """None if the function uses syntax that the interpreter leaves to Python."""
+def describe(node: Definition, *, is_context: bool = False) -> Source | None:
+    """None if the function uses syntax that the interpreter leaves to Python. A `contextmanager` `is_context`."""
     if any(isinstance(child, ast.YieldFrom) for child in own_nodes(node)):
         node = copy.deepcopy(node)
         _AsLoops().generic_visit(node)
@@ -143,7 +143,7 @@ def describe(node: Definition) -> Source | None:
         if type(child).__name__ in _NOT_INTERPRETED or (name.startswith("__") and not name.endswith("__")):
             return None
     yields = any(isinstance(child, ast.Yield) for child in inner)
-    if (yields and not _is_plain_producer(inner)) or any(map(_uses_type_parameters, inner)):
+    if (yields and not (_is_plain_producer(inner) or is_context)) or any(map(_uses_type_parameters, inner)):
         return None
     body = node.body if isinstance(node, ast.FunctionDef) else [ast.copy_location(ast.Return(node.body), node.body)]
     declared = frozenset(name for child in inner if isinstance(child, ast.Global) for name in child.names)
@@ -152,6 +152,7 @@ def describe(node: Definition) -> Source | None:
 
 # The code object is kept so that its identity stays its own: equal code can stand in two files.
 _known: dict[int, tuple[types.CodeType, Source | None]] = {}
+_contexts: dict[int, tuple[types.CodeType, Source | None]] = {}
 
 
 def _is_left_to_python(generator: types.CodeType) -> bool:
@@ -174,6 +175,17 @@ def source_of(function: types.FunctionType) -> Source | None:
         source = describe(node) if node else None
         _known[id(code)] = code, None if source and source.is_generator and _is_left_to_python(code) else source
     return _known[id(code)][1]
+
+
+def context_source_of(function: types.FunctionType) -> Source | None:
+    """For the generator of a `contextmanager` that sets the grad mode, which we would miss if Python ran it."""
+    code = function.__code__
+    if {"no_grad", "enable_grad", "set_grad_enabled"}.isdisjoint(code.co_names):
+        return None
+    if id(code) not in _contexts:
+        node = _locate(code, "".join(lines_of(code, function.__globals__)))
+        _contexts[id(code)] = code, describe(node, is_context=True) if node else None
+    return _contexts[id(code)][1]
 
 
 def is_edited(function: types.FunctionType) -> bool:
