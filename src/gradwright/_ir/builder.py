@@ -1,6 +1,6 @@
 """Makes new IR: single nodes, copies of blocks, and blocks with some nodes replaced."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +21,12 @@ def rewritten(block: Block, rewrite: Callable[[Node], Iterable[Node]]) -> Block:
     """`block`, with each node at any depth replaced by those that `rewrite` gives for it."""
     nodes = (with_blocks(node, lambda inner: rewritten(inner, rewrite)) for node in block.nodes)
     return Block(block.params, [new for node in nodes for new in rewrite(node)], block.results)
+
+
+def substituted(arg: Any, renamed: Mapping[Value, Any]) -> Any:
+    if isinstance(arg, Value):
+        return renamed.get(arg, arg)
+    return type(arg)(substituted(item, renamed) for item in arg) if isinstance(arg, tuple | list) else arg
 
 
 class Builder:

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..._findings.finding import Location
+from ..builder import substituted
 from ..graph import Aten, Block, Kind, Node, Value
-from ..typed.builder import Dims, Typed, Untyped, is_tensor, substituted
+from ..typed.builder import Dims, Typed, Untyped, is_tensor
 from ..typed.nodes import Inlined
 from ..units import MAX_OPERANDS, Derivative, Unit
 from .residuals import free_in

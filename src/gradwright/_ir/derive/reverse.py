@@ -3,8 +3,9 @@
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
+from ..builder import substituted
 from ..graph import Node, Value
-from ..typed.builder import Typed, Untyped, is_tensor, substituted
+from ..typed.builder import Typed, Untyped, is_tensor
 from ..typed.nodes import Inlined, Known
 from ..typed.operators import apply, aten
 from ..typed.tracing import traced, untraced

@@ -3,9 +3,10 @@
 from collections.abc import Collection
 from dataclasses import replace
 
+from ..builder import substituted
 from ..graph import Block, Prim, Value
 from ..passes.dead_code import prune
-from ..typed.builder import is_tensor, substituted
+from ..typed.builder import is_tensor
 from ..typed.nodes import Scan
 from ..typed.operators import apply, aten, base_of
 from ..units import Unit

@@ -6,8 +6,8 @@ So it is reached by backward exactly when all of its operators would be, and eac
 from collections.abc import Sequence
 from typing import Any
 
+from ..builder import substituted
 from ..graph import Block, Node, Value
-from ..typed.builder import substituted
 from ..typed.operators import apply, aten, base_of
 from ..units import Unit
 from .assembly import Draft, Setting, assembled, tokens, with_calls, without_autograd

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..builder import Builder
+from ..builder import Builder, substituted
 from ..facts import is_elementwise
 from ..graph import Block, Kind, Loop, Node, Prim, Value
-from ..typed.builder import Dim, Typed, substituted
+from ..typed.builder import Dim, Typed
 from ..typed.nodes import Scan
 from ..typed.operators import aten
 from .assembly import with_calls, without_autograd

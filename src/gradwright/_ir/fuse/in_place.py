@@ -7,12 +7,11 @@ from typing import Any
 import torch
 
 from ..._torch_private.operators import Overload, overloads, schema
-from ..builder import Builder, with_blocks
+from ..builder import Builder, substituted, with_blocks
 from ..effects import is_random
 from ..facts import asks_metadata, data_read_by, is_elementwise, name_of
 from ..graph import Aten, Block, Call, Guard, Loop, Node, Prim, Value, values_in
 from ..passes.aliases import overwritten_by
-from ..typed.builder import substituted
 from .memory import shared
 
 aten = torch.ops.aten

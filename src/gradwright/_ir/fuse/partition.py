@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from ..builder import Builder, with_blocks
+from ..builder import Builder, substituted, with_blocks
 from ..derive.assembly import Setting, with_calls
 from ..derive.residuals import free_in
 from ..derive.reverse import flows, opened
@@ -19,7 +19,7 @@ from ..derive.trips import Trips, add_plain_loop
 from ..effects import has_effect
 from ..facts import asks_shape_or_type, name_of, stops_gradient
 from ..graph import Block, Kind, Node, Value, used_in, uses, values_in
-from ..typed.builder import SizeGuard, Untyped, is_tensor, substituted
+from ..typed.builder import SizeGuard, Untyped, is_tensor
 from ..typed.nodes import Inlined, Known, Scan
 from ..typed.operators import is_view
 from ..units import Fused, Unit

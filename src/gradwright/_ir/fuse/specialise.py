@@ -11,12 +11,13 @@ from typing import Any
 
 import torch
 
+from ..builder import substituted
 from ..derive.choice import rule_for
 from ..effects import written
 from ..facts import data_read_by, is_elementwise, name_of, stops_gradient
 from ..graph import Aten, Block, Guard, Kind, Node, Prim, Value, values_in
 from ..primitives import PRIMITIVES
-from ..typed.builder import Typed, Untyped, is_float, is_tensor, key_of, substituted
+from ..typed.builder import Typed, Untyped, is_float, is_tensor, key_of
 from ..typed.nodes import Known
 from ..typed.operators import (
     REDUCTIONS,

@@ -9,12 +9,11 @@ from typing import Any
 
 import torch
 
-from ..builder import with_blocks
+from ..builder import substituted, with_blocks
 from ..counting import appended_by, count_of, readers, without_appends
 from ..effects import has_effect
 from ..facts import is_elementwise, name_of
 from ..graph import Aten, Block, Guard, Loop, Node, Prim, Value, values_in, walk
-from ..typed.builder import substituted
 from .dead_code import prune
 
 _SAME_FOR_A_CHUNK = ("dim", "dtype", "device")

@@ -7,12 +7,13 @@ example's shapes tell what is broadcast.
 
 import contextlib
 from collections import ChainMap
-from collections.abc import Iterator, MutableMapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
 from ..._findings.finding import NOWHERE, Location
+from ..builder import substituted
 from ..graph import NUMBERS, Depends, Guard, Kind, Node, Prim, Value, values_in
 from ..primitives import PRIMITIVES
 
@@ -39,12 +40,6 @@ def is_float(value: Value) -> bool:
 def key_of(arg: Any) -> Any:
     """Equal for equal arguments. Unlike `==`, it tells 1 from 1.0 and True, and 0.0 from -0.0."""
     return tuple(map(key_of, arg)) if isinstance(arg, tuple) else arg if isinstance(arg, Value) else repr(arg)
-
-
-def substituted(arg: Any, renamed: MutableMapping[Value, Any]) -> Any:
-    if isinstance(arg, Value):
-        return renamed.get(arg, arg)
-    return type(arg)(substituted(item, renamed) for item in arg) if isinstance(arg, tuple | list) else arg
 
 
 class Typed:
