@@ -1,5 +1,7 @@
 """Calls that capture can't follow: memoised functions, and code that is refused."""
 
+import ctypes
+import datetime
 import functools
 import os
 
@@ -96,3 +98,25 @@ def test_the_side_not_taken_touches_no_file(tmp_path):
 
     assert capture(function(forward), rand(2)).programs[0].assumptions
     assert path.exists()
+
+
+class MethodDef(ctypes.Structure):
+    _fields_ = [("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p)]
+
+
+def test_a_function_that_is_bound_to_a_capsule_is_no_builtin():
+    """As pybind11 2 makes them. This one reads a tensor where no mode sees it."""
+
+    @ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.py_object)
+    def code(capsule, tensor):
+        with torch._C.DisableTorchFunction():
+            return float(tensor.detach().abs().max() > 100)
+
+    one_argument = 8
+    definition = MethodDef(b"is_large", ctypes.cast(code, ctypes.c_void_p), one_argument, None)
+    make = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.py_object)
+    is_large = make(("PyCFunction_NewEx", ctypes.pythonapi))(
+        ctypes.addressof(definition), datetime.datetime_CAPI, "ext"
+    )
+    compiled = gw.compile(lambda x: ((x * 2 + 1) * 3 + 1) * is_large(x))
+    assert [compiled(torch.full((1,), value)).item() for value in (1.0, 1.0, 200.0)] == [0, 0, 1204]

@@ -323,3 +323,20 @@ def test_state_that_a_setter_keeps_in_a_table_needs_no_new_recordings():
             yield from (model(torch.randn(4)), model.memories["v"], "v" in vars(model))
 
     assert_as_eager(scenario, whole=True)
+
+
+def test_a_parameter_that_is_kept_past_setattr_is_not_registered():
+    class Model(nn.Linear):
+        def forward(self, x):
+            object.__setattr__(self, "last", self.weight)
+            return work(super().forward(x))
+
+    def scenario(convert):
+        model = Model(3, 3)
+        call = convert(model)
+        for _ in range(3):
+            yield call(torch.ones(2, 3))
+            yield len(model.state_dict())
+            yield model.last is model.weight
+
+    assert_as_eager(scenario, whole=True)

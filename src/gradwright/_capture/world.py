@@ -27,6 +27,9 @@ _TORCH_SETTERS = ("manual_seed", "set_default_", "set_rng_state", "get_rng_state
 def home_of(function: Any) -> str:
     """The module that a callable comes from. For a built-in method, that of its object."""
     owner = getattr(function, "__self__", None)
+    # That is how pybind11 2 binds the functions of an extension.
+    if type(owner).__name__ == "PyCapsule":
+        return str(function.__module__)
     if isinstance(function, types.BuiltinFunctionType) and not isinstance(owner, types.ModuleType | None):
         return (owner if isinstance(owner, type) else type(owner)).__module__
     return str(getattr(function, "__module__", None) or getattr(function, "__objclass__", type(function)).__module__)

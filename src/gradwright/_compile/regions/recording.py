@@ -214,6 +214,15 @@ class RegionRecording(ModelRecording):
         if (module := self.module_behind(owner, index)) is not None:
             self.homes[(*self.paths[identity(module)], index)] = owner
 
+    def _call_c(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """`object.__setattr__` registers nothing, not even a parameter."""
+        result = super()._call_c(function, args, kwargs)
+        if getattr(function, "__name__", "") == "__setattr__":
+            owner, name, _ = [function.__self__, *args] if type(function) is types.MethodWrapperType else args
+            if isinstance(owner, torch.nn.Module) and identity(owner) in self.paths:
+                self.homes[(*self.paths[identity(owner)], str(name))] = vars(owner)
+        return result
+
     def write_state(self, module: torch.nn.Module, name: str, value: Any) -> bool:
         if identity(module) not in self.paths:
             self.stranger = module
