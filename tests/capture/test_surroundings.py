@@ -1,12 +1,14 @@
 """Modes and checkpoints that a model enters, and what torch.compile leaves behind in a process."""
 
 import contextlib
+import contextvars
 import functools
 
 import pytest
 import torch
-from support import Net, Spike, assert_equal, assert_matches, observe, rand
+from support import Net, Spike, assert_equal, assert_matches, function, observe, rand
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
@@ -48,7 +50,9 @@ class Entering(nn.Module):
         self.net, self.side, self.name = Net(), nn.Linear(4, 3), name
 
     def forward(self, x):
-        with entering(self.name):
+        # This way, Python runs the generator and we don't read it.
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(entering(self.name))
             side = torch.tanh(self.side(x)).float()
         return self.net(x) + side * 0.01
 
@@ -160,3 +164,73 @@ def test_a_contextmanager_that_turns_gradients_off(tmp_path):
     for made in (gw.load(tmp_path / "model.pt"), compiled):
         assert_matches(made, model, rand(7, 4))
     assert "the whole call: compiled as" in repr(compiled)
+
+
+@contextlib.contextmanager
+def full_precision():
+    with torch.autocast("cpu", enabled=False):
+        yield
+
+
+SCALE = contextvars.ContextVar("scale", default=1.0)
+
+
+@contextlib.contextmanager
+def tripled():
+    token = SCALE.set(3 * SCALE.get())
+    yield
+    SCALE.reset(token)
+
+
+@contextlib.contextmanager
+def flushed():
+    torch.set_flush_denormal(True)
+    yield
+    torch.set_flush_denormal(False)
+
+
+def under(context, work):
+    def forward(ctx, x):
+        with context():
+            return work(x)
+
+    return function(forward, lambda ctx, grad: grad)
+
+
+def test_a_function_whose_generator_turns_autocast_off():
+    fn, x = under(full_precision, lambda x: x @ x), rand(4, 4)
+    op = gw.compile(fn)
+    op(x)
+    with torch.autocast("cpu"):
+        assert_equal(op(x), x.detach().double().matrix_power(2).float(), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:gradwright runs")
+def test_a_function_whose_generator_sets_a_context_variable():
+    op = gw.compile(under(tripled, lambda x: x * SCALE.get() + 1))
+    assert op(torch.ones(1)).item() == 4
+    with tripled():
+        assert op(torch.ones(1)).item() == 10
+
+
+def test_a_generator_that_changes_a_setting():
+    def model(x):
+        with flushed():
+            y = x * 1e-10
+        return (y > 0).float() + 1
+
+    compiled = gw.compile(model)
+    compiled(torch.ones(1))
+    assert_equal(compiled(torch.full((1,), 1e-30)), model(torch.full((1,), 1e-30)))
+    with pytest.raises(gw.Unsupported, match="set_flush_denormal"):
+        gw.script(model, torch.ones(1))
+
+
+def test_a_choice_of_attention_kernel():
+    def model(x):
+        x = (x * 2 + 1).tanh() * x + x
+        with sdpa_kernel(SDPBackend.MATH):
+            return nn.functional.scaled_dot_product_attention(x, x, x)
+
+    assert_matches(gw.compile(model), model, rand(1, 2, 4, 8), order=2, rtol=1e-3, atol=1e-3)
+    assert_matches(gw.script(model, rand(1, 2, 4, 8)), model, rand(1, 2, 5, 8), rtol=1e-3, atol=1e-3)

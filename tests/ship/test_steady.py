@@ -95,3 +95,20 @@ def test_a_compiled_model_follows_its_weights():
     for _ in range(3):
         assert_matches(compiled, model, rand(5, 4))
         model.weight.data *= 3
+
+
+def test_a_tensor_that_shares_a_buffers_memory_through_numpy_is_refused():
+    def raised_to_the_input(layer, x):
+        top = torch.from_numpy(layer.calls.numpy())
+        return top.copy_(top.maximum(x.detach().max() / 100))
+
+    with pytest.raises(gw.Unsupported, match="share its memory with another"):
+        gw.script(Layer(raised_to_the_input).eval(), rand(5, 4))
+
+
+def test_numpy_by_force_and_a_list_of_nothing():
+    def scale_of(layer, x):
+        return torch.tensor(layer.bias.numpy(force=True) ** 2 + 1 + len(layer.weight[:0].tolist()))
+
+    model = Layer(scale_of).eval()
+    assert_matches(gw.script(model, rand(5, 4)), model, rand(7, 4))

@@ -84,6 +84,7 @@ class _ModelRecorder(Recorder):
         self.stops_at_once = False
         self.has_read_identity = False
         # Whether a member is likely to keep its value. And those that were relied on, with the line that did so.
+        self.fixes_steady = False
         self.is_at_rest: Callable[[Path | torch.Tensor], bool] = lambda member: False
         self.taken_as_steady: dict[Value, tuple[Path | torch.Tensor, Location]] = {}
         # Sees each operator before it runs.
@@ -128,7 +129,7 @@ class _ModelRecorder(Recorder):
     def stays(self, params: set[Value]) -> bool:
         inputs = self.scopes[0].block.params[len(self.trace.input_examples) :]
         members = dict(zip(inputs, self.trace.members, strict=True))
-        if not (params and all(param in members and self.is_at_rest(members[param]) for param in params)):
+        if not (self.fixes_steady and all(param in members and self.is_at_rest(members[param]) for param in params)):
             return False
         for param in params:
             self.taken_as_steady.setdefault(param, (members[param], self.locate()))
@@ -158,7 +159,7 @@ class ModelRecording(ModelWrites):
         world = World()
         super().__init__(_ModelRecorder(policy, world, model, trace, knowledge.states), world, model)
         self.recorder.stack, self.recorder.on_hook = self.stack, self._add_hook
-        self.recorder.is_at_rest = self._is_at_rest
+        self.recorder.fixes_steady, self.recorder.is_at_rest = self.is_shipping, self._is_at_rest
         self.stand_ins, self.replaced = knowledge.purpose.stand_ins, knowledge.replaced
         self.model, self.trace, self.knowledge, self.seeds = world.add(model), trace, knowledge, seeds
         self.modules = dict(modules_of(model))
@@ -181,7 +182,7 @@ class ModelRecording(ModelWrites):
         """A file is of no use for training if an optimizer's step breaks it."""
         is_training = not isinstance(member, tuple) or getattr(self.modules[member[:-1]], "training", True)
         held = self._real(member) if isinstance(member, tuple) else member
-        return self.is_shipping and not (is_training and getattr(held, "requires_grad", False))
+        return not (is_training and getattr(held, "requires_grad", False))
 
     def _unsteady(self) -> list[Finding]:
         """For the members that were taken as steady, and that the call itself changes."""

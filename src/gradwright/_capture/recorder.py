@@ -96,6 +96,8 @@ class Recorder:
         # A model may leave this recording's symbols where a later one finds them.
         self.has_ended = False
         self._unwritten: list[tuple[torch.Tensor, Callable[[], BaseException]]] = []
+        # The arrays that `lend` gave, each with whether it is of one of the `constants`.
+        self.lent: list[tuple[Any, bool]] = []
         self._count = 0
         self._epoch = 0
         self._modes = active_modes()
@@ -252,11 +254,12 @@ class Recorder:
         """If the memory of `tensor` is overwritten later, the result of `otherwise` is raised."""
         self._unwritten.append((self.example(tensor), otherwise))
 
-    def lend(self, tensor: torch.Tensor) -> Any:
-        """The NumPy view of one of the `constants`. Neither may be overwritten, since the other would change too."""
+    def lend(self, tensor: torch.Tensor, force: bool = False) -> Any:
+        """The NumPy view of a tensor whose values are fixed. Neither may be overwritten, or the other would change."""
         self.keep_unwritten(tensor, lambda: self.stop(codes.ESCAPE, "this overwrites a tensor that NumPy has too"))
-        array = self.example(tensor).numpy()
+        array = self.example(tensor).numpy(force=force)
         array.flags.writeable = False
+        self.lent.append((array, self.arg(tensor) in self.constants))
         return array
 
     def name_of(self, tensor: torch.Tensor) -> str:

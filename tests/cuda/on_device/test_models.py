@@ -161,6 +161,7 @@ MIXED = {
     "there and back": lambda x, tau: ((x * 2 + 1).cpu() * 3 + tau).sin().to(x.device) * x + 1,
     "a device with no index": lambda x, tau: (torch.ones(4, device="cuda") * 2 + x).sin() + 1,
     "the device of a number": lambda x, tau: torch.ones(3, device=(tau * 2).device) * 2 + 1,
+    "broadcast": lambda x, tau: torch.ones(3, device=torch.broadcast_tensors(tau, x)[0].device),
     "indices": lambda x, tau: (x[torch.tensor([2, 0])] * 2 + 1).sin(),
 }
 
@@ -175,3 +176,14 @@ def test_a_region_with_tensors_on_the_cpu_too(name):
         args = (*cuda(rand(6, 4)), torch.tensor(1.1, requires_grad=True))
         assert_equal(observe(compiled, args), observe(model, args))
     assert "the whole call: compiled as" in repr(compiled)
+
+
+def test_a_number_on_the_cpu_that_changes_before_backward():
+    (x,), scale, shift = cuda(rand(8)), torch.tensor(2.0), torch.tensor(1.0)
+    compiled = gw.compile(lambda x: (x * scale + shift) * x.tanh(), backend="native")
+    total = compiled(x).sum()
+    shift.fill_(3)
+    total.backward(retain_graph=True)
+    scale.fill_(5)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        total.backward()

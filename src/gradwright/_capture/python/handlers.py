@@ -8,6 +8,8 @@ import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from ..._findings import codes
+from ..._objects.functions import in_torch
 from ..._objects.state import MISSING
 from ..errors import facts_of
 from ..policy import Outdated, Restart
@@ -78,8 +80,12 @@ class Handlers(Statements):
                 recorder.grad_mode = before if manager.sets_grad else recorder.grad_mode
         kind = type(manager)
         function = getattr(manager, "func", None) if kind is _FROM_GENERATOR else None
-        if type(function) is types.FunctionType and (source := context_source_of(function)) is not None:
-            return self._at_the_yield(manager, source, body)
+        if type(function) is types.FunctionType:
+            if not in_torch(function.__code__) and (source := context_source_of(function)) is not None:
+                return self._at_the_yield(manager, source, body)
+            # PyTorch's own choose among kernels. A file is free to choose again, and is verified.
+            if not self.is_shipping:
+                raise recorder.stop(codes.CONSTRUCT, f"{function.__name__}() may change a setting of PyTorch's")
         if not (hasattr(kind, "__enter__") and hasattr(kind, "__exit__")):
             raise TypeError(f"{kind.__name__!r} object does not support the context manager protocol")
 

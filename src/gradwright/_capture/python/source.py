@@ -178,10 +178,8 @@ def source_of(function: types.FunctionType) -> Source | None:
 
 
 def context_source_of(function: types.FunctionType) -> Source | None:
-    """For the generator of a `contextmanager` that sets the grad mode, which we would miss if Python ran it."""
+    """For the generator of a `contextmanager`. If Python ran it, we would miss the settings that it enters."""
     code = function.__code__
-    if {"no_grad", "enable_grad", "set_grad_enabled"}.isdisjoint(code.co_names):
-        return None
     if id(code) not in _contexts:
         node = _locate(code, "".join(lines_of(code, function.__globals__)))
         _contexts[id(code)] = code, describe(node, is_context=True) if node else None

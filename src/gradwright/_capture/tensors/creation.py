@@ -1,5 +1,6 @@
 """Tensors from Python data, and conversions between dtypes and devices."""
 
+import sys
 from typing import Any
 
 import torch
@@ -31,7 +32,7 @@ def from_data(recorder: Recorder, data: Any, dtype: Any = None, device: Any = No
     if isinstance(data, torch.Tensor):
         return to(recorder, call(recorder, "detach", data), dtype=dtype, device=device, copy=True)
     if type(data).__module__ == "numpy":
-        dtype = torch.as_tensor(data).dtype if dtype is None else dtype
+        dtype = torch.as_tensor(data.copy()).dtype if dtype is None else dtype
         data = data.tolist()
     inner = [leaf for leaf in leaves(data) if isinstance(leaf, torch.Tensor)]
     if inner and dtype is None:
@@ -81,7 +82,20 @@ def tensor(recorder: Recorder, data: Any, dtype: Any = None, device: Any = None,
 def as_tensor(recorder: Recorder, data: Any, dtype: Any = None, device: Any = None) -> Any:
     if isinstance(data, torch.Tensor):
         return to(recorder, data, dtype=dtype, device=device)
-    return from_data(recorder, data, dtype, device)
+    if type(data).__module__ != "numpy":
+        return from_data(recorder, data, dtype, device)
+    # Eager shares the array's memory, and we copy it.
+    lenders = [
+        is_constant for array, is_constant in recorder.lent if sys.modules["numpy"].may_share_memory(array, data)
+    ]
+    if not all(lenders):
+        raise recorder.stop(codes.ESCAPE, "this tensor would share its memory with another, by way of NumPy")
+    made = from_data(recorder, data, dtype, device)
+    if lenders:
+        recorder.keep_unwritten(
+            made, lambda: recorder.stop(codes.ESCAPE, "this overwrites a tensor that NumPy has too")
+        )
+    return made
 
 
 def new_tensor(

@@ -108,7 +108,7 @@ HANDLERS: dict[str, Handler] = {
     "tensor": creation.tensor,
     "as_tensor": creation.as_tensor,
     "asarray": creation.as_tensor,
-    "from_numpy": creation.from_data,
+    "from_numpy": creation.as_tensor,
     "new_tensor": creation.new_tensor,
     "new": lambda r, tensor, *args: creation.legacy_new(r, r.fact("dtype", tensor), r.fact("device", tensor), *args),
     "backward": autograd.backward,
@@ -151,8 +151,11 @@ def _fixed_as_it_is(recorder: Recorder, tensor: torch.Tensor) -> bool:
     if example.numel() > creation.MAX_LITERAL or example.isnan().any() or not recorder.is_steady(tensor):
         return False
     concrete([recorder.fact("dtype", tensor), recorder.fact("sizes", tensor)])
-    fixed = creation.from_data(recorder, example.tolist(), example.dtype, recorder.fact("device", tensor))
-    same = recorder.fact("item_bool", call(recorder, "all", call(recorder, "eq", tensor, fixed)))
+    fixed = creation.from_data(recorder, example.flatten().tolist(), example.dtype, recorder.fact("device", tensor))
+    same = recorder.fact(
+        "item_bool",
+        call(recorder, "all", call(recorder, "eq", call(recorder, "reshape", tensor, (example.numel(),)), fixed)),
+    )
     recorder.guard(same, "the weights behind this tensor keep their values, since its data leaves PyTorch")
     return True
 
@@ -170,7 +173,7 @@ def call_function(recorder: Recorder, name: str, args: Sequence[Any], kwargs: di
         if name == "tolist" and not is_constant and _is_few_integers(recorder.example(args[0])):
             return _integers(recorder, args[0])
         if is_constant or _fixed_as_it_is(recorder, args[0]):
-            return recorder.example(args[0]).tolist() if name == "tolist" else recorder.lend(args[0])
+            return recorder.example(args[0]).tolist() if name == "tolist" else recorder.lend(args[0], **kwargs)
     if name not in HANDLERS and complex in map(type, args) and (tensors := list(filter(torch.is_tensor, args))):
         args = [creation.complex_operand(recorder, a, tensors[-1]) if type(a) is complex else a for a in args]
     if name in leaving.ADDRESSES:

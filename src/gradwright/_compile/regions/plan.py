@@ -26,7 +26,7 @@ from ..._objects.trees import leaves
 from ..._torch_private.operators import direct_call
 from .budget import Budget
 from .code import code_for, libraries_of
-from .late import LateCheck
+from .late import LateCheck, UnchangedCheck
 from .matching import call_matcher, can_be_restored, late_watchlist_of, watchlist_of
 from .recording import Recorded
 from .results import maker
@@ -102,7 +102,7 @@ class Plan:
         with budget.charged(-1):
             build.runtime_binary(Runtime.current())
         self.code = code_for(fusion.block, libraries, self.grad_enabled, self.undone, self.device.type == "cuda")
-        self.reasons = fusion.reasons
+        self.reasons, self._copied = fusion.reasons, fusion.copied if self.grad_enabled else []
         self.operators = len([node for node in walk(fusion.block) if isinstance(node, Aten)])
         self.units = [node.unit for node in walk(fusion.block) if isinstance(node, Fused)]
         names = {loading.load(library).name().rpartition("::")[2] for library in libraries.values()}
@@ -154,12 +154,15 @@ class Plan:
         """Leaves the modules as eager does, and returns the call's result."""
         for write in self.writes:
             write(results)
-        if self._late is not None:
+        checks: list[Any] = [self._late] if self._late else []
+        checks += [UnchangedCheck([values[index] for index in self._copied])] if self._copied else []
+        if checks:
             nodes = {result.grad_fn for result in results if type(result) is torch.Tensor}
             nodes.difference_update(values[index].grad_fn for index in self._tensors)
             nodes.update(values[index].grad_fn for index in self.undone)
             for node in filter(None, nodes):
-                node.register_hook(self._late)
+                for check in checks:
+                    node.register_hook(check)
         return self.result(results)
 
 

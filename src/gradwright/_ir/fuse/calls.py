@@ -23,7 +23,7 @@ from .specialise import Specialiser
 def _pure_blocks(program: Program, device: torch.device) -> list[Block]:
     """Forward and backward. There are none if a tensor in them may be on another device."""
     blocks = (out_of_place(block, under_autograd=False) for block in (program.forward, program.backward))
-    moved = [with_numbers_moved(block, device) for block in blocks]
+    moved = [with_numbers_moved(block, device)[0] for block in blocks]
     return [] if any(Elsewhere(block, device).values for block in moved) else moved
 
 

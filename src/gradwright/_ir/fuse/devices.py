@@ -16,6 +16,7 @@ from .memory import Memory
 _PLACED = (Kind.TENSOR, Kind.TENSORS, Kind.DEVICE)
 # These may read a tensor on another device than their first argument's, and their result stays with that.
 _BY_FIRST = ("copy", "fill", "view_as", "reshape_as", "expand_as")
+_SAVING_NOTHING = ("add", "sub", "rsub", "to", "where", "eq", "ne", "lt", "le", "gt", "ge")
 
 
 def _placed(arg: Any) -> list[Value]:
@@ -60,7 +61,9 @@ class Elsewhere:
             return self.has(named)
         if node.name == "type_as" or node.name in _BY_FIRST:
             return self.has(node.args[node.name == "type_as"])
-        return all(map(self.has, read))
+        # As with `broadcast_tensors`, each of several results may stay with its own argument.
+        has_several = [value.kind for value in node.results] != [Kind.TENSOR]
+        return all(map(self.has, read)) or (has_several and self.has(read))
 
 
 class _Mover:
@@ -72,6 +75,8 @@ class _Mover:
         self.twins: dict[Value, Value] = {}
         # For an input: the number in it.
         self.numbers: dict[Value, Value] = {}
+        # Those that an operator may save for its backward.
+        self.saved: set[Value] = set()
 
     def is_fixed(self, value: Value) -> bool:
         return not (self.memory.is_written(value) or self.memory.is_exposed(value) or value in self.tracked)
@@ -95,7 +100,9 @@ class _Mover:
             if self.is_fixed(node.results[0]):
                 yield self._twin(node.results[0], node, self=self.twins[node.args[0]])
         else:
-            yield self._reading_twins(node)
+            yield (new := self._reading_twins(node))
+            if node.name not in _SAVING_NOTHING:
+                self.saved |= self.numbers.keys() & set(values_in(node.args)) - set(values_in(new.args))
 
     def _reading_twins(self, node: Aten) -> Node:
         others = [value for value in _placed(node.args) if not self.elsewhere.has(value)]
@@ -114,12 +121,15 @@ class _Mover:
 
 def with_numbers_moved(
     block: Block, device: torch.device, on_cpu: Collection[Value] = (), numbers: Iterable[Value] = ()
-) -> Block:
-    """`on_cpu` are parameters. Of those, `numbers` hold one float and need no gradient."""
+) -> tuple[Block, set[Value]]:
+    """`on_cpu` are parameters. Of those, `numbers` hold one float and need no gradient.
+
+    It also gives the ones that eager's backward may read, where ours has a copy.
+    """
     if device.type == "cpu" or not block.nodes:
-        return block
+        return block, set()
     mover, start = _Mover(block, Elsewhere(block, device, on_cpu)), Builder(block.nodes[0].location)
     for value in filter(mover.is_fixed, numbers):
         mover.take_input(start, value)
     moved = rewritten(block, mover.rewrite)
-    return prune(Block(moved.params, [*start.nodes, *moved.nodes], moved.results))
+    return prune(Block(moved.params, [*start.nodes, *moved.nodes], moved.results)), mover.saved

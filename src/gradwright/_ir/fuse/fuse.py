@@ -22,6 +22,8 @@ class Fusion:
     block: Block
     # For each loop or stretch of code that no unit could take: the line, and why.
     reasons: dict[Location, str]
+    # The positions of the inputs that eager's backward may read, where ours reads a copy.
+    copied: list[int]
 
 
 def fuse(
@@ -40,8 +42,9 @@ def fuse(
     pairs = zip(block.params, examples, strict=True)
     on_cpu = {value: example for value, example in pairs if torch.is_tensor(example) and example.is_cpu}
     numbers = [value for value, t in on_cpu.items() if t.is_floating_point() and not (t.dim() or t.requires_grad)]
+    moved, copied = with_numbers_moved(out_of_place(block, under_autograd=grad_enabled), device, on_cpu, numbers)
     s = Control(
-        with_numbers_moved(out_of_place(block, under_autograd=grad_enabled), device, on_cpu, numbers),
+        moved,
         examples,
         device,
         grad_enabled=grad_enabled,
@@ -49,4 +52,8 @@ def fuse(
     )
     typed = s.specialised()
     without_spare_copies(typed)
-    return Fusion(prune(Partition(s, typed).block(typed)), s.reasons)
+    return Fusion(
+        prune(Partition(s, typed).block(typed)),
+        s.reasons,
+        [i for i, param in enumerate(block.params) if param in copied],
+    )
