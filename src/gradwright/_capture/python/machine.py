@@ -6,6 +6,7 @@ import inspect
 import sys
 import threading
 import types
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,7 +29,7 @@ from ..advice import Stack
 from ..bookkeeping import Write
 from ..errors import facts_of
 from ..policy import Fork, Restart
-from ..recorder import Recorder
+from ..recorder import Recorder, Refused
 from ..staging import Stager
 from ..symbols import ACTIVE, NAMELESS, Sym, concrete
 from ..tensors import functions
@@ -168,6 +169,7 @@ class Machine:
         # Nodes that a statement ran only to see whether they raise.
         self.tested: set[Node] = set()
         # The errors of tensor operations that were raised into code which runs as it is.
+        self._generators: list[weakref.ref[Any]] = []
         self.raised_unseen: list[Exception] = []
         # What memoised functions have returned for the tensors of this run, each with its arguments.
         self.memoised: dict[Any, tuple[Any, Any]] = {}
@@ -286,6 +288,7 @@ class Machine:
             del self.raised_unseen[count:]
         if is_iterator(result) and _makes_its_result(function):
             self.iterators.made(result)
+            self._generators += [weakref.ref(result)] if inspect.isgeneratorfunction(function) else []
         return result
 
     def assume_no_error(self, nodes: list[Node], where: Location, *, catches_operators: bool = True) -> None:
@@ -323,12 +326,23 @@ class Machine:
             )
 
     @contextlib.contextmanager
+    def _closing_generators(self) -> Iterator[None]:
+        """When a recording is given up, one that Python runs may be in the middle of a mode that it has entered."""
+        try:
+            yield
+        except BaseException:
+            for generator in filter(None, (reference() for reference in reversed(self._generators))):
+                with contextlib.suppress(Exception, Refused):
+                    generator.close()
+            raise
+
+    @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Start recording. On exit, the world is as it was, and a change to it is a finding."""
         token = ACTIVE.set(self.recorder)
         learnt, first = self.recorder.policy.learnt(), self.recorder.scopes[0].block
         try:
-            with _recording, _Watcher(self), intercept_apply(self._on_apply):
+            with _recording, _Watcher(self), intercept_apply(self._on_apply), self._closing_generators():
                 yield
             if self.recorder.policy.learnt() != learnt:
                 # Code that ran as it is has caught the request to start over.
