@@ -1,8 +1,9 @@
 """`gradwright inspect`: what is inside a file, and what loading it needs. None of the file's code is run."""
 
 import contextlib
-import importlib.metadata
+import importlib.util
 import platform
+import runpy
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -47,10 +48,11 @@ def _describe_onnx(path: Path) -> Iterator[str]:
 
 def _seems_built_for_this_host(entry: dict[str, Any]) -> bool:
     """A quick answer that doesn't import torch. Without torch, this is no host that would load it."""
-    try:
-        version = importlib.metadata.version("torch")
-    except importlib.metadata.PackageNotFoundError:
+    spec = importlib.util.find_spec("torch")
+    if spec is None or spec.origin is None:
         return True
+    # The metadata of PyPI's wheels lacks the end of the version, such as "+cu130".
+    version = runpy.run_path(str(Path(spec.origin).with_name("version.py")))["__version__"]
     return str(entry["built_for"]).startswith(f"torch {version}, {sys.platform} {platform.machine()},")
 
 
