@@ -83,9 +83,9 @@ class _ModelRecorder(Recorder):
         # Whether the first finding ends the recording. Otherwise it goes on, to find them all.
         self.stops_at_once = False
         self.has_read_identity = False
-        # Whether a member is likely to keep its value. And those that were relied on, with the line that did so.
-        self.fixes_steady = False
-        self.is_at_rest: Callable[[Path | torch.Tensor], bool] = lambda member: False
+        # Says whether a member is likely to keep its value. With None, no value is ever fixed.
+        self.is_at_rest: Callable[[Path | torch.Tensor], bool] | None = None
+        # The members that were relied on to, each with the line that did so.
         self.taken_as_steady: dict[Value, tuple[Path | torch.Tensor, Location]] = {}
         # Sees each operator before it runs.
         self.before_run: Callable[[Node], None] = lambda node: None
@@ -129,7 +129,7 @@ class _ModelRecorder(Recorder):
     def stays(self, params: set[Value]) -> bool:
         inputs = self.scopes[0].block.params[len(self.trace.input_examples) :]
         members = dict(zip(inputs, self.trace.members, strict=True))
-        if not (self.fixes_steady and all(param in members and self.is_at_rest(members[param]) for param in params)):
+        if not (self.is_at_rest and all(param in members and self.is_at_rest(members[param]) for param in params)):
             return False
         for param in params:
             self.taken_as_steady.setdefault(param, (members[param], self.locate()))
@@ -159,7 +159,7 @@ class ModelRecording(ModelWrites):
         world = World()
         super().__init__(_ModelRecorder(policy, world, model, trace, knowledge.states), world, model)
         self.recorder.stack, self.recorder.on_hook = self.stack, self._add_hook
-        self.recorder.fixes_steady, self.recorder.is_at_rest = self.is_shipping, self._is_at_rest
+        self.recorder.is_at_rest = self._is_at_rest if self.is_shipping else None
         self.stand_ins, self.replaced = knowledge.purpose.stand_ins, knowledge.replaced
         self.model, self.trace, self.knowledge, self.seeds = world.add(model), trace, knowledge, seeds
         self.modules = dict(modules_of(model))

@@ -114,9 +114,11 @@ class Recorder:
 
     def is_steady(self, holder: Any) -> bool:
         """Whether a tensor or number should be the same in every call. If so, the caller fixes it. See `steady.py`."""
-        found = origins(self.arg(holder), [scope.block for scope in self.scopes])
-        is_sure = not (self.may_be_off_path or self._is_in_loop())
-        return is_sure and found is not None and self.stays(found)
+        value = self.arg(holder)
+        if self.may_be_off_path or self._is_in_loop():
+            return False
+        found = origins(value, [scope.block for scope in self.scopes])
+        return found is not None and self.stays(found)
 
     def stays(self, params: set[Value]) -> bool:
         return False
@@ -254,9 +256,12 @@ class Recorder:
         """If the memory of `tensor` is overwritten later, the result of `otherwise` is raised."""
         self._unwritten.append((self.example(tensor), otherwise))
 
+    def share_with_numpy(self, tensor: torch.Tensor) -> None:
+        self.keep_unwritten(tensor, lambda: self.stop(codes.ESCAPE, "this overwrites a tensor that NumPy has too"))
+
     def lend(self, tensor: torch.Tensor, force: bool = False) -> Any:
         """The NumPy view of a tensor whose values are fixed. Neither may be overwritten, or the other would change."""
-        self.keep_unwritten(tensor, lambda: self.stop(codes.ESCAPE, "this overwrites a tensor that NumPy has too"))
+        self.share_with_numpy(tensor)
         array = self.example(tensor).numpy(force=force)
         array.flags.writeable = False
         self.lent.append((array, self.arg(tensor) in self.constants))

@@ -290,5 +290,5 @@ def main(path: str, trials_path: str, call_path: str) -> None:
 
 if __name__ == "__main__":
     main(*sys.argv[1:])
-    # Python would spend a second on freeing them.
+    # Python then skips its search for cycles on the way out.
     gc.freeze()

@@ -111,12 +111,10 @@ class Handlers(Statements):
 
     def _at_the_yield(self, manager: Any, source: Source, body: Callable[[Any], Signal | None]) -> Signal | None:
         """Runs the generator of a `contextmanager`, with the `body` of the statement in the place of its `yield`."""
-        outer, scopes, signals = self.frame, len(self.recorder.scopes), list[Signal | None]()
+        outer, depth, signals = self.frame, len(self.recorder.scopes), list[Signal | None]()
 
         def consume(entered: Any) -> None:
-            for scope in self.recorder.scopes[scopes:]:
-                assert scope.fork is not None
-                raise self.recorder.policy.give_up(scope.fork, entirely=True)
+            self.unstage(depth)
             if signals:
                 raise RuntimeError("generator didn't stop")
             signals.append(None)

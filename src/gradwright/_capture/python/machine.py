@@ -169,8 +169,9 @@ class Machine:
         # Nodes that a statement ran only to see whether they raise.
         self.tested: set[Node] = set()
         # The errors of tensor operations that were raised into code which runs as it is.
-        self._generators: list[weakref.ref[Any]] = []
         self.raised_unseen: list[Exception] = []
+        # The generators that Python itself runs.
+        self._generators: list[weakref.ref[Any]] = []
         # What memoised functions have returned for the tensors of this run, each with its arguments.
         self.memoised: dict[Any, tuple[Any, Any]] = {}
         # What `replace=` records in the place of a callable, and the keys that have been met.
@@ -257,9 +258,9 @@ class Machine:
     def entered(self, frame: Frame) -> "_Entered":
         return _Entered(self, frame)
 
-    def unstage(self) -> None:
-        """Called before a change that staging could not roll back."""
-        for scope in reversed(self.recorder.scopes):
+    def unstage(self, depth: int = 0) -> None:
+        """Called before a change that staging could not roll back. The outermost `depth` scopes may stay."""
+        for scope in reversed(self.recorder.scopes[depth:]):
             if scope.fork is not None:
                 raise self.recorder.policy.give_up(scope.fork, entirely=True)
 

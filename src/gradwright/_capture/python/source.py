@@ -160,16 +160,20 @@ def _is_left_to_python(generator: types.CodeType) -> bool:
     return in_torch(generator) and generator.co_name not in ("buffers", "named_buffers", "_named_members")
 
 
+def _definition_in(text: str, code: types.CodeType) -> Definition | None:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return _locate(code, text)
+    except (SyntaxError, ValueError):
+        return None
+
+
 def source_of(function: types.FunctionType) -> Source | None:
     code = function.__code__
     if id(code) not in _known:
         text = "".join(lines_of(code, function.__globals__))
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                node = _locate(code, text)
-        except (SyntaxError, ValueError):
-            node = None
+        node = _definition_in(text, code)
         if text and not in_torch(code):
             set_doubt(code, None if compiles_to(text, code) else _DIFFERS)
         source = describe(node) if node else None
@@ -181,7 +185,7 @@ def context_source_of(function: types.FunctionType) -> Source | None:
     """For the generator of a `contextmanager`. If Python ran it, we would miss the settings that it enters."""
     code = function.__code__
     if id(code) not in _contexts:
-        node = _locate(code, "".join(lines_of(code, function.__globals__)))
+        node = _definition_in("".join(lines_of(code, function.__globals__)), code)
         _contexts[id(code)] = code, describe(node, is_context=True) if node else None
     return _contexts[id(code)][1]
 

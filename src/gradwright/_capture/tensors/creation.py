@@ -92,9 +92,7 @@ def as_tensor(recorder: Recorder, data: Any, dtype: Any = None, device: Any = No
         raise recorder.stop(codes.ESCAPE, "this tensor would share its memory with another, by way of NumPy")
     made = from_data(recorder, data, dtype, device)
     if lenders:
-        recorder.keep_unwritten(
-            made, lambda: recorder.stop(codes.ESCAPE, "this overwrites a tensor that NumPy has too")
-        )
+        recorder.share_with_numpy(made)
     return made
 
 
